@@ -1,0 +1,4 @@
+alias(
+    name = "troupe",
+    actual = "//launcher:troupe",
+)

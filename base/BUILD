@@ -1,0 +1,24 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//visibility:public"])
+
+cc_library(
+    name = "base",
+    srcs = ["shape.cc"],
+    hdrs = [
+        "buffer.h",
+        "dtype.h",
+        "shape.h",
+        "status.h",
+        "stream.h",
+    ],
+    deps = ["//third_party:abseil"],
+)
+
+cc_library(
+    name = "host_stream",
+    srcs = ["host_stream.cc"],
+    hdrs = ["host_stream.h"],
+    copts = ["-O3"],
+    deps = [":base"],
+)

@@ -1,0 +1,24 @@
+# Everything that builds, tests and lints Troupe. `./dev` installs it into .dev/environment.
+name: troupe
+channels:
+  - conda-forge
+dependencies:
+  - bazel=7.7.1
+  - gxx_linux-64=14
+  - libprotobuf=6.33
+  - glog=0.7
+  - gflags=2
+  - gtest=1
+  - benchmark=1
+  - libboost-headers=1
+  - openmpi=5
+  - onednn=3.*=omp*
+  - libhwy=1
+  - nlohmann_json=3
+  - zlib=1
+  - xxhash=0.8
+  - patchelf=0
+  - buildifier
+  - clang-tools
+  - ruff
+  - mypy
