@@ -1,0 +1,15 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//runtime:users"])
+
+# What every device works out before it runs a kernel.
+cc_library(
+    name = "kernels",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    deps = [
+        "//base",
+        "//job:attributes",
+        "//runtime/device",
+    ],
+)

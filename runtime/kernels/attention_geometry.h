@@ -1,0 +1,40 @@
+#pragma once
+
+#include <cstdint>
+
+#include "runtime/device/kernel.h"
+#include "runtime/device/random.h"
+#include "runtime/kernels/dropout_mask.h"
+
+namespace troupe {
+
+// The sizes and settings of one shard of attention. Plain data, for GPU kernels too.
+struct AttentionGeometry {
+  int64_t batch = 0;
+  int64_t heads = 0;
+  int64_t groups = 0;
+  int64_t heads_per_group = 0;
+  int64_t queries = 0;
+  int64_t keys = 0;
+  int64_t width = 0;        // Of q and k.
+  int64_t value_width = 0;  // Of v and y.
+  int64_t first_query = 0;  // Where the shard starts among all queries.
+  bool causal = false;
+  float scale = 1;
+  DropoutMask dropout;  // Over the shard's [batch, heads, queries, keys].
+
+  // The shard's query `query` sees keys 0 to this, exclusive.
+  TROUPE_HOST_DEVICE int64_t VisibleKeys(int64_t query) const {
+    return causal && first_query + query < keys ? first_query + query + 1 : keys;
+  }
+
+  // The logical index, for `dropout`, of a query's key 0. `head` counts through batch and heads.
+  TROUPE_HOST_DEVICE int64_t DropoutRow(int64_t head, int64_t query, int64_t micro_batch) const {
+    return dropout.LogicalIndex((head * queries + query) * keys, micro_batch);
+  }
+};
+
+// For `attention` and `attention_backward`.
+AttentionGeometry PlanAttention(const KernelSpec& spec);
+
+}  // namespace troupe

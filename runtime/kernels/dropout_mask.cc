@@ -1,0 +1,23 @@
+#include "runtime/kernels/dropout_mask.h"
+
+#include <numeric>
+
+namespace troupe {
+
+DropoutMask PlanDropoutMask(const Operand& shard, double rate, const Attributes& attributes) {
+  const bool micro_batched = attributes.Has("micro_batches");
+  const int64_t axis = attributes.Integer("micro_batch_axis");
+  Shape whole = shard.logical_shape;
+  if (micro_batched) whole[axis] *= attributes.Integer("micro_batches");
+  const Shape strides = RowMajorStrides(whole);
+  return {
+      .key = static_cast<uint64_t>(attributes.Integer("key")),
+      .threshold = DropThreshold(rate),
+      .kept_scale = static_cast<float>(1 / (1 - rate)),
+      .loop = Coalesce<1>(shard.shape, {strides}),
+      .origin = std::inner_product(strides.begin(), strides.end(), shard.start.begin(), int64_t{0}),
+      .micro_batch_stride = micro_batched ? shard.logical_shape[axis] * strides[axis] : 0,
+  };
+}
+
+}  // namespace troupe

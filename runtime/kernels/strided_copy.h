@@ -1,0 +1,43 @@
+// Lowers every kind that only moves data to one form, so that a device needs one copy kernel.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <vector>
+
+#include "runtime/device/kernel.h"
+#include "runtime/kernels/kernel_table.h"
+#include "runtime/kernels/strided_loop.h"
+
+namespace troupe {
+
+// Copies at least one element from an input to an output. Offsets and strides count elements.
+struct StridedCopy {
+  enum Side : uint8_t { kFrom, kTo };  // The operands of `loop`.
+
+  struct End {
+    int operand = 0;  // Its index among the launch's inputs, or outputs.
+    int64_t offset = 0;
+    int64_t micro_batch_stride = 0;
+
+    int64_t OffsetAt(int64_t micro_batch) const {
+      return offset + micro_batch * micro_batch_stride;
+    }
+  };
+
+  End from;
+  End to;
+  int64_t element_bytes = 0;
+  StridedLoop<2> loop;  // In the output's order. Only the input's strides can be 0.
+};
+
+struct CopyPlan {
+  // Bytes to clear in each output before the copies. Empty when there is nothing to clear.
+  std::vector<int64_t> zeroed_bytes;
+  std::vector<StridedCopy> copies;
+};
+
+// Adds each kind under "Moving data" in docs/kernels.md, given the device's copy kernel.
+void AddCopyKinds(KernelTable& table, const std::function<KernelOrError(CopyPlan)>& new_kernel);
+
+}  // namespace troupe
