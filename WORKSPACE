@@ -19,3 +19,7 @@ local_repository(
 load("//third_party:environment.bzl", "environment_repository")
 
 environment_repository(name = "environment")
+
+load("//third_party/cuda:repository.bzl", "cuda_repository")
+
+cuda_repository(name = "cuda")

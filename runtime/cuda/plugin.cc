@@ -1,0 +1,40 @@
+#include "runtime/cuda/plugin.h"
+
+#include <dlfcn.h>
+
+#include <filesystem>
+#include <system_error>
+
+namespace troupe {
+namespace {
+
+// A distribution has bin/troupe and lib/; Bazel's output tree mirrors the sources under bin/.
+absl::StatusOr<std::filesystem::path> FindPlugin() {
+  std::error_code error;
+  const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);
+  std::filesystem::path bin = program.parent_path();
+  while (bin.has_relative_path() && bin.filename() != "bin") bin = bin.parent_path();
+  for (const auto& folder : {program.parent_path().parent_path() / "lib", bin / "runtime/cuda"}) {
+    const std::filesystem::path path = folder / "libtroupe_cuda.so";
+    if (path.is_absolute() && std::filesystem::exists(path, error)) return path;
+  }
+  return absl::FailedPreconditionError(
+      absl::StrCat("libtroupe_cuda.so is not installed with ", program.string(),
+                   "; build Troupe where nvcc, cuBLASLt and NCCL are present"));
+}
+
+}  // namespace
+
+absl::StatusOr<decltype(&TroupeNewCudaBackend)> OpenCudaPlugin() {
+  TROUPE_ASSIGN_OR_RETURN(const std::filesystem::path path, FindPlugin());
+  void* plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+  void* entry = plugin == nullptr ? nullptr : dlsym(plugin, "TroupeNewCudaBackend");
+  if (entry == nullptr) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("cannot load ", path.string(), ": ", dlerror(),
+                     "; if a library of CUDA or NCCL is missing, add it to LD_LIBRARY_PATH"));
+  }
+  return reinterpret_cast<decltype(&TroupeNewCudaBackend)>(entry);
+}
+
+}  // namespace troupe
