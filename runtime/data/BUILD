@@ -1,0 +1,99 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//runtime:users"])
+
+cc_library(
+    name = "dataset",
+    srcs = [
+        "dataset.cc",
+        "input_data.cc",
+        "input_data.h",
+    ],
+    hdrs = ["dataset.h"],
+    deps = [
+        ":data_files",
+        ":file_pattern",
+        ":shuffle",
+        ":stored_array",
+        "//base",
+        "//job:job_proto",
+    ],
+)
+
+cc_library(
+    name = "safetensors",
+    srcs = ["safetensors.cc"],
+    hdrs = ["safetensors.h"],
+    deps = [
+        ":atomic_file",
+        ":file_bytes",
+        ":stored_array",
+        "//base",
+        "//third_party:json",
+    ],
+)
+
+cc_library(
+    name = "atomic_file",
+    srcs = ["atomic_file.cc"],
+    hdrs = ["atomic_file.h"],
+    deps = ["//base"],
+)
+
+cc_library(
+    name = "data_files",
+    srcs = [
+        "data_files.cc",
+        "formats.cc",
+        "npy.cc",
+        "text.cc",
+    ],
+    hdrs = [
+        "data_files.h",
+        "formats.h",
+        "npy.h",
+        "text.h",
+    ],
+    deps = [
+        ":file_bytes",
+        ":stored_array",
+        "//base",
+    ],
+)
+
+cc_library(
+    name = "file_bytes",
+    srcs = ["file_bytes.cc"],
+    hdrs = ["file_bytes.h"],
+    deps = [
+        "//base",
+        "//third_party:zlib",
+    ],
+)
+
+cc_library(
+    name = "file_pattern",
+    srcs = ["file_pattern.cc"],
+    hdrs = ["file_pattern.h"],
+    deps = ["//base"],
+)
+
+cc_library(
+    name = "shuffle",
+    srcs = ["shuffle.cc"],
+    hdrs = ["shuffle.h"],
+    deps = ["//runtime/device"],
+)
+
+cc_library(
+    name = "stored_array",
+    srcs = [
+        "elements.cc",
+        "stored_array.cc",
+    ],
+    hdrs = [
+        "elements.h",
+        "stored_array.h",
+    ],
+    deps = ["//base"],
+)

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <string>
+
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "base/status.h"
+#include "job/job.pb.h"
+#include "runtime/data/data_files.h"
+
+namespace troupe {
+
+// A stretch of a file sequence, cut into rows: an input's training part or its held-out part.
+struct Split {
+  FileSequence files;
+  int64_t rows = 0;
+  int64_t first = 0;  // The element at which row 0 starts.
+  int64_t spare = 0;  // Tokens after the last window, by which it may start later.
+};
+
+// One input's files, checked against its declaration.
+struct InputData {
+  std::string label;  // Names the input in messages.
+  FileFormat format = FileFormat::kRows;
+  DType dtype = DType::kF32;
+  Shape step_shape;
+  Shape held_out_shape;
+  int64_t row_size = 0;
+  Split training;
+  Split held_out;
+
+  int64_t batches() const { return training.rows / step_shape.front(); }
+};
+
+// `evaluation` is null when the job has none.
+absl::StatusOr<InputData> OpenInputData(const proto::Input& input,
+                                        const proto::Evaluation* evaluation,
+                                        const std::filesystem::path& folder, DataFiles& files);
+
+}  // namespace troupe

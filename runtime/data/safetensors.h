@@ -1,0 +1,81 @@
+// Files of named tensors: an 8-byte length, a JSON header of that length, then the tensors' bytes.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "base/status.h"
+#include "runtime/data/atomic_file.h"
+#include "runtime/data/file_bytes.h"
+#include "runtime/data/stored_array.h"
+
+namespace troupe {
+
+struct TensorEntry {
+  std::string name;
+  DType dtype = DType::kF32;
+  Shape shape;
+};
+
+// Thread-safe.
+class SafetensorsReader {
+ public:
+  // Maps the file, and checks the whole header against its size.
+  static absl::StatusOr<std::unique_ptr<SafetensorsReader>> Open(const std::filesystem::path& path);
+
+  // Sorted.
+  std::vector<std::string> names() const;
+  // Null when the file has no such tensor.
+  const Shape* FindShape(std::string_view name) const;
+  // Writes `region` of a tensor densely, converted from whatever type it is stored in.
+  absl::Status Read(std::string_view name, const Region& region, DType dtype, void* out) const;
+
+ private:
+  using Tensors = std::map<std::string, StoredArray, std::less<>>;
+
+  SafetensorsReader(std::string path, FileBytes bytes, Tensors tensors)
+      : path_(std::move(path)), bytes_(std::move(bytes)), tensors_(std::move(tensors)) {}
+
+  std::string path_;
+  FileBytes bytes_;
+  Tensors tensors_;
+};
+
+// Without a successful Commit, an earlier file at the path stays as it was. One thread at a time
+// uses it.
+class SafetensorsWriter {
+ public:
+  // Fails now if the path cannot be written or the disk has no room for the tensors.
+  static absl::StatusOr<std::unique_ptr<SafetensorsWriter>> Create(
+      const std::filesystem::path& path, std::vector<TensorEntry> entries);
+
+  // Stores `region` of a tensor from dense `data` of the tensor's dtype. Any order will do.
+  absl::Status Write(std::string_view name, const Region& region, const void* data);
+  // Fails if a tensor was given fewer elements than it has.
+  absl::Status Commit();
+
+ private:
+  struct Slot {
+    TensorEntry entry;
+    int64_t offset = 0;  // From the start of the data.
+    int64_t written = 0;
+  };
+
+  explicit SafetensorsWriter(std::string path) : path_(std::move(path)) {}
+
+  std::string path_;
+  std::unique_ptr<AtomicFile> file_;
+  std::map<std::string, Slot, std::less<>> slots_;
+  int64_t data_start_ = 0;
+};
+
+}  // namespace troupe
