@@ -1,0 +1,24 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
+cc_test(
+    name = "data_test",
+    size = "small",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
+    # The tests are brief, and take far longer to optimise than to run.
+    copts = ["-Og"],
+    deps = [
+        "//base",
+        "//job:job_proto",
+        "//runtime/data:atomic_file",
+        "//runtime/data:dataset",
+        "//runtime/data:safetensors",
+        "//runtime/data:shuffle",
+        "//runtime/data:stored_array",
+        "//third_party:gtest",
+        "//third_party:protobuf",
+        "//third_party:zlib",
+    ],
+)
