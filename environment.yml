@@ -2,6 +2,7 @@
 name: troupe
 channels:
   - conda-forge
+  - nodefaults
 dependencies:
   - bazel=7.7.1
   - gxx_linux-64=14
@@ -18,7 +19,11 @@ dependencies:
   - zlib=1
   - xxhash=0.8
   - patchelf=0
-  - buildifier
-  - clang-tools
-  - ruff
-  - mypy
+  - python=3.11
+  - pytest=9
+  - buildifier=8
+  - clang-tools=22
+  - clang-22=22  # For the compiler's own headers, which clang-tidy needs.
+  - ruff=0.16
+  - mypy=2
+  - shellcheck=0.11

@@ -13,7 +13,7 @@
 namespace troupe {
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Start(ActorProgram program,
-                                                      std::vector<Stream*> streams,
+                                                      const std::vector<Stream*>& streams,
                                                       Callbacks callbacks) {
   TROUPE_RETURN_IF_ERROR(DryRun(program));
   std::unique_ptr<Runner> runner(new Runner());

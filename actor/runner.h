@@ -36,7 +36,7 @@ class Runner {
   // same pointer share one thread, which follows their merged order. A stream with no actor gets no
   // thread, and may be null. Refuses a program that fails its dry run.
   static absl::StatusOr<std::unique_ptr<Runner>> Start(ActorProgram program,
-                                                       std::vector<Stream*> streams,
+                                                       const std::vector<Stream*>& streams,
                                                        Callbacks callbacks);
   // Stops each thread before its next firing, and joins it. Queued device work is left to finish.
   ~Runner();

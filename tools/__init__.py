@@ -1,0 +1,1 @@
+"""The scripts behind ./dev, which runs them inside its environment."""

@@ -1,0 +1,83 @@
+"""Packs the built troupe into a tarball that runs wherever MPI and NVIDIA's libraries are."""
+
+import argparse
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, source_files
+
+MAX_BYTES = 45_000_000
+
+
+def _patchelf(*arguments: str | Path) -> str:
+    return subprocess.check_output(["patchelf", *arguments], text=True).strip()
+
+
+def _copy(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, destination)
+    destination.chmod(0o755 if source.stat().st_mode & 0o100 else 0o644)
+
+
+def add_binary(source: Path, destination: Path, environment: Path) -> None:
+    """Copies a program or library into a package's bin/ or lib/, with the libraries it needs."""
+    libraries = destination.parent.parent / "lib"
+    _copy(source, destination)
+    subprocess.check_call([environment / "bin/x86_64-conda-linux-gnu-strip", destination])
+    # Folders of the system, such as CUDA's, are still worth a look on another host.
+    system_folders = [
+        folder
+        for folder in _patchelf("--print-rpath", source).split(":")
+        if folder.startswith("/")
+        and not Path(folder).resolve().is_relative_to(environment.resolve())
+    ]
+    # Unlike a RUNPATH, an RPATH outranks an LD_LIBRARY_PATH with an older libstdc++ on it.
+    rpath = ":".join(["$ORIGIN/../lib", *system_folders])
+    _patchelf("--force-rpath", "--set-rpath", rpath, destination)
+    for name in _patchelf("--print-needed", source).split():
+        library = environment / "lib" / name
+        # The MPI library must be the one that belongs to the host's mpirun.
+        if library.exists() and not name.startswith("libmpi.") and not (libraries / name).exists():
+            add_binary(library, libraries / name, environment)
+
+
+def _assemble(package: Path, program: Path) -> None:
+    add_binary(program, package / "bin/troupe", ENVIRONMENT)
+    plugin = BAZEL_BIN / "runtime/cuda/libtroupe_cuda.so"
+    if plugin.exists():
+        add_binary(plugin, package / "lib" / plugin.name, ENVIRONMENT)
+    else:
+        print("dist: the CUDA plug-in is not built, so this package runs on the CPU only")
+    extras = [ROOT / "README.md", ROOT / "LICENSE", ROOT / "tools/check_gpu.sh"]
+    for path in [*source_files(ROOT / "examples"), *source_files(ROOT / "bench"), *extras]:
+        if path.exists() and path.name != "BUILD" and path.suffix not in (".cc", ".h", ".cu"):
+            _copy(path, package / path.relative_to(ROOT))
+
+
+def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
+    return member.replace(uid=0, gid=0, uname="", gname="")
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="./dev dist", description=__doc__).parse_args()
+    tarball = ROOT / "dist/troupe.tar.gz"
+    tarball.parent.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        package = Path(folder, "troupe")
+        _assemble(package, BAZEL_BIN / "launcher/troupe")
+        with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
+            archive.add(package, arcname=package.name, filter=_without_owner)
+    size = tarball.stat().st_size
+    print(f"{tarball}: {size / 1e6:.1f} MB")
+    if size > MAX_BYTES:
+        print(f"dist: that is over the limit of {MAX_BYTES / 1e6:.0f} MB", file=sys.stderr)
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
