@@ -1,5 +1,8 @@
-load("@rules_cc//cc:defs.bzl", "cc_library")
+load("@cuda//:settings.bzl", "CUDA_FOUND", "NEEDS_CUDA")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("//third_party/cuda:nvcc.bzl", "cuda_library")
 
+# The only target here that programs link. It builds without CUDA.
 cc_library(
     name = "backend",
     srcs = [
@@ -10,11 +13,117 @@ cc_library(
         "cuda_backend.h",
         "plugin.h",
     ],
+    data = [":libtroupe_cuda.so"] if CUDA_FOUND else [],
     linkopts = ["-ldl"],
     visibility = ["//runtime:users"],
+    deps = [":interface"],
+)
+
+# What a program and the plug-in share.
+cc_library(
+    name = "interface",
+    hdrs = [
+        "cuda_backend.h",
+        "plugin.h",
+    ],
     deps = [
         "//base",
         "//comm:transport",
         "//runtime/device",
+    ],
+)
+
+cc_binary(
+    name = "libtroupe_cuda.so",
+    srcs = ["plugin_entry.cc"],
+    additional_linker_inputs = ["exports.map"],
+    linkopts = [
+        "-Wl,--no-undefined",
+        "-Wl,--version-script=$(location exports.map)",
+    ],
+    linkshared = True,
+    visibility = ["//visibility:public"],
+    deps = [
+        ":device",
+        ":interface",
+        ":launch",
+        ":stream",
+        "//comm/nccl",
+    ],
+)
+
+cc_library(
+    name = "launch",
+    srcs = [
+        "cuda_status.cc",
+        "launch.cc",
+    ],
+    hdrs = [
+        "cuda_status.h",
+        "grid.cuh",
+        "launch.h",
+    ],
+    target_compatible_with = NEEDS_CUDA,
+    deps = [
+        "//base",
+        "@cuda//:runtime",
+    ],
+)
+
+cuda_library(
+    name = "term_adder",
+    srcs = ["term_adder.cu"],
+    hdrs = ["term_adder.h"],
+    deps = [":launch"],
+)
+
+cc_library(
+    name = "stream",
+    srcs = [
+        "cuda_memory.cc",
+        "cuda_stream.cc",
+    ],
+    hdrs = [
+        "cuda_memory.h",
+        "cuda_stream.h",
+    ],
+    deps = [
+        ":launch",
+        ":term_adder",
+        "//runtime/device",
+    ],
+)
+
+cuda_library(
+    name = "kernels",
+    srcs = glob(
+        ["*.cu"],
+        exclude = ["term_adder.cu"],
+    ),
+    hdrs = ["families.h"] + glob(
+        ["*.cuh"],
+        exclude = ["grid.cuh"],
+    ),
+    deps = [
+        ":launch",
+        "//runtime/kernels",
+    ],
+)
+
+cc_library(
+    name = "device",
+    srcs = [
+        "cublas_gemm.cc",
+        "cublas_gemm.h",
+        "cuda_device.cc",
+        "matmul.cc",
+    ],
+    hdrs = ["cuda_device.h"],
+    deps = [
+        ":kernels",
+        ":launch",
+        ":stream",
+        "//runtime/kernels",
+        "@cuda//:cublaslt",
     ],
 )

@@ -1,0 +1,40 @@
+#include "comm/nccl/nccl_environment.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <cstdlib>
+#include <string>
+
+#include "comm/host_collectives.h"
+
+namespace troupe {
+namespace {
+
+void SetUnlessPresent(const char* name, const char* value) { setenv(name, value, 0); }
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name = {};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return name.data();
+}
+
+}  // namespace
+
+void MakeNcclConnectEarly() { SetUnlessPresent("NCCL_RUNTIME_CONNECT", "0"); }
+
+absl::Status LetNcclShareGpus(Transport& host, bool shares_gpu) {
+  TROUPE_ASSIGN_OR_RETURN(const auto answers, AllGatherStrings(host, shares_gpu ? "yes" : "no"));
+  if (std::ranges::count(answers, "yes") == 0) return absl::OkStatus();
+  SetUnlessPresent("NCCL_HOSTID", absl::StrCat("troupe-rank-", host.rank()).c_str());
+  SetUnlessPresent("NCCL_IB_DISABLE", "1");
+  TROUPE_ASSIGN_OR_RETURN(const auto hosts, AllGatherStrings(host, HostName()));
+  if (std::ranges::count(hosts, hosts.front()) == host.size()) {
+    SetUnlessPresent("NCCL_SOCKET_IFNAME", "lo");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace troupe

@@ -1,0 +1,18 @@
+// The settings that NCCL takes only from the environment. A value that the user set is kept.
+#pragma once
+
+#include "base/status.h"
+#include "comm/transport.h"
+
+namespace troupe {
+
+// By default NCCL connects each of its algorithms at first use, which would be inside a step. Call
+// this before the ranks' threads start.
+void MakeNcclConnectEarly();
+
+// NCCL refuses two ranks on one GPU unless it believes that they are on different hosts. If any
+// rank shares its GPU, this makes every process a host of its own, so data crosses sockets. Every
+// rank calls it, before its first call to NCCL.
+absl::Status LetNcclShareGpus(Transport& host, bool shares_gpu);
+
+}  // namespace troupe

@@ -1,0 +1,280 @@
+// Attention a tile of scores at a time, after FlashAttention-2 (Dao, 2023). A block owns a panel of
+// one output and works the scores out again for it, so no two blocks add to the same element.
+
+#include <cfloat>
+#include <cmath>
+
+#include "runtime/cuda/dropout.cuh"
+#include "runtime/cuda/families.h"
+#include "runtime/cuda/team.cuh"
+#include "runtime/cuda/tile.cuh"
+#include "runtime/kernels/attention_geometry.h"
+
+namespace troupe::cuda {
+namespace {
+
+static_assert(kFragment == kWordsPerDraw, "a row of a fragment shares a draw");
+
+// Leaves each thread 128 registers, so that one block computes while another loads.
+constexpr int kResidentBlocks = 2;
+
+// The blocks of one launch: a panel for each tile of rows of each matrix.
+struct Outputs {
+  int64_t matrices;
+  int64_t tiles;
+  int64_t panels;
+
+  constexpr int64_t blocks() const { return matrices * tiles * panels; }
+  __device__ int64_t Matrix(int64_t block) const { return block / panels % matrices; }
+  __device__ int64_t Tile(int64_t block) const { return block / panels / matrices; }
+};
+
+// A tile of scores. `head` counts through batch and heads.
+struct Place {
+  int64_t head;
+  int64_t first_query;
+  int64_t first_key;
+};
+
+// One launch's inputs. The forward pass leaves the last three null.
+struct Problem : AttentionGeometry {
+  int64_t step;
+  int64_t micro_batch;
+  const float* q;
+  const float* k;
+  const float* v;
+  const float* dy;
+  const float* y;
+  const float* log_sum_exp;
+
+  template <typename T>
+  __device__ RowsOf<T> QueryRows(T* tensor, int64_t row_width, const Place& place) const {
+    return {tensor, place.head, queries, row_width, place.first_query};
+  }
+  __device__ Rows KeyRows(const float* tensor, int64_t row_width, const Place& place) const {
+    return {tensor, place.head / heads_per_group, keys, row_width, place.first_key};
+  }
+  // How many keys any query of the tile sees.
+  __device__ int64_t KeysSeen(const Place& place) const {
+    return VisibleKeys(std::min(place.first_query + kTile, queries) - 1);
+  }
+};
+
+// Scaled, and minus infinity where a query does not see a key or either does not exist.
+__device__ __forceinline__ Fragment Scores(const Problem& in, const Place& place,
+                                           Factors& factors) {
+  Fragment scores =
+      RowDots(in.QueryRows(in.q, in.width, place), in.KeyRows(in.k, in.width, place), factors);
+  ForEachCell([&](int i, int j) {
+    const int64_t query = place.first_query + FragmentRow() + i;
+    const int64_t key = place.first_key + FragmentColumn() + j;
+    const bool seen = query < in.queries && key < in.VisibleKeys(query);
+    scores.at[i][j] = seen ? scores.at[i][j] * in.scale : -INFINITY;
+  });
+  return scores;
+}
+
+__device__ __forceinline__ void ApplyDropout(const Problem& in, const Place& place,
+                                             Fragment& values) {
+  if (in.dropout.threshold == 0) return;
+  unsigned kept = 0;
+#pragma unroll 1
+  for (int i = 0; i < kFragment; ++i) {
+    const int64_t query = std::min(place.first_query + FragmentRow() + i, in.queries - 1);
+    const int64_t first =
+        in.DropoutRow(place.head, query, in.micro_batch) + place.first_key + FragmentColumn();
+    kept |= KeptBits(in.dropout, first, in.step) << (i * kFragment);
+  }
+  ForEachCell([&](int i, int j) {
+    values.at[i][j] *= (kept >> (i * kFragment + j) & 1) != 0 ? in.dropout.kept_scale : 0;
+  });
+}
+
+// Under a causal mask the last queries have the most work, so their blocks start first.
+__device__ Place QueryTileOf(const Outputs& outputs, int64_t block) {
+  return {outputs.Matrix(block), (outputs.tiles - 1 - outputs.Tile(block)) * kTile, 0};
+}
+
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+    Forward(Problem in, Outputs outputs, float* y, float* log_sum_exp) {
+  __shared__ Factors factors;
+  ForEachBlock(outputs.blocks(), [&](int64_t block) {
+    Place place = QueryTileOf(outputs, block);
+    Panel panel(block % outputs.panels);
+    // For each row, the largest score so far, and this thread's share of the sum of exp(score -
+    // it).
+    float peak[kFragment] = {-FLT_MAX, -FLT_MAX, -FLT_MAX, -FLT_MAX};
+    float sum[kFragment] = {};
+    for (; place.first_key < in.KeysSeen(place); place.first_key += kTile) {
+      Fragment weights = Scores(in, place, factors);
+      ForEachLine([&](int i) {
+        float largest = peak[i];
+        ForEachLine([&](int j) { largest = fmaxf(largest, weights.at[i][j]); });
+        largest = CombineThreads<Larger>(largest, kRowThreads);
+        const float correction = expf(peak[i] - largest);
+        peak[i] = largest;
+        sum[i] *= correction;
+        panel.ScaleRow(i, correction);
+        ForEachLine([&](int j) {
+          weights.at[i][j] = expf(weights.at[i][j] - largest);
+          sum[i] += weights.at[i][j];
+        });
+      });
+      ApplyDropout(in, place, weights);
+      panel.AddProduct<false>(weights, in.KeyRows(in.v, in.value_width, place), factors);
+    }
+    ForEachLine([&](int i) {
+      const float total = CombineThreads<Plus>(sum[i], kRowThreads);
+      panel.ScaleRow(i, total == 0 ? 0 : 1 / total);
+      const int64_t query = place.first_query + FragmentRow() + i;
+      if (block % outputs.panels == 0 && FragmentColumn() == 0 && query < in.queries) {
+        log_sum_exp[place.head * in.queries + query] = peak[i] + logf(total);
+      }
+    });
+    panel.Store(in.QueryRows(y, in.value_width, place));
+  });
+}
+
+// Before dropout.
+__device__ __forceinline__ Fragment Probabilities(const Problem& in, const Place& place,
+                                                  Factors& factors) {
+  Fragment values = Scores(in, place, factors);
+  const Rows log_sum_exp = in.QueryRows(in.log_sum_exp, 1, place);
+  ForEachCell([&](int i, int j) {
+    values.at[i][j] = expf(values.at[i][j] - log_sum_exp.Read(FragmentRow() + i, 0));
+  });
+  return values;
+}
+
+// The gradient of the products of q and k. Softmax's gradient needs each query's dot product of dy
+// and y. Working that out for every tile adds a few percent, and needs no memory.
+__device__ __forceinline__ Fragment ProductGradients(const Problem& in, const Place& place,
+                                                     Factors& factors) {
+  const Rows dy = in.QueryRows(in.dy, in.value_width, place);
+  const Rows y = in.QueryRows(in.y, in.value_width, place);
+  Fragment gradients = RowDots(dy, in.KeyRows(in.v, in.value_width, place), factors);
+  ApplyDropout(in, place, gradients);
+  float dots[kFragment] = {};
+  for (int64_t column = FragmentColumn() / kFragment; column < y.width; column += kThreadsAcross) {
+    ForEachLine([&](int i) {
+      dots[i] += dy.Read(FragmentRow() + i, column) * y.Read(FragmentRow() + i, column);
+    });
+  }
+  ForEachLine([&](int i) {
+    const float dot = CombineThreads<Plus>(dots[i], kRowThreads);
+    ForEachLine([&](int j) { gradients.at[i][j] -= dot; });
+  });
+  const Fragment probabilities = Probabilities(in, place, factors);
+  ForEachCell([&](int i, int j) { gradients.at[i][j] *= probabilities.at[i][j] * in.scale; });
+  return gradients;
+}
+
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+    QueryGradient(Problem in, Outputs outputs, float* dq) {
+  __shared__ Factors factors;
+  ForEachBlock(outputs.blocks(), [&](int64_t block) {
+    Place place = QueryTileOf(outputs, block);
+    Panel panel(block % outputs.panels);
+    for (; place.first_key < in.KeysSeen(place); place.first_key += kTile) {
+      panel.AddProduct<false>(ProductGradients(in, place, factors),
+                              in.KeyRows(in.k, in.width, place), factors);
+    }
+    panel.Store(in.QueryRows(dq, in.width, place));
+  });
+}
+
+// Calls visit(place) for each tile of queries that sees a block's keys, in every head of its group.
+template <typename Visit>
+__device__ __forceinline__ void ForEachViewer(const Problem& in, int64_t group, int64_t first_key,
+                                              Visit visit) {
+  for (int64_t head = group * in.heads_per_group; head < (group + 1) * in.heads_per_group; ++head) {
+    for (Place place = {head, 0, first_key}; place.first_query < in.queries;
+         place.first_query += kTile) {
+      if (first_key < in.KeysSeen(place)) visit(place);
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+    KeyGradient(Problem in, Outputs outputs, float* dk) {
+  __shared__ Factors factors;
+  ForEachBlock(outputs.blocks(), [&](int64_t block) {
+    const int64_t group = outputs.Matrix(block);
+    const int64_t first_key = outputs.Tile(block) * kTile;
+    Panel panel(block % outputs.panels);
+    ForEachViewer(in, group, first_key, [&](const Place& place) {
+      panel.AddProduct<true>(ProductGradients(in, place, factors),
+                             in.QueryRows(in.q, in.width, place), factors);
+    });
+    panel.Store({dk, group, in.keys, in.width, first_key});
+  });
+}
+
+__global__ void __launch_bounds__(kBlockThreads, kResidentBlocks)
+    ValueGradient(Problem in, Outputs outputs, float* dv) {
+  __shared__ Factors factors;
+  ForEachBlock(outputs.blocks(), [&](int64_t block) {
+    const int64_t group = outputs.Matrix(block);
+    const int64_t first_key = outputs.Tile(block) * kTile;
+    Panel panel(block % outputs.panels);
+    ForEachViewer(in, group, first_key, [&](const Place& place) {
+      Fragment weights = Probabilities(in, place, factors);
+      ApplyDropout(in, place, weights);
+      panel.AddProduct<true>(weights, in.QueryRows(in.dy, in.value_width, place), factors);
+    });
+    panel.Store({dv, group, in.keys, in.value_width, first_key});
+  });
+}
+
+Outputs OutputsFor(const Operand& tensor) {
+  const Shape& shape = tensor.shape;
+  return {shape[0] * shape[1], DivideRoundingUp(shape[2], kTile), Panel::CountFor(shape[3])};
+}
+
+KernelOrError NewAttention(const KernelSpec& spec) {
+  const GpuFunction forward(Forward);
+  Outputs outputs = OutputsFor(spec.outputs[0]);
+  outputs.panels = std::max<int64_t>(outputs.panels, 1);  // The first writes the log-sum-exp.
+  return KernelFrom([=, geometry = PlanAttention(spec)](const Launch& launch) {
+    const Problem in = {geometry,
+                        launch.step,
+                        launch.micro_batch,
+                        launch.Input<float>(0),
+                        launch.Input<float>(1),
+                        launch.Input<float>(2)};
+    return forward.Start(*launch.stream, outputs.blocks(), in, outputs, launch.Output<float>(0),
+                         launch.Output<float>(1));
+  });
+}
+
+KernelOrError NewAttentionBackward(const KernelSpec& spec) {
+  const std::array gradients = {GpuFunction(QueryGradient), GpuFunction(KeyGradient),
+                                GpuFunction(ValueGradient)};
+  const std::array outputs = {OutputsFor(spec.outputs[0]), OutputsFor(spec.outputs[1]),
+                              OutputsFor(spec.outputs[2])};
+  return KernelFrom([=, geometry = PlanAttention(spec)](const Launch& launch) {
+    const Problem in = {geometry,
+                        launch.step,
+                        launch.micro_batch,
+                        launch.Input<float>(1),
+                        launch.Input<float>(2),
+                        launch.Input<float>(3),
+                        launch.Input<float>(0),
+                        launch.Input<float>(4),
+                        launch.Input<float>(5)};
+    for (size_t i = 0; i < gradients.size(); ++i) {
+      TROUPE_RETURN_IF_ERROR(gradients[i].Start(*launch.stream, outputs[i].blocks(), in, outputs[i],
+                                                launch.Output<float>(i)));
+    }
+    return absl::OkStatus();
+  });
+}
+
+}  // namespace
+
+void AddAttentionKernels(KernelTable& table) {
+  table.Add("attention", NewAttention);
+  table.Add("attention_backward", NewAttentionBackward);
+}
+
+}  // namespace troupe::cuda

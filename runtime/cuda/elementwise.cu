@@ -1,0 +1,202 @@
+#include <bit>
+#include <type_traits>
+
+#include "runtime/cuda/families.h"
+#include "runtime/cuda/grid.cuh"
+#include "runtime/cuda/operations.cuh"
+#include "runtime/kernels/broadcast.h"
+
+namespace troupe::cuda {
+namespace {
+
+// Reads as many inputs as the operation takes.
+template <typename Operation, typename Out, typename In>
+__global__ void Map(Operation operation, int64_t count, const In* __restrict__ a,
+                    const In* __restrict__ b, Out* __restrict__ y) {
+  ForEachElement(count, [&](int64_t i) {
+    if constexpr (std::is_invocable_v<Operation, In, In>) {
+      y[i] = operation(a[i], b[i]);
+    } else if constexpr (std::is_invocable_v<Operation, In>) {
+      y[i] = operation(a[i]);
+    } else {
+      y[i] = operation();
+    }
+  });
+}
+
+template <typename Operation, typename Out, typename In>
+__global__ void Broadcast(StridedLoop<2> loop, const In* __restrict__ a, const In* __restrict__ b,
+                          Out* __restrict__ y) {
+  ForEachElement(loop.count, [&](int64_t i) {
+    const auto at = loop.At(i);
+    y[i] = Operation()(a[at.of[0]], b[at.of[1]]);
+  });
+}
+
+template <typename T>
+__global__ void AddInto(int64_t count, const T* __restrict__ x, T* __restrict__ total) {
+  ForEachElement(count, [&](int64_t i) { total[i] += x[i]; });
+}
+
+// For inputs that have the output's shape.
+template <typename Out, typename In = Out, typename Operation>
+KernelOrError NewMap(const KernelSpec& spec, Operation operation) {
+  const GpuFunction map(Map<Operation, Out, In>);
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  return KernelFrom([=](const Launch& launch) {
+    const auto input = [&](size_t i) {
+      return i < launch.inputs.size() ? launch.Input<In>(i) : nullptr;
+    };
+    return map.Start(*launch.stream, BlocksForElements(count), operation, count, input(0), input(1),
+                     launch.Output<Out>(0));
+  });
+}
+
+template <typename Operation>
+KernelOrError NewFloatMap(const KernelSpec& spec) {
+  return NewMap<float>(spec, Operation());
+}
+
+template <typename Operation, typename In>
+KernelOrError NewBroadcast(const KernelSpec& spec) {
+  using Out = decltype(Operation()(In(), In()));
+  const GpuFunction function(Broadcast<Operation, Out, In>);
+  return KernelFrom([=, loop = BroadcastLoop(spec)](const Launch& launch) {
+    return function.Start(*launch.stream, BlocksForElements(loop.count), loop, launch.Input<In>(0),
+                          launch.Input<In>(1), launch.Output<Out>(0));
+  });
+}
+
+// Calls make(T()) with the type for arithmetic on `dtype`. Integers are unsigned, so they wrap.
+template <typename Make>
+KernelOrError WithWrappingType(DType dtype, Make make) {
+  if (dtype == DType::kI32) return make(uint32_t());
+  if (dtype == DType::kI64) return make(uint64_t());
+  return make(float());
+}
+
+// The same with the type that holds its values.
+template <typename Make>
+KernelOrError WithNumberType(DType dtype, Make make) {
+  if (dtype == DType::kI32) return make(int32_t());
+  if (dtype == DType::kI64) return make(int64_t());
+  return make(float());
+}
+
+template <typename Make>
+KernelOrError WithCastType(DType dtype, Make make) {
+  return dtype == DType::kBool ? make(bool()) : WithNumberType(dtype, make);
+}
+
+template <typename Operation>
+KernelOrError NewArithmetic(const KernelSpec& spec) {
+  return WithWrappingType(spec.inputs[0].dtype,
+                          [&](auto in) { return NewBroadcast<Operation, decltype(in)>(spec); });
+}
+
+template <typename Operation>
+KernelOrError NewComparison(const KernelSpec& spec) {
+  return WithNumberType(spec.inputs[0].dtype,
+                        [&](auto in) { return NewBroadcast<Operation, decltype(in)>(spec); });
+}
+
+KernelOrError NewNeg(const KernelSpec& spec) {
+  return WithWrappingType(spec.inputs[0].dtype,
+                          [&](auto in) { return NewMap<decltype(in)>(spec, Negate()); });
+}
+
+template <typename Out>
+KernelOrError NewCastTo(const KernelSpec& spec) {
+  return WithCastType(spec.inputs[0].dtype,
+                      [&](auto in) { return NewMap<Out, decltype(in)>(spec, CastTo<Out>()); });
+}
+
+KernelOrError NewCast(const KernelSpec& spec) {
+  return WithCastType(spec.outputs[0].dtype,
+                      [&](auto out) { return NewCastTo<decltype(out)>(spec); });
+}
+
+// Rounds to the nearest, and ties to even.
+uint16_t BFloat16Bits(float value) {
+  if (value != value) return 0x7FC0;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
+}
+
+template <typename T>
+KernelOrError NewFill(const KernelSpec& spec, T value) {
+  return NewMap<T>(spec, Constant<T>{value});
+}
+
+KernelOrError NewConstant(const KernelSpec& spec) {
+  const double value = spec.attributes.Real("value");
+  const DType dtype = spec.outputs[0].dtype;
+  if (dtype == DType::kBF16) return NewFill(spec, BFloat16Bits(static_cast<float>(value)));
+  return WithCastType(dtype,
+                      [&](auto out) { return NewFill(spec, CastTo<decltype(out)>()(value)); });
+}
+
+KernelOrError NewScale(const KernelSpec& spec) {
+  return NewMap<float>(spec, Scale{static_cast<float>(spec.attributes.Real("factor"))});
+}
+
+KernelOrError NewGelu(const KernelSpec& spec) {
+  return spec.attributes.Flag("tanh") ? NewFloatMap<TanhGelu>(spec) : NewFloatMap<Gelu>(spec);
+}
+
+KernelOrError NewGeluBackward(const KernelSpec& spec) {
+  return spec.attributes.Flag("tanh") ? NewFloatMap<TanhGeluBackward>(spec)
+                                      : NewFloatMap<GeluBackward>(spec);
+}
+
+template <typename T>
+KernelOrError NewAccumulateOf(const KernelSpec& spec) {
+  const GpuFunction add(AddInto<T>);
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  return KernelFrom([=](const Launch& launch) {
+    if (launch.micro_batch == 0) {
+      return launch.stream->Copy(launch.outputs[0], launch.inputs[0], count * sizeof(T));
+    }
+    return add.Start(*launch.stream, BlocksForElements(count), count, launch.Input<T>(0),
+                     launch.Output<T>(0));
+  });
+}
+
+KernelOrError NewAccumulate(const KernelSpec& spec) {
+  return WithWrappingType(spec.inputs[0].dtype,
+                          [&](auto in) { return NewAccumulateOf<decltype(in)>(spec); });
+}
+
+}  // namespace
+
+void AddElementwiseKernels(KernelTable& table) {
+  constexpr DTypeSet kCastable = kNumbers | Only(DType::kBool);
+  const OperandTypes arithmetic = {{kNumbers}, {kNumbers}};
+  const OperandTypes comparison = {{kNumbers}, {Only(DType::kBool)}};
+  table.Add("constant", {.outputs = {kAnyDType}}, NewConstant);
+  table.Add("cast", {{kCastable}, {kCastable}}, NewCast);
+  table.Add("add", arithmetic, NewArithmetic<Add>);
+  table.Add("sub", arithmetic, NewArithmetic<Subtract>);
+  table.Add("mul", arithmetic, NewArithmetic<Multiply>);
+  table.Add("div", NewBroadcast<Divide, float>);
+  table.Add("less", comparison, NewComparison<Less>);
+  table.Add("equal", comparison, NewComparison<Equal>);
+  table.Add("neg", arithmetic, NewNeg);
+  table.Add("scale", NewScale);
+  table.Add("relu", NewFloatMap<Relu>);
+  table.Add("silu", NewFloatMap<Silu>);
+  table.Add("tanh", NewFloatMap<Tanh>);
+  table.Add("sigmoid", NewFloatMap<Sigmoid>);
+  table.Add("exp", NewFloatMap<Exp>);
+  table.Add("log", NewFloatMap<Log>);
+  table.Add("sqrt", NewFloatMap<Sqrt>);
+  table.Add("gelu", NewGelu);
+  table.Add("relu_backward", NewFloatMap<ReluBackward>);
+  table.Add("tanh_backward", NewFloatMap<TanhBackward>);
+  table.Add("sigmoid_backward", NewFloatMap<SigmoidBackward>);
+  table.Add("silu_backward", NewFloatMap<SiluBackward>);
+  table.Add("gelu_backward", NewGeluBackward);
+  table.Add("accumulate", arithmetic, NewAccumulate);
+}
+
+}  // namespace troupe::cuda

@@ -1,0 +1,27 @@
+// Each function adds the CUDA kernels of one source file. docs/kernels.md says what they compute.
+#pragma once
+
+#include <cstdint>
+
+#include "base/status.h"
+#include "job/device_kind.h"
+#include "runtime/kernels/kernel_table.h"
+
+namespace troupe::cuda {
+
+inline constexpr int64_t kWorkspaceBytes = WorkspaceBytes(DeviceKind::kCuda, 1);
+
+void AddAttentionKernels(KernelTable& table);
+void AddCopyKernels(KernelTable& table);
+void AddDropoutKernel(KernelTable& table);
+void AddElementwiseKernels(KernelTable& table);
+void AddEmbeddingKernels(KernelTable& table);
+void AddLossKernels(KernelTable& table);
+void AddNormalizationKernels(KernelTable& table);
+void AddReductionKernels(KernelTable& table);
+void AddSoftmaxKernels(KernelTable& table);
+void AddTrainingKernels(KernelTable& table);
+// Starts cuBLASLt on GPU `ordinal`, which is current.
+absl::Status AddMatmulKernel(KernelTable& table, int ordinal);
+
+}  // namespace troupe::cuda

@@ -1,0 +1,191 @@
+#include <algorithm>
+#include <vector>
+
+#include "runtime/cuda/families.h"
+#include "runtime/cuda/reducer.cuh"
+#include "runtime/kernels/update_factors.h"
+
+namespace troupe::cuda {
+namespace {
+
+__global__ void ReadFault(const Fault* fault, float* y) {
+  if (ThreadIndex() == 0) *y = fault->kernel != 0 ? 1 : 0;
+}
+
+__global__ void ComputeFactors(UpdateRule rule, int64_t step, const float* squared_norm,
+                               const float* faults, UpdateFactors* factors) {
+  if (ThreadIndex() == 0) *factors = rule.FactorsAt(step, *squared_norm, *faults);
+}
+
+// Tensors that share a launch, since a model has hundreds and most are small.
+struct TensorBatch {
+  static constexpr int kCapacity = 64;
+  int size = 0;
+  int64_t first_block[kCapacity + 1] = {};
+  int64_t count[kCapacity] = {};
+  const float* data[kCapacity] = {};
+
+  constexpr int64_t blocks() const { return first_block[size]; }
+};
+
+// Writes a sum for each block.
+__global__ void SumSquares(TensorBatch batch, float* __restrict__ sums) {
+  ForEachBlock(batch.blocks(), [&](int64_t block) {
+    int tensor = 0;
+    while (block >= batch.first_block[tensor + 1]) ++tensor;
+    const int64_t first = (block - batch.first_block[tensor]) * kBlockThreads + ThreadIndex();
+    const int64_t step =
+        (batch.first_block[tensor + 1] - batch.first_block[tensor]) * kBlockThreads;
+    const float* data = batch.data[tensor];
+    float sum = 0;
+#pragma unroll 8
+    for (int64_t i = first; i < batch.count[tensor]; i += step) sum += data[i] * data[i];
+    sum = CombineThreads<Plus>(sum, kBlockThreads - 1);
+    if (ThreadIndex() == 0) sums[block] = sum;
+  });
+}
+
+struct SgdSettings {
+  float momentum;
+  float weight_decay;
+  float rate_scale;
+};
+
+__global__ void SgdUpdate(SgdSettings settings, int64_t count,
+                          const UpdateFactors* __restrict__ factors,
+                          const float* __restrict__ gradient, float* __restrict__ variable,
+                          float* __restrict__ velocity) {
+  if (factors->skip != 0) return;
+  const float rate = factors->learning_rate * settings.rate_scale;
+  const float gradient_scale = factors->gradient_scale;
+  ForEachElement(count, [&](int64_t i) {
+    const float value = variable[i];
+    float direction = gradient[i] * gradient_scale + settings.weight_decay * value;
+    if (velocity != nullptr) {
+      direction += settings.momentum * velocity[i];
+      velocity[i] = direction;
+    }
+    variable[i] = value - rate * direction;
+  });
+}
+
+struct AdamWSettings {
+  // 1 - beta, worked out in double precision.
+  float first_rate;
+  float second_rate;
+  float epsilon;
+  float weight_decay;
+  float rate_scale;
+};
+
+__global__ void AdamWUpdate(AdamWSettings settings, int64_t count,
+                            const UpdateFactors* __restrict__ factors,
+                            const float* __restrict__ gradient, float* __restrict__ variable,
+                            float* __restrict__ first_moment, float* __restrict__ second_moment) {
+  if (factors->skip != 0) return;
+  const float rate = factors->learning_rate * settings.rate_scale;
+  const float kept = 1 - rate * settings.weight_decay;
+  const float step_size = rate / factors->first_correction;
+  const float deviation_scale = 1 / sqrtf(factors->second_correction);
+  const float gradient_scale = factors->gradient_scale;
+  ForEachElement(count, [&](int64_t i) {
+    const float scaled = gradient[i] * gradient_scale;
+    const float first = first_moment[i] + settings.first_rate * (scaled - first_moment[i]);
+    const float second =
+        (1 - settings.second_rate) * second_moment[i] + settings.second_rate * scaled * scaled;
+    first_moment[i] = first;
+    second_moment[i] = second;
+    variable[i] = variable[i] * kept -
+                  step_size * first / (sqrtf(second) * deviation_scale + settings.epsilon);
+  });
+}
+
+KernelOrError NewReadFault(const KernelSpec& /*spec*/) {
+  return KernelFrom([read = GpuFunction(ReadFault)](const Launch& launch) {
+    return read.Start(*launch.stream, 1, launch.fault, launch.Output<float>(0));
+  });
+}
+
+KernelOrError NewSquaredNorm(const KernelSpec& spec) {
+  constexpr int64_t kFewestBlockElements = 64 * kBlockThreads;
+  constexpr int64_t kMostTensorBlocks = 1024;
+  std::vector<TensorBatch> batches;
+  int64_t blocks = 0;
+  for (const Operand& input : spec.inputs) {
+    if (batches.empty() || batches.back().size == TensorBatch::kCapacity) batches.emplace_back();
+    TensorBatch& batch = batches.back();
+    const int64_t count = ElementCount(input.shape);
+    const int64_t share =
+        std::min(DivideRoundingUp(count, kFewestBlockElements), kMostTensorBlocks);
+    batch.count[batch.size] = count;
+    batch.first_block[batch.size + 1] = batch.blocks() + share;
+    ++batch.size;
+    blocks += share;
+  }
+  const GpuFunction sum_squares(SumSquares);
+  const Reducer<Plus, Columns<float>> total(1, blocks, Adjacent::kTerms);
+  return KernelFrom([=](const Launch& launch) -> absl::Status {
+    std::span<std::byte> workspace = launch.workspace;
+    TROUPE_ASSIGN_OR_RETURN(void* scratch, TakeScratch(workspace, blocks * sizeof(float)));
+    auto* sums = static_cast<float*>(scratch);
+    size_t input = 0;
+    for (TensorBatch batch : batches) {
+      for (int i = 0; i < batch.size; ++i) batch.data[i] = launch.Input<float>(input++);
+      TROUPE_RETURN_IF_ERROR(sum_squares.Start(*launch.stream, batch.blocks(), batch, sums));
+      sums += batch.blocks();
+    }
+    return total.Run(*launch.stream, workspace, {static_cast<float*>(scratch), 1},
+                     launch.Output<float>(0));
+  });
+}
+
+KernelOrError NewUpdateFactors(const KernelSpec& spec) {
+  const GpuFunction compute(ComputeFactors);
+  return KernelFrom([=, rule = UpdateRule::From(spec.attributes)](const Launch& launch) {
+    return compute.Start(*launch.stream, 1, rule, launch.step, launch.Input<float>(0),
+                         launch.Input<float>(1), launch.Output<UpdateFactors>(0));
+  });
+}
+
+KernelOrError NewSgdUpdate(const KernelSpec& spec) {
+  const GpuFunction update(SgdUpdate);
+  const Attributes& attributes = spec.attributes;
+  const SgdSettings settings = {static_cast<float>(attributes.Real("momentum")),
+                                static_cast<float>(attributes.Real("weight_decay")),
+                                static_cast<float>(attributes.Real("lr_scale", 1))};
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  const bool has_velocity = spec.outputs.size() == 2;
+  return KernelFrom([=](const Launch& launch) {
+    return update.Start(*launch.stream, BlocksForElements(count), settings, count,
+                        launch.Input<UpdateFactors>(0), launch.Input<float>(1),
+                        launch.Output<float>(0), has_velocity ? launch.Output<float>(1) : nullptr);
+  });
+}
+
+KernelOrError NewAdamWUpdate(const KernelSpec& spec) {
+  const GpuFunction update(AdamWUpdate);
+  const Attributes& attributes = spec.attributes;
+  const AdamWSettings settings = {static_cast<float>(1 - attributes.Real("beta1")),
+                                  static_cast<float>(1 - attributes.Real("beta2")),
+                                  static_cast<float>(attributes.Real("eps")),
+                                  static_cast<float>(attributes.Real("weight_decay")),
+                                  static_cast<float>(attributes.Real("lr_scale", 1))};
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  return KernelFrom([=](const Launch& launch) {
+    return update.Start(*launch.stream, BlocksForElements(count), settings, count,
+                        launch.Input<UpdateFactors>(0), launch.Input<float>(1),
+                        launch.Output<float>(0), launch.Output<float>(1), launch.Output<float>(2));
+  });
+}
+
+}  // namespace
+
+void AddTrainingKernels(KernelTable& table) {
+  table.Add("read_fault", NewReadFault);
+  table.Add("squared_norm", NewSquaredNorm);
+  table.Add("update_factors", NewUpdateFactors);
+  table.Add("sgd_update", NewSgdUpdate);
+  table.Add("adamw_update", NewAdamWUpdate);
+}
+
+}  // namespace troupe::cuda
