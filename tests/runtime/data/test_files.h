@@ -15,10 +15,11 @@ namespace troupe {
 
 // Gives each test an empty folder.
 class FolderTest : public testing::Test {
- protected:
+ public:
   FolderTest();
   ~FolderTest() override;
 
+ protected:
   const std::filesystem::path& folder() const { return folder_; }
   std::filesystem::path Put(const std::string& name, std::string_view bytes) const;
   std::string Get(const std::string& name) const;
@@ -48,9 +49,9 @@ std::string Npy(std::string_view type, std::string_view shape, std::string_view 
 std::string Idx(char type, const std::vector<uint32_t>& shape, std::string_view data);
 std::string LlmcShard(int32_t magic, int32_t version, int32_t tokens, std::string_view data);
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 template <typename Value>
-const absl::Status& StatusOf(const absl::StatusOr<Value>& result) {
+absl::Status StatusOf(const absl::StatusOr<Value>& result) {
   return result.status();
 }
 
@@ -60,9 +61,10 @@ MATCHER(Succeeds, "") {
 }
 
 MATCHER_P(IsRefused, reason, "") {
-  *result_listener << StatusOf(arg).message();
-  return absl::IsInvalidArgument(StatusOf(arg)) &&
-         testing::Value(StatusOf(arg).message(), testing::HasSubstr(reason));
+  const absl::Status status = StatusOf(arg);
+  *result_listener << status.message();
+  return absl::IsInvalidArgument(status) &&
+         testing::Value(status.message(), testing::HasSubstr(reason));
 }
 
 }  // namespace troupe
