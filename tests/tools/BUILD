@@ -1,0 +1,14 @@
+load("@environment//:paths.bzl", "PREFIX")
+load("@rules_python//python:defs.bzl", "py_test")
+
+py_test(
+    name = "tools_test",
+    size = "small",
+    srcs = glob(["*.py"]),
+    env = {
+        "PATH": PREFIX + "/bin:/usr/bin:/bin",
+        "TROUPE_ENVIRONMENT": PREFIX,
+    },
+    main = "main.py",
+    deps = ["//tools"],
+)

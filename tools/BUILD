@@ -1,0 +1,8 @@
+load("@rules_python//python:defs.bzl", "py_library")
+
+py_library(
+    name = "tools",
+    srcs = glob(["*.py"]),
+    data = ["install_environment.sh"],
+    visibility = ["//tests/tools:__pkg__"],
+)
