@@ -1,0 +1,75 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//runtime:users"])
+
+cc_library(
+    name = "device",
+    srcs = ["cpu_device.cc"],
+    hdrs = ["cpu_device.h"],
+    deps = [
+        ":host_limits",
+        ":kernels",
+        ":parallel",
+        "//base:host_stream",
+        "//runtime/device",
+    ],
+)
+
+cc_library(
+    name = "threads",
+    srcs = ["threads.cc"],
+    hdrs = ["threads.h"],
+    deps = [
+        ":host_limits",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "host_limits",
+    srcs = ["host_limits.cc"],
+    hdrs = ["host_limits.h"],
+    deps = ["//base"],
+)
+
+cc_library(
+    name = "parallel",
+    srcs = ["parallel.cc"],
+    hdrs = ["parallel.h"],
+    copts = ["-fopenmp"],
+    linkopts = ["-fopenmp"],
+    visibility = ["//visibility:private"],
+    deps = ["//third_party:abseil"],
+)
+
+cc_library(
+    name = "kernels",
+    srcs = [
+        "activations.cc",
+        "arithmetic.cc",
+        "attention.cc",
+        "conversions.cc",
+        "copies.cc",
+        "embedding.cc",
+        "kernel_body.cc",
+        "kernel_body.h",
+        "losses.cc",
+        "matmul.cc",
+        "normalization.cc",
+        "reductions.cc",
+        "training.cc",
+    ],
+    hdrs = ["families.h"],
+    # Each further instruction set would compile the kernels once more, for little gain.
+    local_defines = [
+        "HWY_DISABLED_TARGETS=~(HWY_AVX3|HWY_AVX2|HWY_SSE2|HWY_NEON_WITHOUT_AES|HWY_EMU128|HWY_SCALAR)",
+    ],
+    textual_hdrs = glob(["*-inl.h"]),
+    visibility = ["//visibility:private"],
+    deps = [
+        ":parallel",
+        "//runtime/kernels",
+        "//third_party:highway",
+        "//third_party:onednn",
+    ],
+)

@@ -1,0 +1,112 @@
+// Elementwise kinds whose result has another dtype than their operands: constants, casts and
+// comparisons.
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <type_traits>
+
+#include "runtime/cpu/families.h"
+#include "runtime/cpu/kernel_body.h"
+#include "runtime/cpu/parallel.h"
+#include "runtime/kernels/broadcast.h"
+
+namespace troupe {
+namespace {
+
+template <typename To, typename From>
+To Convert(From value) {
+  using Limits = std::numeric_limits<To>;
+  if constexpr (std::is_same_v<To, bool>) {
+    return value != 0;
+  } else if constexpr (std::is_floating_point_v<To> || std::is_same_v<From, bool>) {
+    return static_cast<To>(value);
+  } else if constexpr (std::is_integral_v<From>) {
+    return static_cast<To>(std::clamp<int64_t>(value, Limits::lowest(), Limits::max()));
+  } else {
+    if (std::isnan(value)) return 0;
+    if (value <= static_cast<From>(Limits::lowest())) return Limits::lowest();
+    if (value >= static_cast<From>(Limits::max())) return Limits::max();
+    return static_cast<To>(value);
+  }
+}
+
+// Rounds to the nearest, and ties to even.
+uint16_t BFloat16Bits(float value) {
+  if (std::isnan(value)) return 0x7FC0;
+  const auto bits = std::bit_cast<uint32_t>(value);
+  return (bits + 0x7FFFU + (bits >> 16U & 1U)) >> 16U;
+}
+
+template <typename Visit>
+Body WithNumberOrBoolType(DType dtype, Visit visit) {
+  return dtype == DType::kBool ? visit(bool{}) : WithNumberType(dtype, visit);
+}
+
+template <typename T>
+Body Fill(int64_t count, T value) {
+  return [=](const Launch& launch) {
+    ParallelFor(count, 1, [&](int64_t begin, int64_t end) {
+      std::fill(launch.Output<T>(0) + begin, launch.Output<T>(0) + end, T{value});
+    });
+  };
+}
+
+Body Constant(const KernelSpec& spec) {
+  const Operand& y = spec.outputs[0];
+  const int64_t count = ElementCount(y.shape);
+  const double value = spec.attributes.Real("value");
+  if (y.dtype == DType::kBF16) return Fill(count, BFloat16Bits(static_cast<float>(value)));
+  return WithNumberOrBoolType(y.dtype,
+                              [&]<typename T>(T) { return Fill(count, Convert<T>(value)); });
+}
+
+template <typename From, typename To>
+Body CastBetween(int64_t count) {
+  return [count](const Launch& launch) {
+    ParallelFor(count, 1, [&](int64_t begin, int64_t end) {
+      const From* x = launch.Input<From>(0);
+      std::transform(x + begin, x + end, launch.Output<To>(0) + begin, Convert<To, From>);
+    });
+  };
+}
+
+Body Cast(const KernelSpec& spec) {
+  return WithNumberOrBoolType(spec.inputs[0].dtype, [&]<typename From>(From) {
+    return WithNumberOrBoolType(spec.outputs[0].dtype, [&]<typename To>(To) {
+      return CastBetween<From, To>(ElementCount(spec.outputs[0].shape));
+    });
+  });
+}
+
+template <typename Comparison>
+Body Compare(const KernelSpec& spec) {
+  return WithNumberType(spec.inputs[0].dtype, [&]<typename T>(T) -> Body {
+    return [loop = BroadcastLoop(spec)](const Launch& launch) {
+      ParallelFor(loop.count, 1, [&](int64_t begin, int64_t end) {
+        ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+          const T* a = launch.Input<T>(0) + offsets.of[0];
+          const T* b = launch.Input<T>(1) + offsets.of[1];
+          bool* y = launch.Output<bool>(0) + first;
+          for (int64_t i = 0; i < length; ++i) {
+            y[i] = Comparison()(a[i * loop.inner_stride(0)], b[i * loop.inner_stride(1)]);
+          }
+        });
+      });
+    };
+  });
+}
+
+}  // namespace
+
+void AddConversionKernels(KernelTable& table) {
+  constexpr DTypeSet kBools = Only(DType::kBool);
+  AddKernel(table, "constant", Constant, {.outputs = {kAnyDType}});
+  AddKernel(table, "cast", Cast, {{kNumbers | kBools}, {kNumbers | kBools}});
+  AddKernel(table, "less", Compare<std::less<>>, {{kNumbers}, {kBools}});
+  AddKernel(table, "equal", Compare<std::equal_to<>>, {{kNumbers}, {kBools}});
+}
+
+}  // namespace troupe

@@ -1,0 +1,22 @@
+// The CPU's kernels, a file for each family. Those written with Highway are compiled once for each
+// instruction set, and add the best version that this processor can run.
+#pragma once
+
+#include "runtime/kernels/kernel_table.h"
+
+namespace troupe {
+
+void AddActivationKernels(KernelTable& table);
+void AddArithmeticKernels(KernelTable& table);
+void AddAttentionKernels(KernelTable& table);
+void AddConversionKernels(KernelTable& table);
+void AddCopyKernels(KernelTable& table);
+void AddEmbeddingKernels(KernelTable& table);
+void AddLossKernels(KernelTable& table);
+// `threads` is the size of the team that will run them.
+void AddMatmulKernels(KernelTable& table, int threads);
+void AddNormalizationKernels(KernelTable& table);
+void AddReductionKernels(KernelTable& table);
+void AddTrainingKernels(KernelTable& table);
+
+}  // namespace troupe

@@ -1,0 +1,151 @@
+// Cross-entropy over a shard of the classes, and the counts that go with it.
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/cpu/families.h"
+#include "runtime/cpu/kernel_body.h"
+#include "runtime/cpu/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/losses.cc"
+#include "hwy/foreach_target.h"
+#include "runtime/cpu/math-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace troupe::HWY_NAMESPACE {
+namespace {
+
+// What a loss kernel knows of its labels, and of its shard of the classes.
+struct Labels {
+  size_t input;
+  DType dtype;
+  int64_t count;
+  int64_t ignored;
+  int64_t classes = 0;
+  int64_t first_class = 0;
+  int64_t all_classes = 0;
+
+  // The logits, if the kind has any, come just before the labels.
+  Labels(const KernelSpec& spec, size_t index)
+      : input(index),
+        dtype(spec.inputs[index].dtype),
+        count(ElementCount(spec.inputs[index].shape)),
+        ignored(spec.attributes.Integer("ignore_index", -100)) {
+    if (index == 0) return;
+    const Operand& logits = spec.inputs[index - 1];
+    classes = logits.shape.back();
+    first_class = logits.start.back();
+    all_classes = logits.logical_shape.back();
+  }
+
+  int64_t At(const Launch& launch, int64_t row) const {
+    return IntegerAt(launch.inputs[input], dtype, row);
+  }
+  bool Counts(int64_t label) const { return label != ignored && label >= 0 && label < all_classes; }
+  bool InShard(int64_t label) const {
+    return label >= first_class && label < first_class + classes;
+  }
+};
+
+Body CrossEntropySum(const KernelSpec& spec) {
+  return [labels = Labels(spec, 1), id = spec.id](const Launch& launch) {
+    double sum = 0;
+    for (int64_t row = 0; row < labels.count; ++row) {
+      const int64_t label = labels.At(launch, row);
+      if (label == labels.ignored) continue;
+      if (!labels.Counts(label)) RecordFault(launch, id, label);
+      if (!labels.InShard(label)) continue;
+      const float* logits = launch.Input<float>(0) + row * labels.classes;
+      sum += double{launch.Input<float>(2)[row]} - logits[label - labels.first_class];
+    }
+    *launch.Output<float>(0) = static_cast<float>(sum);
+  };
+}
+
+Body CrossEntropyBackward(const KernelSpec& spec) {
+  return [labels = Labels(spec, 2)](const Launch& launch) {
+    const float dy = *launch.Input<float>(0);
+    ParallelFor(labels.count, 2 * labels.classes, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        float* dlogits = launch.Output<float>(0) + row * labels.classes;
+        const int64_t label = labels.At(launch, row);
+        if (!labels.Counts(label)) {
+          std::fill_n(dlogits, labels.classes, 0.0F);
+          continue;
+        }
+        const float* logits = launch.Input<float>(1) + row * labels.classes;
+        const float log_sum_exp = launch.Input<float>(3)[row];
+        ForEachVector(0, labels.classes, [=](auto lanes) {
+          const Floats probability = Exponential(hn::Sub(lanes.Load(logits), Splat(log_sum_exp)));
+          lanes.Store(hn::Mul(probability, Splat(dy)), dlogits);
+        });
+        if (labels.InShard(label)) dlogits[label - labels.first_class] -= dy;
+      }
+    });
+  };
+}
+
+Body CountLabels(const KernelSpec& spec) {
+  return [labels = Labels(spec, 0)](const Launch& launch) {
+    int64_t count = 0;
+    for (int64_t row = 0; row < labels.count; ++row) {
+      if (labels.At(launch, row) != labels.ignored) ++count;
+    }
+    *launch.Output<int64_t>(0) = count;
+  };
+}
+
+// As in PyTorch's argmax, NaN is the largest value.
+bool IsFirstLargest(const float* row, int64_t size, int64_t position) {
+  const float value = row[position];
+  if (std::isnan(value)) {
+    return std::none_of(row, row + position, [](float other) { return std::isnan(other); });
+  }
+  const auto unless = [](auto holds) { return hn::IfThenZeroElse(holds, Splat(1.0F)); };
+  const auto below = [&](auto lanes) { return unless(hn::Lt(lanes.Load(row), Splat(value))); };
+  const auto at_most = [&](auto lanes) { return unless(hn::Le(lanes.Load(row), Splat(value))); };
+  return SumOver(0, position, below) == 0 && SumOver(position, size, at_most) == 0;
+}
+
+Body CountCorrect(const KernelSpec& spec) {
+  return [labels = Labels(spec, 1)](const Launch& launch) {
+    const double total = ParallelSum(labels.count, labels.classes, [&](int64_t begin, int64_t end) {
+      double count = 0;
+      for (int64_t row = begin; row < end; ++row) {
+        const int64_t label = labels.At(launch, row);
+        const float* logits = launch.Input<float>(0) + row * labels.classes;
+        if (labels.Counts(label) && IsFirstLargest(logits, labels.classes, label)) ++count;
+      }
+      return count;
+    });
+    *launch.Output<int64_t>(0) = static_cast<int64_t>(total);
+  };
+}
+
+Body MeanDivisor(const KernelSpec& /*spec*/) {
+  return [](const Launch& launch) {
+    *launch.Output<float>(0) = static_cast<float>(std::max<int64_t>(*launch.Input<int64_t>(0), 1));
+  };
+}
+
+void AddKernels(KernelTable& table) {
+  constexpr DTypeSet kCount = Only(DType::kI64);
+  AddKernel(table, "cross_entropy_sum", CrossEntropySum, {{kFloats, kIntegers, kFloats}});
+  AddKernel(table, "cross_entropy_backward", CrossEntropyBackward,
+            {{kFloats, kFloats, kIntegers, kFloats}});
+  AddKernel(table, "count_labels", CountLabels, {{kIntegers}, {kCount}});
+  AddKernel(table, "count_correct", CountCorrect, {{kFloats, kIntegers}, {kCount}});
+  AddKernel(table, "mean_divisor", MeanDivisor, {{kCount}});
+}
+
+}  // namespace
+}  // namespace troupe::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace troupe {
+HWY_EXPORT(AddKernels);
+void AddLossKernels(KernelTable& table) { HWY_DYNAMIC_DISPATCH(AddKernels)(table); }
+}  // namespace troupe
+#endif

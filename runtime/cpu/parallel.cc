@@ -1,0 +1,55 @@
+#include "runtime/cpu/parallel.h"
+
+#include <omp.h>
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+
+namespace troupe {
+namespace {
+
+// A few microseconds of work, which is what it costs to start and join a team.
+constexpr int64_t kElementsPerPart = 16384;
+constexpr int kMaxParts = 512;
+
+}  // namespace
+
+int TeamSize() { return omp_get_max_threads(); }
+
+void SetTeamSize(int threads) {
+  omp_set_dynamic(0);
+  omp_set_num_threads(threads);
+}
+
+void RunParts(int parts, absl::FunctionRef<void(int)> body) {
+  if (parts == 1) {
+    body(0);
+    return;
+  }
+  // Always the whole team: libgomp ends the threads that a smaller team leaves idle.
+#pragma omp parallel for schedule(static, 1)
+  for (int part = 0; part < parts; ++part) body(part);
+}
+
+int PartsFor(int64_t count, int64_t cost) {
+  const int64_t useful = std::min(count, count * cost / kElementsPerPart);
+  return useful <= 1 ? 1 : static_cast<int>(std::min<int64_t>({useful, TeamSize(), kMaxParts}));
+}
+
+void ParallelFor(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> body) {
+  if (count == 0) return;
+  const int parts = PartsFor(count, cost);
+  RunParts(parts, [&](int part) { body(count * part / parts, count * (part + 1) / parts); });
+}
+
+double ParallelSum(int64_t count, int64_t cost, absl::FunctionRef<double(int64_t, int64_t)> body) {
+  if (count == 0) return 0;
+  const int parts = PartsFor(count, cost);
+  std::array<double, kMaxParts> sums;
+  RunParts(parts,
+           [&](int part) { sums[part] = body(count * part / parts, count * (part + 1) / parts); });
+  return std::accumulate(sums.begin(), sums.begin() + parts, 0.0);
+}
+
+}  // namespace troupe

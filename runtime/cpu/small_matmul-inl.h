@@ -1,0 +1,82 @@
+// Products of matrices that fit the first-level cache, where a call to oneDNN would cost as much as
+// the arithmetic.
+
+#include <cstdint>
+
+// Highway includes this file once for each instruction set, and flips the guard in between.
+#if defined(TROUPE_RUNTIME_CPU_SMALL_MATMUL_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TROUPE_RUNTIME_CPU_SMALL_MATMUL_INL_H
+#undef TROUPE_RUNTIME_CPU_SMALL_MATMUL_INL_H
+#else
+#define TROUPE_RUNTIME_CPU_SMALL_MATMUL_INL_H
+#endif
+
+#include "hwy/highway.h"
+#include "runtime/cpu/loops-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace troupe::HWY_NAMESPACE {
+
+// y[rows, columns] = a[rows, depth] b[depth, columns], or that added to y. The rows of b and y are
+// contiguous; a has two strides, so that it can be read transposed.
+struct SmallMatmul {
+  int64_t rows;
+  int64_t columns;
+  int64_t depth;
+  const float* a;
+  int64_t a_row_stride;
+  int64_t a_depth_stride;
+  const float* b;
+  float* y;
+  bool accumulate;
+};
+
+// Computes kRows rows of kVectors vectors from `lanes`, with every sum in a register.
+template <int kRows, int kVectors>
+HWY_INLINE void MultiplyTile(const SmallMatmul& product, int64_t first_row, auto lanes) {
+  constexpr int64_t kStep = kLanes<float>;
+  const int64_t columns = product.columns;
+  const float* a = product.a + first_row * product.a_row_stride;
+  const float* b = product.b;
+  float* y = product.y + first_row * columns;
+  Floats sums[kRows * kVectors];  // NOLINT(modernize-avoid-c-arrays): keeps vector alignment.
+#pragma GCC unroll 32
+  for (Floats& sum : sums) sum = Splat(0.0F);
+  for (int64_t k = 0; k < product.depth; ++k, a += product.a_depth_stride, b += columns) {
+#pragma GCC unroll 32
+    for (int i = 0; i < kRows * kVectors; ++i) {
+      sums[i] = hn::MulAdd(Splat(a[i / kVectors * product.a_row_stride]),
+                           lanes.Load(b + i % kVectors * kStep), sums[i]);
+    }
+  }
+#pragma GCC unroll 32
+  for (int i = 0; i < kRows * kVectors; ++i) {
+    float* to = y + i / kVectors * columns + i % kVectors * kStep;
+    lanes.Store(product.accumulate ? hn::Add(lanes.Load(to), sums[i]) : sums[i], to);
+  }
+}
+
+template <int kVectors>
+HWY_INLINE void MultiplyColumns(const SmallMatmul& product, auto lanes) {
+  // AVX-512 has 32 registers, and the others on x86 have 16.
+  constexpr int kRows = HWY_TARGET <= HWY_AVX3 ? 8 : 4;
+  int64_t row = 0;
+  for (; row + kRows <= product.rows; row += kRows) {
+    MultiplyTile<kRows, kVectors>(product, row, lanes);
+  }
+  for (; row < product.rows; ++row) MultiplyTile<1, kVectors>(product, row, lanes);
+}
+
+inline void Multiply(const SmallMatmul& arguments) {
+  const SmallMatmul product = arguments;  // A copy, which stores through y cannot change.
+  int64_t column = 0;
+  for (; column + 2 * kLanes<float> <= product.columns; column += 2 * kLanes<float>) {
+    MultiplyColumns<2>(product, Lanes<float, true>{column, kLanes<float>});
+  }
+  ForEachVector(column, product.columns, [&](auto lanes) { MultiplyColumns<1>(product, lanes); });
+}
+
+}  // namespace troupe::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,63 @@
+#include "runtime/cpu/threads.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <map>
+
+#include "absl/strings/str_cat.h"
+#include "runtime/cpu/host_limits.h"
+
+namespace troupe {
+namespace {
+
+// With fewer, a core is worth more to the kernels than to overlapping communication.
+constexpr int kCoresToSpareOne = 4;
+
+}  // namespace
+
+std::vector<int> AffinityCores() {
+  std::array<cpu_set_t, 8> mask = {};  // One set holds 1,024 cores, and Linux allows 8,192.
+  if (sched_getaffinity(getpid(), sizeof(mask), mask.data()) != 0) return {0};
+  std::vector<int> cores;
+  for (int core = 0; core < static_cast<int>(mask.size()) * CPU_SETSIZE; ++core) {
+    if (CPU_ISSET_S(core, sizeof(mask), mask.data())) cores.push_back(core);
+  }
+  return cores;
+}
+
+int HostCores() {
+  const auto online = static_cast<int>(sysconf(_SC_NPROCESSORS_ONLN));
+  return std::max(1, std::min(online, ControlGroupCores().value_or(online)));
+}
+
+CoreShare ShareCores(const std::vector<std::vector<int>>& masks_on_host, int local_rank,
+                     int host_cores) {
+  std::map<int, int> ranks_on_core;
+  for (const std::vector<int>& mask : masks_on_host) {
+    for (const int core : mask) ++ranks_on_core[core];
+  }
+  const std::vector<int>& mask = masks_on_host[local_rank];
+  const auto used_cores = static_cast<int>(ranks_on_core.size());
+  double fair = 0;
+  for (const int core : mask) fair += 1.0 / ranks_on_core[core];
+  // A quota limits time and not placement, so the masks can cover more than may be used.
+  if (used_cores > host_cores) fair = fair * host_cores / used_cores;
+  const int cores = std::max(1, static_cast<int>(fair + 1e-6));  // Six sixths must make one.
+
+  CoreShare share;
+  share.spare_core = cores >= kCoresToSpareOne;
+  share.threads = share.spare_core ? cores - 1 : cores;
+  const int cores_each = host_cores / static_cast<int>(masks_on_host.size());
+  if (mask.size() == 1 && 2 * used_cores <= host_cores && cores_each > 1) {
+    share.notice = absl::StrCat(
+        "this rank is bound to one core, and ", host_cores - used_cores, " of the host's ",
+        host_cores, " cores are unused; to use them, run mpirun with --bind-to none, or with ",
+        "--map-by slot:PE=", cores_each);
+  }
+  return share;
+}
+
+}  // namespace troupe

@@ -1,0 +1,136 @@
+// The gradient norm and the optimisers.
+
+#include <cmath>
+
+#include "runtime/cpu/families.h"
+#include "runtime/cpu/kernel_body.h"
+#include "runtime/cpu/parallel.h"
+#include "runtime/kernels/update_factors.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "runtime/cpu/training.cc"
+#include "hwy/foreach_target.h"
+#include "runtime/cpu/loops-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace troupe::HWY_NAMESPACE {
+namespace {
+
+Body ReadFault(const KernelSpec& /*spec*/) {
+  return [](const Launch& launch) { *launch.Output<float>(0) = launch.fault->kernel != 0 ? 1 : 0; };
+}
+
+Body SquaredNorm(const KernelSpec& spec) {
+  Shape counts;
+  for (const Operand& input : spec.inputs) counts.push_back(ElementCount(input.shape));
+  return [counts](const Launch& launch) {
+    double total = 0;
+    for (size_t i = 0; i < counts.size(); ++i) {
+      const auto* x = launch.Input<float>(i);
+      total += ParallelSum(counts[i], 1, [x](int64_t begin, int64_t end) {
+        return SumOver(begin, end,
+                       [x](auto lanes) { return hn::Mul(lanes.Load(x), lanes.Load(x)); });
+      });
+    }
+    *launch.Output<float>(0) = static_cast<float>(total);
+  };
+}
+
+Body ComputeFactors(const KernelSpec& spec) {
+  return [rule = UpdateRule::From(spec.attributes)](const Launch& launch) {
+    *launch.Output<UpdateFactors>(0) =
+        rule.FactorsAt(launch.step, *launch.Input<float>(0), *launch.Input<float>(1));
+  };
+}
+
+Body SgdUpdate(const KernelSpec& spec) {
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  const auto momentum = static_cast<float>(spec.attributes.Real("momentum"));
+  const auto weight_decay = static_cast<float>(spec.attributes.Real("weight_decay"));
+  const double rate_scale = spec.attributes.Real("lr_scale", 1);
+  return [=](const Launch& launch) {
+    const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
+    if (factors.skip != 0) return;
+    const auto rate = static_cast<float>(factors.learning_rate * rate_scale);
+    const auto* gradient = launch.Input<float>(1);
+    auto* variable = launch.Output<float>(0);
+    auto* velocity = launch.outputs.size() > 1 ? launch.Output<float>(1) : nullptr;
+    ParallelForEachVector(count, [=](auto lanes) {
+      const Floats value = lanes.Load(variable);
+      Floats change = hn::Mul(lanes.Load(gradient), Splat(factors.gradient_scale));
+      change = hn::MulAdd(value, Splat(weight_decay), change);
+      if (velocity != nullptr) {
+        change = hn::MulAdd(lanes.Load(velocity), Splat(momentum), change);
+        lanes.Store(change, velocity);
+      }
+      lanes.Store(hn::NegMulAdd(change, Splat(rate), value), variable);
+    });
+  };
+}
+
+// An exponential moving average. The new value's weight comes from a double: 1 - 0.999F is 1e-5
+// off.
+struct MovingAverage {
+  float old_weight;
+  float new_weight;
+
+  explicit MovingAverage(double beta)
+      : old_weight(static_cast<float>(beta)), new_weight(static_cast<float>(1 - beta)) {}
+
+  // Returns the new average.
+  HWY_INLINE Floats Update(auto lanes, Floats value, float* average) const {
+    const Floats next =
+        hn::MulAdd(value, Splat(new_weight), hn::Mul(lanes.Load(average), Splat(old_weight)));
+    lanes.Store(next, average);
+    return next;
+  }
+};
+
+Body AdamWUpdate(const KernelSpec& spec) {
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  const MovingAverage first_average(spec.attributes.Real("beta1"));
+  const MovingAverage second_average(spec.attributes.Real("beta2"));
+  const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
+  const double weight_decay = spec.attributes.Real("weight_decay");
+  const double rate_scale = spec.attributes.Real("lr_scale", 1);
+  return [=](const Launch& launch) {
+    const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
+    if (factors.skip != 0) return;
+    const double rate = factors.learning_rate * rate_scale;
+    const auto shrink = static_cast<float>(1 - rate * weight_decay);
+    const auto step_size = static_cast<float>(rate / factors.first_correction);
+    const float deviation_scale = 1 / std::sqrt(factors.second_correction);
+    const auto* gradients = launch.Input<float>(1);
+    auto* variable = launch.Output<float>(0);
+    auto* first_moment = launch.Output<float>(1);
+    auto* second_moment = launch.Output<float>(2);
+    ParallelForEachVector(count, [=](auto lanes) {
+      const Floats gradient = hn::Mul(lanes.Load(gradients), Splat(factors.gradient_scale));
+      const Floats shrunk = hn::Mul(lanes.Load(variable), Splat(shrink));
+      const Floats first = first_average.Update(lanes, gradient, first_moment);
+      const Floats second =
+          second_average.Update(lanes, hn::Mul(gradient, gradient), second_moment);
+      const Floats deviation = hn::MulAdd(hn::Sqrt(second), Splat(deviation_scale), Splat(epsilon));
+      lanes.Store(hn::NegMulAdd(hn::Div(first, deviation), Splat(step_size), shrunk), variable);
+    });
+  };
+}
+
+void AddKernels(KernelTable& table) {
+  AddKernel(table, "read_fault", ReadFault);
+  AddKernel(table, "squared_norm", SquaredNorm);
+  AddKernel(table, "update_factors", ComputeFactors);
+  AddKernel(table, "sgd_update", SgdUpdate);
+  AddKernel(table, "adamw_update", AdamWUpdate);
+}
+
+}  // namespace
+}  // namespace troupe::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace troupe {
+HWY_EXPORT(AddKernels);
+void AddTrainingKernels(KernelTable& table) { HWY_DYNAMIC_DISPATCH(AddKernels)(table); }
+}  // namespace troupe
+#endif
