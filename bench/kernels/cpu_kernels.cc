@@ -1,0 +1,165 @@
+// Times CPU kernels on one thread, at the shapes that one rank of the headline models runs.
+
+#include <algorithm>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "benchmark/benchmark.h"
+#include "runtime/cpu/cpu_device.h"
+
+namespace troupe {
+namespace {
+
+Operand Floats(const Shape& shape) { return {DType::kF32, shape, Shape(shape.size(), 0), shape}; }
+Operand Ids(const Shape& shape) { return {DType::kI32, shape, Shape(shape.size(), 0), shape}; }
+
+void Fill(const Operand& operand, void* memory) {
+  std::minstd_rand random;  // NOLINT(cert-msc32-c, cert-msc51-cpp): runs should be comparable.
+  const int64_t count = ElementCount(operand.shape);
+  if (operand.dtype == DType::kI32) {
+    std::generate_n(static_cast<int32_t*>(memory), count, [&] { return random() % 10; });
+    return;
+  }
+  std::uniform_real_distribution<float> values(0.01F, 1);
+  std::generate_n(static_cast<float*>(memory), count, [&] { return values(random); });
+}
+
+absl::Status Measure(benchmark::State& state, const KernelSpec& spec) {
+  TROUPE_ASSIGN_OR_RETURN(const auto device, NewCpuDevice(1));
+  TROUPE_ASSIGN_OR_RETURN(const auto kernel, device->NewKernel(spec));
+  TROUPE_ASSIGN_OR_RETURN(const auto stream, device->NewStream(Device::StreamRole::kCompute));
+  TROUPE_RETURN_IF_ERROR(stream->Bind());
+
+  // One arena, as in a run. The gaps keep equal tensors from sharing their cache sets.
+  std::vector<Operand> operands = spec.inputs;
+  operands.insert(operands.end(), spec.outputs.begin(), spec.outputs.end());
+  Shape offsets = {device->workspace_bytes()};
+  for (const Operand& operand : operands) {
+    const int64_t bytes = ElementCount(operand.shape) * SizeOf(operand.dtype);
+    offsets.push_back(RoundUp(offsets.back() + bytes + 1, kBufferAlignment));
+  }
+  TROUPE_ASSIGN_OR_RETURN(const Buffer arena, device->Allocate(offsets.back()));
+  std::vector<void*> pointers;
+  for (size_t i = 0; i < operands.size(); ++i) {
+    pointers.push_back(arena.get() + offsets[i]);
+    Fill(operands[i], pointers.back());
+  }
+  if (spec.kind == "adamw_update") static_cast<float*>(pointers[0])[2] = 0;  // Do not skip.
+
+  Fault fault;
+  const Launch launch = {.inputs = std::span(pointers).first(spec.inputs.size()),
+                         .outputs = std::span(pointers).last(spec.outputs.size()),
+                         .stream = stream.get(),
+                         .workspace = std::span(arena.get(), offsets.front()),
+                         .fault = &fault};
+  while (state.KeepRunning()) TROUPE_RETURN_IF_ERROR(kernel->Run(launch));
+  state.SetBytesProcessed(state.iterations() * (offsets.back() - offsets.front()));
+  return absl::OkStatus();
+}
+
+// Registers the kernels of one model under its name.
+class Model {
+ public:
+  explicit Model(std::string name) : name_(std::move(name)) {}
+
+  // A layer's product, and the two for its gradients.
+  void Linear(int64_t rows, int64_t inputs, int64_t outputs) const {
+    const Operand x = Floats({rows, inputs});
+    const Operand weight = Floats({outputs, inputs});
+    const Operand y = Floats({rows, outputs});
+    const std::string size = ToString(weight.shape);
+    Add({"matmul", {{"transpose_b", 1}}, {x, weight}, {y}}, "forward " + size);
+    Add({"matmul", {}, {y, weight}, {x}}, "dx " + size);
+    Add({"matmul", {{"transpose_a", 1}}, {y, x}, {weight}}, "dweight " + size);
+  }
+
+  void Attention(const Shape& shape, double dropout) const {
+    const Operand x = Floats(shape);
+    const Operand rows = Floats({shape[0], shape[1], shape[2]});
+    const Attributes settings = {{"causal", 1}, {"scale", 0.125}, {"dropout", dropout}};
+    const std::string detail = absl::StrCat(ToString(shape), " dropout ", dropout);
+    Add({"attention", settings, {x, x, x}, {x, rows}}, detail);
+    Add({"attention_backward", settings, {x, x, x, x, x, rows}, {x, x, x}}, detail);
+  }
+
+  void Transformer(int64_t batch, int64_t length, int64_t heads, int64_t width,
+                   int64_t vocabulary) const {
+    const int64_t tokens = batch * length;
+    const Operand x = Floats({tokens, width});
+    const Operand hidden = Floats({tokens, 4 * width});
+    const Operand row = Floats({width});
+    const Operand column = Floats({tokens});
+    const Operand logits = Floats({tokens, vocabulary});
+    const Operand log_sum_exp = Floats({tokens, 1});
+    Linear(tokens, width, 4 * width);
+    Linear(tokens, width, vocabulary);
+    Attention({batch, heads, length, width / heads}, 0);
+    Add({"transpose",
+         {{"perm", Shape{0, 2, 1, 3}}},
+         {Floats({batch, length, heads, width / heads})},
+         {Floats({batch, heads, length, width / heads})}});
+    Add({"add", {}, {x, x}, {x}});
+    Add({"add", {}, {hidden, Floats({4 * width})}, {hidden}}, "bias");
+    Add({"sum", {{"axes", Shape{0}}}, {hidden}, {Floats({1, 4 * width})}}, "bias");
+    Add({"gelu", {}, {hidden}, {hidden}});
+    Add({"gelu_backward", {}, {hidden, hidden}, {hidden}});
+    Add({"dropout", {{"rate", 0.1}}, {x}, {x}});
+    Add({"layer_norm", {{"eps", 1e-5}}, {x, row, row}, {x, column, column}});
+    Add({"layer_norm_backward", {}, {x, x, row, column, column}, {x, row, row}});
+    Add({"embedding_backward", {}, {x, Ids({tokens})}, {Floats({vocabulary, width})}});
+    Add({"log_sum_exp", {{"axes", Shape{1}}}, {logits}, {log_sum_exp}});
+    Add({"cross_entropy_backward", {}, {Floats({}), logits, Ids({tokens}), log_sum_exp}, {logits}});
+  }
+
+  void Optimizer(int64_t parameters) const {
+    const Operand x = Floats({parameters});
+    Add({"squared_norm", {}, {x}, {Floats({})}});
+    Add({"adamw_update",
+         {{"beta1", 0.9}, {"beta2", 0.95}, {"eps", 1e-8}, {"weight_decay", 0.1}},
+         {Floats({5}), x},
+         {x, x, x}});
+  }
+
+ private:
+  void Add(const KernelSpec& spec, const std::string& detail = "") const {
+    const auto run = [spec](benchmark::State& state) {
+      if (const absl::Status status = Measure(state, spec); !status.ok()) {
+        state.SkipWithError(status.ToString());
+      }
+    };
+    const std::string name = absl::StrCat(name_, "/", spec.kind, detail.empty() ? "" : " ", detail);
+    benchmark::RegisterBenchmark(name, run)->Unit(benchmark::kMicrosecond);
+  }
+
+  std::string name_;
+};
+
+void RegisterModels() {
+  const Model gpt("gpt");
+  gpt.Transformer(6, 64, 4, 128, 65);
+  gpt.Attention({6, 4, 64, 32}, 0.1);
+  gpt.Optimizer(804'096);
+
+  const Model mlp("mlp");
+  mlp.Linear(64, 784, 512);
+  mlp.Linear(64, 512, 10);
+
+  const Model gpt2("gpt2");
+  gpt2.Transformer(2, 64, 12, 768, 50'257);
+  gpt2.Attention({2, 12, 1024, 64}, 0);
+  gpt2.Optimizer(int64_t{50'257} * 768);
+}
+
+}  // namespace
+}  // namespace troupe
+
+int main(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
+  troupe::RegisterModels();
+  benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+  return 0;
+}

@@ -1,0 +1,19 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
+cc_test(
+    name = "cpu_test",
+    srcs = [
+        "cpu_device_test.cc",
+        "host_test.cc",
+    ],
+    # A team that spins while it waits is slow on a machine with fewer cores than threads.
+    env = {"OMP_WAIT_POLICY": "passive"},
+    deps = [
+        "//runtime/cpu:device",
+        "//runtime/cpu:host_limits",
+        "//runtime/cpu:threads",
+        "//tests/runtime/kernels:cases",
+        "//third_party:gtest",
+        "//third_party:highway",
+    ],
+)

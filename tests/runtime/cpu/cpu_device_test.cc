@@ -1,0 +1,99 @@
+#include "runtime/cpu/cpu_device.h"
+
+#include <algorithm>
+#include <thread>
+#include <vector>
+
+#include "gtest/gtest.h"
+#include "hwy/targets.h"
+#include "tests/runtime/kernels/cases.h"
+
+namespace troupe {
+namespace {
+
+void CheckAllKernels(int threads) {
+  const std::unique_ptr<Device> device = NewCpuDevice(threads).value();
+  for (const KernelCase& test : KernelCases()) CheckKernel(*device, test);
+}
+
+TEST(CpuKernels, MatchTheReferenceOnThreeThreads) { CheckAllKernels(3); }
+
+TEST(CpuKernels, MatchTheReferenceWithEachInstructionSet) {
+  const int64_t supported = hwy::SupportedTargets();
+  int checked = 0;
+  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_STATIC_TARGET}) {
+    if ((supported & target) == 0) continue;
+    SCOPED_TRACE(hwy::TargetName(target));
+    hwy::SetSupportedTargetsForTest(target);
+    CheckAllKernels(1);
+    ++checked;
+  }
+  hwy::SetSupportedTargetsForTest(0);
+  EXPECT_GT(checked, 0);
+}
+
+// Hands out kernels that another thread prepared, as a rank's set-up does for its stream threads.
+class PreparedElsewhere final : public Device {
+ public:
+  explicit PreparedElsewhere(int threads) : device_(NewCpuDevice(threads).value()) {}
+
+  DeviceKind kind() const override { return device_->kind(); }
+  std::string description() const override { return device_->description(); }
+  int64_t workspace_bytes() const override { return device_->workspace_bytes(); }
+  absl::StatusOr<int64_t> AvailableBytes() const override { return device_->AvailableBytes(); }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return device_->Allocate(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return Allocate(bytes); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(StreamRole role) override {
+    return device_->NewStream(role);
+  }
+  KernelOrError NewKernel(const KernelSpec& spec) override {
+    KernelOrError kernel;
+    std::thread([&] { kernel = device_->NewKernel(spec); }).join();
+    return kernel;
+  }
+
+ private:
+  std::unique_ptr<Device> device_;
+};
+
+TEST(CpuDevice, RanksInOneProcessMultiplySideBySide) {
+  std::vector<KernelCase> cases = KernelCases();
+  std::erase_if(cases, [](const KernelCase& test) { return test.kind != "matmul"; });
+  ASSERT_FALSE(cases.empty());
+  std::vector<std::jthread> ranks;
+  for (const int threads : {1, 1, 3}) {
+    ranks.emplace_back([&cases, threads] {
+      PreparedElsewhere device(threads);
+      for (const KernelCase& test : cases) CheckKernel(device, test);
+    });
+  }
+}
+
+TEST(CpuDevice, RefusesByName) {
+  const std::unique_ptr<Device> device = NewCpuDevice(1).value();
+  const auto refusal = [&](const KernelCase& test) {
+    return std::string(device->NewKernel(test.Spec()).status().message());
+  };
+  EXPECT_EQ(refusal({"frobnicate"}), "there is no CPU kernel for 'frobnicate'");
+  EXPECT_EQ(refusal({"exp", {Output({2}, DType::kI32)}, {Output({2})}}),
+            "there is no CPU kernel for 'exp' with I32 as input 0");
+  const TestTensor wide = Output({1, 1, 1, 10'000});
+  EXPECT_EQ(refusal({"attention", {wide, wide, wide}, {wide, Output({1, 1, 1})}}),
+            "attention: on a CPU the widths of q and v may add up to at most 16384");
+  EXPECT_EQ(NewCpuDevice(0).status().message(), "a CPU device needs at least 1 thread, not 0");
+}
+
+TEST(CpuDevice, AllocatesAlignedZeros) {
+  const std::unique_ptr<Device> device = NewCpuDevice(2).value();
+  EXPECT_EQ(device->description(), "CPU, 2 threads");
+  EXPECT_GT(device->AvailableBytes().value(), 0);
+  for (const int64_t bytes : {0, 1, 3'000'001}) {
+    const Buffer buffer = device->Allocate(bytes).value();
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(buffer.get()) % kBufferAlignment, 0);
+    EXPECT_EQ(std::count(buffer.get(), buffer.get() + bytes, std::byte{0}), bytes);
+  }
+  EXPECT_TRUE(absl::IsResourceExhausted(device->Allocate(int64_t{1} << 60).status()));
+}
+
+}  // namespace
+}  // namespace troupe

@@ -1,0 +1,40 @@
+load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
+
+cc_library(
+    name = "cases",
+    testonly = True,
+    srcs = [
+        "case_list.h",
+        "cases.cc",
+        "cases_elementwise.cc",
+        "cases_layers.cc",
+        "cases_training.cc",
+        "check_kernel.cc",
+        "kernel_case.cc",
+        "reference.cc",
+        "reference.h",
+        "reference_elementwise.cc",
+        "reference_layers.cc",
+        "reference_training.cc",
+    ],
+    hdrs = [
+        "cases.h",
+        "kernel_case.h",
+    ],
+    copts = ["-O1"],  # Tables of cases are slow to optimise.
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//runtime/device",
+        "//third_party:gtest",
+    ],
+)
+
+cc_test(
+    name = "planning_test",
+    size = "small",
+    srcs = ["planning_test.cc"],
+    deps = [
+        "//runtime/kernels",
+        "//third_party:gtest",
+    ],
+)

@@ -1,0 +1,49 @@
+// What the files of the case table share.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <random>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "tests/runtime/kernels/kernel_case.h"
+
+namespace troupe {
+
+inline constexpr double kInfinite = std::numeric_limits<double>::infinity();
+inline constexpr double kNotANumber = std::numeric_limits<double>::quiet_NaN();
+// Enough elements to be split among three threads, and a multiple of nothing.
+inline constexpr int64_t kManyElements = 50'021;
+
+class CaseList {
+ public:
+  // The reference stays valid until the next call.
+  KernelCase& Add(std::string kind, std::vector<TestTensor> inputs, std::vector<TestTensor> outputs,
+                  Attributes attributes = {});
+
+  // Uniform in [low, high).
+  TestTensor Floats(const Shape& shape, double low = -2, double high = 2);
+  TestTensor Integers(const Shape& shape, DType dtype, int64_t low, int64_t high);
+  // Small values of any dtype.
+  TestTensor Values(const Shape& shape, DType dtype);
+
+  std::vector<KernelCase> Take() { return std::move(cases_); }
+
+ private:
+  std::vector<KernelCase> cases_;
+  std::mt19937_64 random_;  // NOLINT(cert-msc32-c, cert-msc51-cpp): the cases must repeat.
+};
+
+// Adds `key` and the attributes that place a case among three micro-batches along `axis`.
+Attributes WithRandomness(Attributes attributes, int64_t axis);
+
+void AddMovementCases(CaseList& cases);
+void AddElementwiseCases(CaseList& cases);
+void AddReductionCases(CaseList& cases);
+void AddLayerCases(CaseList& cases);
+void AddLossCases(CaseList& cases);
+void AddTrainingCases(CaseList& cases);
+
+}  // namespace troupe

@@ -1,0 +1,53 @@
+#include "tests/runtime/kernels/cases.h"
+
+#include <utility>
+
+#include "tests/runtime/kernels/case_list.h"
+
+namespace troupe {
+
+KernelCase& CaseList::Add(std::string kind, std::vector<TestTensor> inputs,
+                          std::vector<TestTensor> outputs, Attributes attributes) {
+  return cases_.emplace_back(
+      KernelCase{std::move(kind), std::move(inputs), std::move(outputs), std::move(attributes)});
+}
+
+TestTensor CaseList::Floats(const Shape& shape, double low, double high) {
+  std::vector<double> values(ElementCount(shape));
+  for (double& value : values) {
+    value = low + (high - low) * 0x1p-64 * static_cast<double>(random_());
+  }
+  return Tensor(shape, std::move(values));
+}
+
+TestTensor CaseList::Integers(const Shape& shape, DType dtype, int64_t low, int64_t high) {
+  std::vector<double> values(ElementCount(shape));
+  for (double& value : values) {
+    value = static_cast<double>(low + static_cast<int64_t>(random_() % (high - low)));
+  }
+  return Tensor(shape, std::move(values), dtype);
+}
+
+TestTensor CaseList::Values(const Shape& shape, DType dtype) {
+  if (dtype == DType::kF32) return Floats(shape);
+  return dtype == DType::kBool ? Integers(shape, dtype, 0, 2) : Integers(shape, dtype, -99, 100);
+}
+
+Attributes WithRandomness(Attributes attributes, int64_t axis) {
+  return attributes.Set("key", -0x123456789ABCDEF)
+      .Set("micro_batches", 3)
+      .Set("micro_batch_axis", axis);
+}
+
+std::vector<KernelCase> KernelCases() {
+  CaseList cases;
+  AddMovementCases(cases);
+  AddElementwiseCases(cases);
+  AddReductionCases(cases);
+  AddLayerCases(cases);
+  AddLossCases(cases);
+  AddTrainingCases(cases);
+  return cases.Take();
+}
+
+}  // namespace troupe

@@ -1,0 +1,19 @@
+// One table of kernel cases, and a harness that checks any device against it.
+#pragma once
+
+#include <vector>
+
+#include "runtime/device/device.h"
+#include "tests/runtime/kernels/kernel_case.h"
+
+namespace troupe {
+
+// Covers every kind in docs/kernels.md.
+std::vector<KernelCase> KernelCases();
+
+// Runs the case on a compute stream that it binds to the calling thread, and reports a GoogleTest
+// failure unless the kernel matches the reference, repeats bit for bit, and writes nowhere but in
+// its outputs and workspace.
+void CheckKernel(Device& device, const KernelCase& test);
+
+}  // namespace troupe

@@ -1,0 +1,209 @@
+// Cases for reductions and layers.
+
+#include <array>
+
+#include "tests/runtime/kernels/case_list.h"
+#include "tests/runtime/kernels/reference.h"
+
+namespace troupe {
+namespace {
+
+using enum DType;
+
+void AddReduction(CaseList& cases, const char* kind, const TestTensor& x, const Shape& axes) {
+  Shape result = x.shape;
+  for (const int64_t axis : axes) result[axis] = 1;
+  cases.Add(kind, {x}, {Output(result, x.dtype)}, {{"axes", axes}});
+}
+
+// The shapes are those before transposing.
+void AddMatmul(CaseList& cases, const std::array<Shape, 3>& shapes, int transpose_a,
+               int transpose_b) {
+  auto [a, b, y] = shapes;
+  if (transpose_a != 0) std::swap(a.back(), a[a.size() - 2]);
+  if (transpose_b != 0) std::swap(b.back(), b[b.size() - 2]);
+  cases.Add("matmul", {cases.Floats(a), cases.Floats(b)}, {Output(y)},
+            {{"transpose_a", transpose_a}, {"transpose_b", transpose_b}});
+}
+
+void AddMatmuls(CaseList& cases) {
+  const std::vector<std::array<Shape, 3>> forms = {
+      {{{1, 1}, {1, 1}, {1, 1}}},
+      {{{67, 35}, {35, 81}, {67, 81}}},
+      {{{2, 3, 5, 7}, {7, 4}, {2, 3, 5, 4}}},
+      {{{5, 7}, {3, 7, 4}, {3, 5, 4}}},
+      {{{2, 3, 5, 7}, {2, 3, 7, 4}, {2, 3, 5, 4}}},
+      {{{2, 1, 5, 7}, {3, 7, 1}, {2, 3, 5, 1}}},
+      {{{4, 1, 1, 7}, {3, 7, 4}, {4, 3, 1, 4}}},
+      // Summed leading axes: all, the outer, the inner, and one that only one input has.
+      {{{2, 3, 5, 7}, {2, 3, 7, 4}, {5, 4}}},
+      {{{2, 3, 5, 7}, {2, 3, 7, 4}, {3, 5, 4}}},
+      {{{2, 3, 5, 7}, {2, 3, 7, 4}, {2, 1, 5, 4}}},
+      {{{2, 3, 4, 5, 7}, {2, 1, 4, 7, 4}, {2, 1, 4, 5, 4}}},
+      // Empty shards.
+      {{{5, 0}, {0, 4}, {5, 4}}},
+      {{{0, 7}, {7, 4}, {0, 4}}},
+      {{{0, 5, 7}, {0, 7, 4}, {5, 4}}},
+  };
+  for (const auto& shapes : forms) {
+    for (const int transpose_a : {0, 1}) {
+      for (const int transpose_b : {0, 1}) AddMatmul(cases, shapes, transpose_a, transpose_b);
+    }
+  }
+  // A weight's gradient over many rows.
+  AddMatmul(cases, {{{4, 33, 1500}, {4, 1500, 17}, {33, 17}}}, 1, 0);
+}
+
+void AddSoftmax(CaseList& cases, const TestTensor& x, int64_t axis) {
+  const KernelCase forward =
+      RunReference(cases.Add("softmax", {x}, {Output(x.shape)}, {{"axis", axis}}));
+  cases.Add("softmax_backward", {cases.Floats(x.shape), forward.outputs[0]}, {Output(x.shape)},
+            forward.attributes);
+}
+
+// `parameters` is 2 with a bias, and 1 without.
+void AddNorm(CaseList& cases, const std::string& kind, const TestTensor& x, int parameters) {
+  const Shape rows(x.shape.begin(), x.shape.end() - 1);
+  const Shape width = {x.shape.back()};
+  std::vector<TestTensor> inputs = {x};
+  std::vector<TestTensor> gradients = {Output(x.shape)};
+  for (int i = 0; i < parameters; ++i) {
+    inputs.push_back(cases.Floats(width));
+    gradients.push_back(Output(width));
+  }
+  std::vector<TestTensor> outputs = {Output(x.shape), Output(rows)};
+  if (kind == "layer_norm") outputs.push_back(Output(rows));
+  const KernelCase forward = RunReference(cases.Add(kind, inputs, outputs, {{"eps", 1e-3}}));
+  std::vector<TestTensor> saved = {cases.Floats(x.shape), x, inputs[1]};
+  saved.insert(saved.end(), forward.outputs.begin() + 1, forward.outputs.end());
+  cases.Add(kind + "_backward", saved, gradients);
+}
+
+void AddEmbedding(CaseList& cases, const TestTensor& table, const TestTensor& ids) {
+  Shape result = ids.shape;
+  result.push_back(table.shape[1]);
+  cases.Add("embedding", {table, ids}, {Output(result)});
+  cases.Add("embedding_backward", {cases.Floats(result), ids},
+            {Output(table.shape).Within(table.logical_shape, table.start)});
+}
+
+void AddEmbeddings(CaseList& cases) {
+  for (const DType dtype : {kI32, kI64}) {
+    const TestTensor ids = cases.Integers({3, 11}, dtype, 0, 13);
+    AddEmbedding(cases, cases.Floats({13, 19}), ids);
+    AddEmbedding(cases, cases.Floats({4, 3}).Within({13, 19}, {5, 8}), ids);
+    AddEmbedding(cases, cases.Floats({0, 19}).Within({13, 19}, {13, 0}), ids);
+    AddEmbedding(cases, cases.Floats({13, 19}), cases.Integers({0}, dtype, 0, 1));
+    AddEmbedding(cases, cases.Floats({13, 5}), Tensor({3}, {2, 13, 12}, dtype));
+    AddEmbedding(cases, cases.Floats({13, 5}), Tensor({3}, {2, -1, 12}, dtype));
+  }
+  AddEmbedding(cases, cases.Floats({401, 130}), cases.Integers({389}, kI32, 0, 401));
+  AddEmbedding(cases, cases.Floats({3, 5}), Tensor({2}, {0x1p32 + 1, 1}, kI64));
+  cases.Add("embedding", {cases.Floats({3, 5}), Tensor({1}, {9}, kI32)}, {Output({1, 5})}).fault = {
+      3, 4};
+}
+
+void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t keys,
+                  int64_t value_width, const Attributes& attributes) {
+  const auto shard_of_keys = [&](int64_t width) {
+    return cases.Floats({q.shape[0], groups, keys, width});
+  };
+  const TestTensor k = shard_of_keys(q.shape[3]);
+  const TestTensor v = shard_of_keys(value_width);
+  const Shape rows(q.shape.begin(), q.shape.end() - 1);
+  const Shape result = {rows[0], rows[1], rows[2], value_width};
+  const auto place = [&](KernelCase& test) -> KernelCase& {
+    test.step = 11;
+    test.micro_batch = attributes.Has("micro_batches") ? 1 : 0;
+    test.slack = 2e-5;  // A score's rounding error becomes a weight's relative error.
+    return test;
+  };
+  const KernelCase forward = RunReference(
+      place(cases.Add("attention", {q, k, v}, {Output(result), Output(rows)}, attributes)));
+  place(cases.Add("attention_backward",
+                  {cases.Floats(result), q, k, v, forward.outputs[0], forward.outputs[1]},
+                  {Output(q.shape), Output(k.shape), Output(v.shape)}, attributes));
+}
+
+void AddAttentions(CaseList& cases) {
+  for (const int causal : {0, 1}) {
+    const Attributes plain = {{"causal", causal}, {"scale", 0.3}};
+    AddAttention(cases, cases.Floats({2, 2, 64, 32}), 2, 64, 32, plain);
+    AddAttention(cases, cases.Floats({1, 1, 163, 64}), 1, 163, 64, plain);
+    AddAttention(cases, cases.Floats({2, 6, 37, 5}), 2, 70, 51, plain);
+    AddAttention(cases, cases.Floats({1, 3, 70, 19}), 1, 9, 3, plain);
+    AddAttention(cases, cases.Floats({1, 1, 1, 130}), 1, 3, 130, {{"scale", 0.05}});
+    AddAttention(cases, cases.Floats({1, 2, 9, 4}, -10, 10), 2, 150, 4,
+                 {{"causal", causal}, {"scale", 1.0}});
+    const Attributes dropping =
+        WithRandomness({{"causal", causal}, {"scale", 0.3}, {"dropout", 0.25}}, 0);
+    AddAttention(cases, cases.Floats({2, 2, 75, 8}).Within({5, 6, 75, 8}, {3, 2, 0, 0}), 1, 75, 12,
+                 dropping);
+  }
+  const Attributes plain = {{"causal", 1}, {"scale", 0.3}};
+  AddAttention(cases, cases.Floats({0, 2, 5, 4}), 2, 5, 4, plain);
+  AddAttention(cases, cases.Floats({2, 0, 5, 4}), 0, 5, 4, plain);
+  AddAttention(cases, cases.Floats({2, 0, 5, 4}), 1, 5, 4, plain);
+  AddAttention(cases, cases.Floats({1, 2, 0, 4}), 2, 5, 4, plain);
+  AddAttention(cases, cases.Floats({1, 2, 5, 4}), 2, 0, 4, plain);
+  AddAttention(cases, cases.Floats({1, 2, 40, 4}).Within({1, 2, 90, 4}, {0, 0, 45, 0}), 2, 90, 4,
+               plain);
+}
+
+}  // namespace
+
+void AddReductionCases(CaseList& cases) {
+  const std::vector<std::array<Shape, 2>> forms = {
+      {{{}, {}}},         {{{5, 37}, {}}},          {{{5, 37}, {1}}},
+      {{{70, 133}, {0}}}, {{{3, 5, 19}, {0, 2}}},   {{{3, 4, 5, 6}, {0, 2}}},
+      {{{3, 1, 7}, {1}}}, {{{3, 5, 7}, {0, 1, 2}}}, {{{0, 5}, {0}}},
+      {{{3, 0}, {1}}},    {{{0, 5}, {1}}},
+  };
+  for (const char* kind : {"sum", "max"}) {
+    for (const DType dtype : {kF32, kI32, kI64}) {
+      for (const auto& [shape, axes] : forms) {
+        AddReduction(cases, kind, cases.Values(shape, dtype), axes);
+      }
+    }
+    for (const int64_t axis : {0, 1}) {
+      AddReduction(cases, kind, cases.Floats({251, 199}, -3, -1), {axis});
+      TestTensor special = cases.Floats({40, 40});
+      special.values[45] = kNotANumber;
+      special.values[199] = kInfinite;
+      special.values[400] = -kInfinite;
+      AddReduction(cases, kind, special, {axis});
+    }
+  }
+  AddReduction(cases, "sum", Tensor({3}, {0x1p30, 0x1p30, 5}, kI32), {0});
+  // Adding these one after another in float is wrong in the fourth digit.
+  AddReduction(cases, "sum", Tensor({300'000}, std::vector<double>(300'000, 0.1)), {0});
+  AddReduction(cases, "sum", Tensor({150'000, 2}, std::vector<double>(300'000, 0.1)), {0});
+
+  const TestTensor special = Tensor({4, 2}, {-kInfinite, -kInfinite, -kInfinite, 1,  //
+                                             kInfinite, 1, kNotANumber, 1});
+  for (const TestTensor& x :
+       {special, cases.Floats({3, 0}), cases.Floats({0, 3}), cases.Floats({5, 65}, 95, 105),
+        cases.Floats({5, 3}, -205, -195), cases.Floats({3, 20'011}, -9, 9)}) {
+    AddReduction(cases, "log_sum_exp", x, {1});
+  }
+}
+
+void AddLayerCases(CaseList& cases) {
+  AddMatmuls(cases);
+  for (const int64_t axis : {0, 1, 2}) {
+    AddSoftmax(cases, cases.Floats({3, 37, 5}, 95, 105), axis);
+    AddSoftmax(cases, cases.Floats({3, 41, 211}), axis);
+    AddSoftmax(cases, cases.Floats({2, 0, 3}), axis);
+  }
+  AddSoftmax(cases, Tensor({2, 3}, {-kInfinite, 1, 2, -200, -201, -kInfinite}), 1);
+  for (const TestTensor& x : {cases.Floats({7}), cases.Floats({2, 3, 37}), cases.Floats({0, 5}),
+                              cases.Floats({4, 64}, 9, 11), cases.Floats({191, 261})}) {
+    AddNorm(cases, "layer_norm", x, 2);
+    AddNorm(cases, "layer_norm", x, 1);
+    AddNorm(cases, "rms_norm", x, 1);
+  }
+  AddEmbeddings(cases);
+  AddAttentions(cases);
+}
+
+}  // namespace troupe

@@ -1,0 +1,53 @@
+#include "tests/runtime/kernels/kernel_case.h"
+
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+namespace troupe {
+
+TestTensor TestTensor::Within(Shape whole, Shape position) const {
+  TestTensor shard = *this;
+  shard.logical_shape = std::move(whole);
+  shard.start = std::move(position);
+  return shard;
+}
+
+TestTensor Tensor(const Shape& shape, std::vector<double> values, DType dtype) {
+  if (dtype == DType::kF32) {
+    for (double& value : values) value = static_cast<float>(value);
+  }
+  return {{dtype, shape, Shape(shape.size(), 0), shape}, std::move(values)};
+}
+
+KernelSpec KernelCase::Spec() const {
+  return {kind, attributes, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}, kId};
+}
+
+std::string KernelCase::Name() const {
+  std::string name = kind;
+  const auto describe = [&](const std::vector<TestTensor>& tensors) {
+    for (const TestTensor& tensor : tensors) {
+      absl::StrAppend(&name, " ", NameOf(tensor.dtype), ToString(tensor.shape));
+      if (tensor.shape != tensor.logical_shape) absl::StrAppend(&name, "@", ToString(tensor.start));
+    }
+  };
+  describe(inputs);
+  name += " ->";
+  describe(outputs);
+  for (const auto& [key, value] : attributes.entries()) {
+    absl::StrAppend(&name, " ", key, "=");
+    std::visit(
+        [&]<typename T>(const T& setting) {
+          if constexpr (std::is_same_v<T, Shape>) {
+            name += ToString(setting);
+          } else {
+            absl::StrAppend(&name, setting);
+          }
+        },
+        value);
+  }
+  return absl::StrCat(name, " step=", step, " micro_batch=", micro_batch);
+}
+
+}  // namespace troupe

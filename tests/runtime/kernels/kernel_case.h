@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "runtime/device/kernel.h"
+
+namespace troupe {
+
+// An operand with its elements, as doubles whatever the dtype.
+struct TestTensor : Operand {
+  std::vector<double> values;
+
+  // The same elements as a shard of a larger tensor.
+  TestTensor Within(Shape whole, Shape position) const;
+};
+
+// A tensor that is its own logical tensor. An output that the kernel only writes has no values.
+TestTensor Tensor(const Shape& shape, std::vector<double> values = {}, DType dtype = DType::kF32);
+inline TestTensor Output(const Shape& shape, DType dtype = DType::kF32) {
+  return Tensor(shape, {}, dtype);
+}
+
+struct KernelCase {
+  std::string kind;
+  std::vector<TestTensor> inputs;
+  std::vector<TestTensor> outputs;
+  Attributes attributes;
+  int64_t step = 0;
+  int64_t micro_batch = 0;
+  Fault fault;  // Before the run.
+  // The error allowed on top of a relative one, as a share of the output's largest finite value.
+  // Results that cannot cancel need none.
+  double slack = 5e-6;
+
+  static constexpr int64_t kId = 7;
+
+  KernelSpec Spec() const;
+  // As in "add F32[2, 3] F32[3] -> F32[2, 3]", and the attributes.
+  std::string Name() const;
+};
+
+}  // namespace troupe

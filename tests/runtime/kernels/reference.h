@@ -1,0 +1,47 @@
+// docs/kernels.md as plain loops in double precision. It shares no code with runtime/kernels.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+
+#include "tests/runtime/kernels/kernel_case.h"
+
+namespace troupe {
+
+// The case after a correct run, with its outputs and its fault filled in.
+KernelCase RunReference(KernelCase test);
+
+namespace reference {
+
+// Each function finds outputs that came without values filled with zeros.
+using Table = std::map<std::string, std::function<void(KernelCase&)>>;
+
+Table Movements();
+Table Elementwise();
+Table Reductions();
+Table Layers();
+Table Losses();
+Table Training();
+
+// Calls visit(position) for each position in `shape`, in row-major order.
+void ForEachPosition(const Shape& shape, const std::function<void(const Shape&)>& visit);
+
+// The row-major index of a position. It broadcasts: axes align at the right, and one of size 1
+// takes any position.
+int64_t IndexOf(const Shape& shape, const Shape& position);
+
+inline double& At(TestTensor& tensor, const Shape& position) {
+  return tensor.values.at(IndexOf(tensor.shape, position));
+}
+
+// 0 or 1 / (1 - rate), for the element at `position` in `shard`.
+double DropoutFactor(const KernelCase& test, double rate, const Operand& shard, Shape position);
+
+// Wraps an integer result to the range of `dtype`.
+double Wrap(uint64_t bits, DType dtype);
+inline uint64_t Bits(double integer) { return static_cast<int64_t>(integer); }
+
+}  // namespace reference
+}  // namespace troupe

@@ -1,0 +1,216 @@
+// The kinds that compute each output element from one element of each input.
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+
+#include "tests/runtime/kernels/reference.h"
+
+namespace troupe::reference {
+namespace {
+
+Shape Moved(Shape position, int64_t axis, int64_t distance) {
+  position[axis] += distance;
+  return position;
+}
+
+// Fills the output from the input's positions that are `start` further along the axis.
+void Extract(KernelCase& test, int64_t start) {
+  const int64_t axis = test.attributes.Integer("axis");
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    At(test.outputs[0], at) = At(test.inputs[0], Moved(at, axis, start));
+  });
+}
+
+void Insert(KernelCase& test, TestTensor& part, int64_t start) {
+  const int64_t axis = test.attributes.Integer("axis");
+  ForEachPosition(part.shape, [&](const Shape& at) {
+    At(test.outputs[0], Moved(at, axis, start)) = At(part, at);
+  });
+}
+
+int64_t Length(const KernelCase& test, const Operand& operand) {
+  return operand.shape[test.attributes.Integer("axis")];
+}
+
+void Transpose(KernelCase& test) {
+  const Shape permutation = test.attributes.Integers("perm");
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    Shape from(at.size());
+    for (size_t axis = 0; axis < at.size(); ++axis) from[permutation[axis]] = at[axis];
+    At(test.outputs[0], at) = At(test.inputs[0], from);
+  });
+}
+
+void Concat(KernelCase& test) {
+  int64_t start = 0;
+  for (TestTensor& part : test.inputs) {
+    Insert(test, part, start);
+    start += Length(test, part);
+  }
+}
+
+void CopyBoxes(KernelCase& test) {
+  const Shape boxes = test.attributes.Integers("boxes");
+  const int64_t axes = std::ssize(test.outputs[0].shape);
+  for (auto box = boxes.begin(); box != boxes.end(); box += 2 + 3 * axes) {
+    ForEachPosition(Shape(box + 2 + 2 * axes, box + 2 + 3 * axes), [&](const Shape& at) {
+      Shape from = at;
+      Shape to = at;
+      for (int64_t axis = 0; axis < axes; ++axis) {
+        from[axis] += box[2 + axis];
+        to[axis] += box[2 + axes + axis];
+      }
+      At(test.outputs[box[1]], to) = At(test.inputs[box[0]], from);
+    });
+  }
+}
+
+// With one input, `function` gets it twice.
+void Map(KernelCase& test, const std::function<double(double, double)>& function) {
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    At(test.outputs[0], at) = function(At(test.inputs.front(), at), At(test.inputs.back(), at));
+  });
+}
+
+Table::mapped_type Unary(double (*function)(double)) {
+  return [=](KernelCase& test) { Map(test, [=](double x, double) { return function(x); }); };
+}
+
+Table::mapped_type Binary(double (*function)(double, double)) {
+  return [=](KernelCase& test) { Map(test, function); };
+}
+
+template <typename Operation>
+void Arithmetic(KernelCase& test) {
+  const DType dtype = test.outputs[0].dtype;
+  Map(test, [=](double a, double b) {
+    return IsFloat(dtype) ? Operation()(a, b) : Wrap(Operation()(Bits(a), Bits(b)), dtype);
+  });
+}
+
+struct Negation {
+  template <typename T>
+  T operator()(T x, T /*same*/) const {
+    return -x;
+  }
+};
+
+double Convert(double x, DType dtype) {
+  if (IsFloat(dtype)) return x;
+  if (dtype == DType::kBool) return x != 0 ? 1 : 0;
+  const double limit = dtype == DType::kI32 ? 0x1p31 : 0x1p63;
+  return std::isnan(x) ? 0 : std::clamp(std::trunc(x), -limit, limit - 1);
+}
+
+void Constant(KernelCase& test) {
+  TestTensor& y = test.outputs[0];
+  std::ranges::fill(y.values, Convert(test.attributes.Real("value"), y.dtype));
+}
+
+void Cast(KernelCase& test) {
+  Map(test, [&](double x, double) { return Convert(x, test.outputs[0].dtype); });
+}
+
+void Scale(KernelCase& test) {
+  Map(test, [&](double x, double) { return x * test.attributes.Real("factor"); });
+}
+
+void Accumulate(KernelCase& test) {
+  if (test.micro_batch == 0) {
+    test.outputs[0].values = test.inputs[0].values;
+    return;
+  }
+  test.inputs.push_back(test.outputs[0]);
+  Arithmetic<std::plus<>>(test);
+  test.inputs.pop_back();
+}
+
+void Dropout(KernelCase& test) {
+  TestTensor& x = test.inputs[0];
+  ForEachPosition(x.shape, [&](const Shape& at) {
+    const double factor = DropoutFactor(test, test.attributes.Real("rate"), x, at);
+    At(test.outputs[0], at) = factor == 0 ? 0 : At(x, at) * factor;
+  });
+}
+
+double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
+
+// GELU is x * gate(x).
+struct Gate {
+  double value;
+  double slope;
+};
+
+Gate GeluGate(const KernelCase& test, double x) {
+  const double root = std::sqrt(2 / std::numbers::pi);
+  if (!test.attributes.Flag("tanh")) {
+    return {std::erfc(-x / std::numbers::sqrt2) / 2, root / 2 * std::exp(-x * x / 2)};
+  }
+  const double u = root * (x + 0.044715 * x * x * x);
+  return {Sigmoid(2 * u), root * (1 + 3 * 0.044715 * x * x) / std::pow(std::cosh(u), 2) / 2};
+}
+
+void Gelu(KernelCase& test) {
+  Map(test, [&](double x, double) { return x * GeluGate(test, x).value; });
+}
+
+void GeluBackward(KernelCase& test) {
+  Map(test, [&](double dy, double x) {
+    const Gate gate = GeluGate(test, x);
+    return dy * (gate.value + x * gate.slope);
+  });
+}
+
+}  // namespace
+
+Table Movements() {
+  return {
+      {"transpose", Transpose},
+      {"slice", [](KernelCase& test) { Extract(test, test.attributes.Integer("start")); }},
+      {"pad",
+       [](KernelCase& test) { Insert(test, test.inputs[0], test.attributes.Integer("start")); }},
+      {"concat", Concat},
+      {"expand", Unary([](double x) { return x; })},
+      {"take_micro_batch",
+       [](KernelCase& test) { Extract(test, test.micro_batch * Length(test, test.outputs[0])); }},
+      {"collect_micro_batches",
+       [](KernelCase& test) {
+         Insert(test, test.inputs[0], test.micro_batch * Length(test, test.inputs[0]));
+       }},
+      {"copy_boxes", CopyBoxes},
+  };
+}
+
+Table Elementwise() {
+  return {
+      {"constant", Constant},
+      {"cast", Cast},
+      {"add", Arithmetic<std::plus<>>},
+      {"sub", Arithmetic<std::minus<>>},
+      {"mul", Arithmetic<std::multiplies<>>},
+      {"neg", Arithmetic<Negation>},
+      {"div", Binary([](double a, double b) { return a / b; })},
+      {"less", Binary([](double a, double b) { return a < b ? 1.0 : 0.0; })},
+      {"equal", Binary([](double a, double b) { return a == b ? 1.0 : 0.0; })},
+      {"scale", Scale},
+      {"relu", Unary([](double x) { return x < 0 ? 0 : x; })},
+      {"silu", Unary([](double x) { return x * Sigmoid(x); })},
+      {"tanh", Unary([](double x) { return std::tanh(x); })},
+      {"sigmoid", Unary(Sigmoid)},
+      {"exp", Unary([](double x) { return std::exp(x); })},
+      {"log", Unary([](double x) { return std::log(x); })},
+      {"sqrt", Unary([](double x) { return std::sqrt(x); })},
+      {"gelu", Gelu},
+      {"relu_backward", Binary([](double dy, double y) { return y > 0 ? dy : 0; })},
+      {"tanh_backward", Binary([](double dy, double y) { return dy * (1 - y * y); })},
+      {"sigmoid_backward", Binary([](double dy, double y) { return dy * y * (1 - y); })},
+      {"silu_backward",
+       Binary([](double dy, double x) { return dy * Sigmoid(x) * (1 + x * Sigmoid(-x)); })},
+      {"gelu_backward", GeluBackward},
+      {"accumulate", Accumulate},
+      {"dropout", Dropout},
+  };
+}
+
+}  // namespace troupe::reference

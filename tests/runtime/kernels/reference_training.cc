@@ -1,0 +1,146 @@
+// Losses and optimisers.
+
+#include <algorithm>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include "tests/runtime/kernels/reference.h"
+
+namespace troupe::reference {
+namespace {
+
+// Calls visit(row, label) for the labels that are not ignored.
+void ForEachLabel(const KernelCase& test, size_t input,
+                  const std::function<void(int64_t, int64_t)>& visit) {
+  const std::vector<double>& labels = test.inputs[input].values;
+  for (int64_t row = 0; row < std::ssize(labels); ++row) {
+    const auto label = static_cast<int64_t>(labels[row]);
+    if (label != test.attributes.Integer("ignore_index")) visit(row, label);
+  }
+}
+
+void CrossEntropySum(KernelCase& test) {
+  const TestTensor& logits = test.inputs[0];
+  const int64_t classes = logits.shape.back();
+  ForEachLabel(test, 1, [&](int64_t row, int64_t label) {
+    if (test.fault.kernel == 0 && (label < 0 || label >= logits.logical_shape.back())) {
+      test.fault = {KernelCase::kId, label};
+    }
+    const int64_t column = label - logits.start.back();
+    if (column < 0 || column >= classes) return;
+    test.outputs[0].values[0] += test.inputs[2].values[row] - logits.values[row * classes + column];
+  });
+}
+
+void CrossEntropyBackward(KernelCase& test) {
+  const TestTensor& logits = test.inputs[1];
+  const int64_t classes = logits.shape.back();
+  ForEachLabel(test, 2, [&](int64_t row, int64_t label) {
+    if (label < 0 || label >= logits.logical_shape.back()) return;
+    for (int64_t column = 0; column < classes; ++column) {
+      const int64_t i = row * classes + column;
+      const double probability = std::exp(logits.values[i] - test.inputs[3].values[row]);
+      const double target = column + logits.start.back() == label ? 1 : 0;
+      test.outputs[0].values[i] = test.inputs[0].values[0] * (probability - target);
+    }
+  });
+}
+
+void CountLabels(KernelCase& test) {
+  ForEachLabel(test, 0, [&](int64_t, int64_t) { ++test.outputs[0].values[0]; });
+}
+
+void CountCorrect(KernelCase& test) {
+  const int64_t classes = test.inputs[0].shape.back();
+  ForEachLabel(test, 1, [&](int64_t row, int64_t label) {
+    const auto first = test.inputs[0].values.begin() + row * classes;
+    if (std::max_element(first, first + classes) - first == label) ++test.outputs[0].values[0];
+  });
+}
+
+void MeanDivisor(KernelCase& test) {
+  test.outputs[0].values[0] = std::max(test.inputs[0].values[0], 1.0);
+}
+
+void ReadFault(KernelCase& test) { test.outputs[0].values[0] = test.fault.kernel != 0 ? 1 : 0; }
+
+void SquaredNorm(KernelCase& test) {
+  for (const TestTensor& x : test.inputs) {
+    for (const double value : x.values) test.outputs[0].values[0] += value * value;
+  }
+}
+
+void Factors(KernelCase& test) {
+  const Attributes& settings = test.attributes;
+  const auto s = static_cast<double>(test.step + 1);
+  const auto warmup = static_cast<double>(settings.Integer("warmup_steps"));
+  const auto last = static_cast<double>(settings.Integer("decay_steps"));
+  double rate = settings.Real("lr");
+  if (s <= warmup) {
+    rate *= s / warmup;
+  } else if (settings.Integer("decay") != 0) {
+    double done = std::min(1.0, (s - warmup) / (last - warmup));
+    if (settings.Integer("decay") == 1) done = (1 - std::cos(std::numbers::pi * done)) / 2;
+    rate = std::lerp(rate, settings.Real("final_lr"), done);
+  }
+  const double norm = std::sqrt(test.inputs[0].values[0]);
+  test.outputs[0].values = {
+      rate,
+      settings.Has("clip_norm") ? std::min(1.0, settings.Real("clip_norm") / (norm + 1e-6)) : 1,
+      test.inputs[1].values[0] != 0 ? 1.0 : 0.0, 1 - std::pow(settings.Real("beta1"), s),
+      1 - std::pow(settings.Real("beta2"), s)};
+}
+
+void Sgd(KernelCase& test) {
+  const Attributes& settings = test.attributes;
+  const std::vector<double>& factors = test.inputs[0].values;
+  if (factors[2] != 0) return;
+  for (size_t i = 0; i < test.inputs[1].values.size(); ++i) {
+    double& variable = test.outputs[0].values[i];
+    double change =
+        factors[1] * test.inputs[1].values[i] + settings.Real("weight_decay") * variable;
+    if (test.outputs.size() > 1) {
+      change += settings.Real("momentum") * test.outputs[1].values[i];
+      test.outputs[1].values[i] = change;
+    }
+    variable -= factors[0] * settings.Real("lr_scale") * change;
+  }
+}
+
+void AdamW(KernelCase& test) {
+  const Attributes& settings = test.attributes;
+  const std::vector<double>& factors = test.inputs[0].values;
+  if (factors[2] != 0) return;
+  const double rate = factors[0] * settings.Real("lr_scale");
+  for (size_t i = 0; i < test.inputs[1].values.size(); ++i) {
+    const double gradient = factors[1] * test.inputs[1].values[i];
+    double& variable = test.outputs[0].values[i];
+    double& first = test.outputs[1].values[i];
+    double& second = test.outputs[2].values[i];
+    first = std::lerp(gradient, first, settings.Real("beta1"));
+    second = std::lerp(gradient * gradient, second, settings.Real("beta2"));
+    variable *= 1 - rate * settings.Real("weight_decay");
+    variable -= rate * first / factors[3] / (std::sqrt(second / factors[4]) + settings.Real("eps"));
+  }
+}
+
+}  // namespace
+
+Table Losses() {
+  return {{"cross_entropy_sum", CrossEntropySum},
+          {"cross_entropy_backward", CrossEntropyBackward},
+          {"count_labels", CountLabels},
+          {"count_correct", CountCorrect},
+          {"mean_divisor", MeanDivisor}};
+}
+
+Table Training() {
+  return {{"read_fault", ReadFault},
+          {"squared_norm", SquaredNorm},
+          {"update_factors", Factors},
+          {"sgd_update", Sgd},
+          {"adamw_update", AdamW}};
+}
+
+}  // namespace troupe::reference
