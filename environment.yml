@@ -2,7 +2,6 @@
 name: troupe
 channels:
   - conda-forge
-  - nodefaults
 dependencies:
   - bazel=7.7.1
   - gxx_linux-64=14

@@ -11,6 +11,7 @@ from pathlib import Path
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, source_files
 
 MAX_BYTES = 45_000_000
+PLUGIN = "libtroupe_cuda.so"
 
 
 def _patchelf(*arguments: str | Path) -> str:
@@ -45,11 +46,17 @@ def add_binary(source: Path, destination: Path, environment: Path) -> None:
             add_binary(library, libraries / name, environment)
 
 
-def _assemble(package: Path, program: Path) -> None:
-    add_binary(program, package / "bin/troupe", ENVIRONMENT)
-    plugin = BAZEL_BIN / "runtime/cuda/libtroupe_cuda.so"
-    if plugin.exists():
-        add_binary(plugin, package / "lib" / plugin.name, ENVIRONMENT)
+def _builds_plugin() -> bool:
+    """Asks Bazel, since a plug-in on disk may be left from before CUDA was switched off."""
+    query = ["bazel", "cquery", "--output=files", f"//runtime/cuda:{PLUGIN}"]
+    answer = subprocess.run(query, cwd=ROOT, capture_output=True, text=True, check=True)
+    return PLUGIN in answer.stdout
+
+
+def _assemble(package: Path) -> None:
+    add_binary(BAZEL_BIN / "launcher/troupe", package / "bin/troupe", ENVIRONMENT)
+    if _builds_plugin():
+        add_binary(BAZEL_BIN / "runtime/cuda" / PLUGIN, package / "lib" / PLUGIN, ENVIRONMENT)
     else:
         print("dist: the CUDA plug-in is not built, so this package runs on the CPU only")
     extras = [ROOT / "README.md", ROOT / "LICENSE", ROOT / "tools/check_gpu.sh"]
@@ -59,7 +66,7 @@ def _assemble(package: Path, program: Path) -> None:
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    return member.replace(uid=0, gid=0, uname="", gname="")
+    return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
 def main() -> int:
@@ -68,7 +75,7 @@ def main() -> int:
     tarball.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, "troupe")
-        _assemble(package, BAZEL_BIN / "launcher/troupe")
+        _assemble(package)
         with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
             archive.add(package, arcname=package.name, filter=_without_owner)
     size = tarball.stat().st_size
