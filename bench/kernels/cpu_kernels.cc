@@ -16,7 +16,7 @@ Operand Floats(const Shape& shape) { return {DType::kF32, shape, Shape(shape.siz
 Operand Ids(const Shape& shape) { return {DType::kI32, shape, Shape(shape.size(), 0), shape}; }
 
 void Fill(const Operand& operand, void* memory) {
-  std::minstd_rand random;  // NOLINT(cert-msc32-c, cert-msc51-cpp): runs should be comparable.
+  std::minstd_rand random;  // Its default seed makes runs repeat.
   const int64_t count = ElementCount(operand.shape);
   if (operand.dtype == DType::kI32) {
     std::generate_n(static_cast<int32_t*>(memory), count, [&] { return random() % 10; });

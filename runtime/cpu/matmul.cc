@@ -1,9 +1,5 @@
-// Matrix products through oneDNN's matmul primitive.
-//
-// On a Zen 4 core the primitive and dnnl_sgemm are within about 10% of each other on most of a
-// GPT's shapes, and either may lead. The primitive is used because it takes its scratch memory from
-// the caller, where dnnl_sgemm allocates on every call. oneDNN caches primitives by shape and
-// thread count, so kernels of one shape share their generated code.
+// Matrix products through oneDNN. It caches primitives by shape and thread count, so kernels of one
+// shape share their generated code.
 
 #include <algorithm>
 #include <array>
@@ -83,6 +79,14 @@ absl::StatusOr<Handle<dnnl_primitive_desc>> Describe(dnnl_engine_t engine, const
               b.get(), nullptr, y.get(), settings.get());
 }
 
+// The matmul primitive is the default, because it takes its scratch memory from the caller, where
+// dnnl_sgemm allocates on every call. On a Zen 4 core it also leads when b is transposed. On other
+// large products, such as GPT-2's, dnnl_sgemm is 10% to 35% faster.
+bool PrefersSgemm(const Gemm& gemm) {
+  constexpr int64_t kLargeProduct = 1 << 26;
+  return !gemm.transpose_b && gemm.batch == 1 && gemm.m * gemm.n * gemm.k >= kLargeProduct;
+}
+
 // One Gemm, ready to run on any memory.
 class Product {
  public:
@@ -92,12 +96,15 @@ class Product {
     Product product;
     product.gemm_ = gemm;
     product.accumulate_ = accumulate;
+    if (PrefersSgemm(gemm)) return product;
+
     TROUPE_ASSIGN_OR_RETURN(const auto description, Describe(engine.get(), gemm, accumulate));
     const auto layout = [&](int argument) {
       return dnnl_primitive_desc_query_md(description.get(), dnnl_query_exec_arg_md, argument);
     };
     const auto scratch_bytes =
         static_cast<int64_t>(dnnl_memory_desc_get_size(layout(DNNL_ARG_SCRATCHPAD)));
+    // dnnl_sgemm also takes the shapes that want more scratch memory than the plan sets aside.
     if (scratch_bytes > WorkspaceBytes(DeviceKind::kCpu, threads)) return product;
 
     product.engine_ = engine;
@@ -114,7 +121,7 @@ class Product {
   }
 
   absl::Status Run(float* a, float* b, float* y, void* scratch) const {
-    if (primitive_ == nullptr) return RunWithoutWorkspace(a, b, y);
+    if (primitive_ == nullptr) return RunSgemm(a, b, y);
     const std::array<void*, kArguments.size()> pointers = {a, b, y, scratch};
     std::array<dnnl_exec_arg_t, kArguments.size()> arguments;
     for (size_t i = 0; i < kArguments.size(); ++i) {
@@ -129,8 +136,7 @@ class Product {
   static constexpr std::array kArguments = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
                                             DNNL_ARG_SCRATCHPAD};
 
-  // For the shapes whose primitive wants more scratch memory than the plan has set aside.
-  absl::Status RunWithoutWorkspace(const float* a, const float* b, float* y) const {
+  absl::Status RunSgemm(const float* a, const float* b, float* y) const {
     const Gemm& gemm = gemm_;
     for (int64_t i = 0; i < gemm.batch; ++i) {
       TROUPE_RETURN_IF_ERROR(Check(dnnl_sgemm(
@@ -145,7 +151,7 @@ class Product {
   bool accumulate_ = false;
   Handle<dnnl_engine> engine_;
   Handle<dnnl_stream> stream_;
-  Handle<dnnl_primitive> primitive_;
+  Handle<dnnl_primitive> primitive_;  // Null where dnnl_sgemm does the work.
   std::array<Handle<dnnl_memory>, kArguments.size()> memories_;
 };
 

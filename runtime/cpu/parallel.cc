@@ -1,10 +1,17 @@
 #include "runtime/cpu/parallel.h"
 
-#include <omp.h>
-
 #include <algorithm>
 #include <array>
 #include <numeric>
+
+// As the OpenMP standard declares them. <omp.h> is private to GCC, so clang-tidy cannot read it.
+// NOLINTBEGIN(readability-identifier-naming)
+extern "C" {
+int omp_get_max_threads();
+void omp_set_dynamic(int enabled);
+void omp_set_num_threads(int threads);
+}
+// NOLINTEND(readability-identifier-naming)
 
 namespace troupe {
 namespace {

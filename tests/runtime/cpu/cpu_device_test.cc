@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
@@ -67,6 +68,21 @@ TEST(CpuDevice, RanksInOneProcessMultiplySideBySide) {
       for (const KernelCase& test : cases) CheckKernel(device, test);
     });
   }
+}
+
+// Products this large take another route through oneDNN than those in the table.
+TEST(CpuKernels, MultiplyLargeMatrices) {
+  const auto pattern = [](const Shape& shape) {
+    std::vector<double> values(ElementCount(shape));
+    for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i * i % 251) - 125;
+    return Tensor(shape, std::move(values));
+  };
+  CheckKernel(*NewCpuDevice(3).value(), {"matmul",
+                                         {pattern({401, 409}), pattern({401, 419})},
+                                         {Output({409, 419})},
+                                         {{"transpose_a", 1}}});
+  CheckKernel(*NewCpuDevice(1).value(),
+              {"matmul", {pattern({2, 409, 401}), pattern({401, 419})}, {Output({409, 419})}});
 }
 
 TEST(CpuDevice, RefusesByName) {

@@ -33,7 +33,7 @@ class CaseList {
 
  private:
   std::vector<KernelCase> cases_;
-  std::mt19937_64 random_;  // NOLINT(cert-msc32-c, cert-msc51-cpp): the cases must repeat.
+  std::mt19937_64 random_;  // Its default seed makes runs repeat.
 };
 
 // Adds `key` and the attributes that place a case among three micro-batches along `axis`.

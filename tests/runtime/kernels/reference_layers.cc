@@ -200,7 +200,7 @@ struct Query {
 void ForEachQuery(const KernelCase& test, TestTensor& q, TestTensor& k,
                   const std::function<void(const Query&)>& visit) {
   const int64_t keys = k.shape[2];
-  Operand scores = q;
+  Operand scores = {q.dtype, q.shape, q.start, q.logical_shape};
   scores.logical_shape[3] = keys;
   int64_t row = 0;
   ForEachPosition({q.shape[0], q.shape[1], q.shape[2]}, [&](const Shape& at) {
