@@ -31,6 +31,8 @@ std::vector<std::string> EnvironmentPrefix() {
       // Shared memory alone starts sooner than a search for networks.
       "OMPI_MCA_pml=ob1",
       "OMPI_MCA_btl=^tcp",
+      // Open MPI would overwrite the code of AddressSanitizer's mmap, and die of SIGILL.
+      "OMPI_MCA_memory=^patcher",
   };
 }
 
