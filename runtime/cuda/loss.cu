@@ -7,7 +7,9 @@
 namespace troupe::cuda {
 namespace {
 
-int64_t IgnoredLabel(const KernelSpec& spec) { return spec.attributes.Integer("ignore_index"); }
+int64_t IgnoredLabel(const KernelSpec& spec) {
+  return spec.attributes.Integer("ignore_index", -100);
+}
 
 // A shard of logits with its labels. Bind adds a launch's pointers.
 struct LabelledLogits {

@@ -102,7 +102,7 @@ struct Relu {
 };
 
 struct ReluBackward {
-  __device__ float operator()(float dy, float y) const { return y > 0 ? dy : 0; }
+  __device__ float operator()(float dy, float y) const { return y <= 0 ? 0 : dy; }
 };
 
 struct Tanh {

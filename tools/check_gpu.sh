@@ -1,0 +1,77 @@
+#!/usr/bin/env bash
+# Trains the example GPT for a few steps on the CPU and in each way on GPUs, and compares the losses.
+# Run it from the unpacked `./dev dist` tarball. It needs mpirun, and one GPU is enough.
+#
+#   tools/check_gpu.sh [STEPS]
+set -euo pipefail
+export LC_ALL=C
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+steps=${1:-20}
+tolerance=0.001
+time_limit=300
+
+if [[ ! -x $root/bin/troupe ]]; then
+  echo "check_gpu: $root has no bin/troupe; run this from the tarball that ./dev dist makes" >&2
+  exit 2
+fi
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+seq 100000 >"$work/input.txt"
+
+# Hosts with a GPU are often containers that run as root.
+export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
+
+# train NAME COMMAND...: leaves each step's loss on a line of $work/NAME.losses.
+train() {
+  local name=$1
+  shift
+  if ! timeout --kill-after=10 "$time_limit" "$@" --steps="$steps" --data_dir="$work" \
+    --metrics="$work/$name.jsonl" >"$work/$name.log" 2>&1; then
+    echo "FAIL $name: it failed, or ran for more than $time_limit s: $*"
+    tail -n 20 "$work/$name.log"
+    return 1
+  fi
+  sed -n 's/.*"loss": *\([^,}]*\).*/\1/p' "$work/$name.jsonl" >"$work/$name.losses"
+}
+
+# compare NAME REFERENCE TOLERANCE
+compare() {
+  paste "$work/$1.losses" "$work/$2.losses" |
+    awk -v name="$1" -v reference="$2" -v tolerance="$3" -v steps="$steps" '
+      NF != 2 || $1 !~ /^[0-9]/ || $2 !~ /^[0-9]/ { broken = 1 }
+      { gap = $1 > $2 ? $1 - $2 : $2 - $1; if (gap > largest) largest = gap }
+      END {
+        if (broken || NR != steps) {
+          printf "FAIL %s: expected %d finite losses from it and from %s\n", name, steps, reference
+          exit 1
+        }
+        failed = largest > tolerance
+        printf "%s %s: losses differ from %s by at most %g\n", failed ? "FAIL" : "ok  ", name,
+          reference, largest
+        exit failed
+      }'
+}
+
+passed=0
+failed=0
+
+# check NAME REFERENCE TOLERANCE COMMAND...
+check() {
+  if train "$1" "${@:4}" && compare "$1" "$2" "$3"; then
+    passed=$((passed + 1))
+  else
+    failed=$((failed + 1))
+  fi
+}
+
+run=("$root/bin/troupe" run "$root/examples/gpt.txtpb")
+train cpu "${run[@]}" --device=cpu
+check cuda cpu "$tolerance" "${run[@]}" --device=cuda
+check cuda-again cuda 0 "${run[@]}" --device=cuda
+check cuda-threads cpu "$tolerance" "${run[@]}" --device=cuda --ranks=2
+check cuda-mpirun cpu "$tolerance" mpirun -n 2 --oversubscribe "${run[@]}" --device=cuda
+
+echo "$passed passed, $failed failed"
+((failed == 0))
