@@ -22,3 +22,17 @@ cc_library(
     copts = ["-O3"],
     deps = [":base"],
 )
+
+cc_library(
+    name = "nearest",
+    srcs = ["nearest.cc"],
+    hdrs = ["nearest.h"],
+    deps = ["//third_party:abseil"],
+)
+
+cc_library(
+    name = "byte_size",
+    srcs = ["byte_size.cc"],
+    hdrs = ["byte_size.h"],
+    deps = [":base"],
+)

@@ -1,13 +1,18 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//third_party:protobuf.bzl", "protobuf_library")
 
-package(default_visibility = [
-    "//bench:__subpackages__",
-    "//job:__subpackages__",
-    "//launcher:__subpackages__",
-    "//runtime:__subpackages__",
-    "//tests:__subpackages__",
-])
+package(default_visibility = [":users"])
+
+package_group(
+    name = "users",
+    packages = [
+        "//bench/...",
+        "//job/...",
+        "//launcher/...",
+        "//runtime/...",
+        "//tests/...",
+    ],
+)
 
 protobuf_library(
     name = "ops_proto",
@@ -21,6 +26,19 @@ protobuf_library(
     deps = [":ops_proto"],
 )
 
+protobuf_library(
+    name = "plan_proto",
+    imports = [
+        "job.proto",
+        "ops.proto",
+    ],
+    source = "plan.proto",
+    deps = [
+        ":job_proto",
+        ":ops_proto",
+    ],
+)
+
 cc_library(
     name = "attributes",
     srcs = ["attributes.cc"],
@@ -29,4 +47,54 @@ cc_library(
         "device_kind.h",
     ],
     deps = ["//base"],
+)
+
+cc_library(
+    name = "compile",
+    srcs = ["compile.cc"],
+    hdrs = ["compile.h"],
+    deps = [
+        ":job_file",
+        "//base",
+        "//job/graph",
+        "//job/passes:autograd",
+        "//job/passes:buckets",
+        "//job/passes:choose_layouts",
+        "//job/passes:import",
+        "//job/passes:micro_batch",
+        "//job/passes:optimizer",
+        "//job/passes:prune",
+        "//job/passes:recompute",
+        "//job/passes:reduce_gradients",
+        "//job/passes:results",
+        "//job/passes:schedule",
+        "//job/passes:shard_variables",
+        "//job/passes:verify",
+    ],
+)
+
+cc_library(
+    name = "job_file",
+    srcs = ["job_file.cc"],
+    hdrs = ["job_file.h"],
+    deps = [
+        ":job_proto",
+        "//base",
+        "//base:nearest",
+        "//third_party:abseil",
+        "//third_party:protobuf",
+    ],
+)
+
+cc_library(
+    name = "plan",
+    srcs = ["plan.cc"],
+    hdrs = ["plan.h"],
+    deps = [
+        ":attributes",
+        ":plan_proto",
+        "//actor:protocol",
+        "//base",
+        "//third_party:abseil",
+    ],
 )

@@ -1,3 +1,8 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//third_party:protobuf.bzl", "protobuf_library")
+
+package(default_visibility = [":users"])
+
 package_group(
     name = "users",
     packages = [
@@ -5,5 +10,182 @@ package_group(
         "//launcher/...",
         "//runtime/...",
         "//tests/...",
+    ],
+)
+
+protobuf_library(
+    name = "options_proto",
+    source = "options.proto",
+)
+
+cc_library(
+    name = "arena",
+    srcs = ["arena.cc"],
+    hdrs = ["arena.h"],
+    deps = [
+        ":rank",
+        "//base",
+        "//base:byte_size",
+        "//comm:host_collectives",
+        "//job:plan_proto",
+        "//job/report:memory_advice",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "evaluator",
+    srcs = ["evaluator.cc"],
+    hdrs = ["evaluator.h"],
+    deps = [
+        ":executor",
+        "//base",
+        "//runtime/data:dataset",
+    ],
+)
+
+cc_library(
+    name = "executor",
+    srcs = ["executor.cc"],
+    hdrs = ["executor.h"],
+    deps = [
+        ":arena",
+        ":fault_watch",
+        ":rank",
+        ":trace",
+        "//actor:runner",
+        "//base",
+        "//comm:host_collectives",
+        "//job:plan",
+        "//job:plan_proto",
+    ],
+)
+
+cc_library(
+    name = "fault_watch",
+    srcs = ["fault_watch.cc"],
+    hdrs = ["fault_watch.h"],
+    deps = [
+        "//base",
+        "//runtime/device",
+    ],
+)
+
+cc_library(
+    name = "first_values",
+    srcs = ["first_values.cc"],
+    hdrs = ["first_values.h"],
+    deps = [
+        ":arena",
+        "//base",
+        "//job:plan",
+        "//job:plan_proto",
+        "//job/ops",
+        "//runtime/data:safetensors",
+        "//runtime/device",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "preflight",
+    srcs = ["preflight.cc"],
+    hdrs = ["preflight.h"],
+    deps = [
+        ":options_proto",
+        "//base",
+        "//comm:host_collectives",
+        "//comm:transport",
+        "//job:attributes",
+        "//job:job_file",
+        "//job/graph",
+        "//runtime/data:dataset",
+        "//third_party:xxhash",
+    ],
+)
+
+cc_library(
+    name = "progress",
+    srcs = ["progress.cc"],
+    hdrs = ["progress.h"],
+    deps = [
+        ":evaluator",
+        "//base",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "rank",
+    srcs = ["rank.cc"],
+    hdrs = ["rank.h"],
+    deps = [
+        "//base",
+        "//base:host_stream",
+        "//comm:host_collectives",
+        "//comm:transport",
+        "//runtime/cpu:device",
+        "//runtime/cpu:threads",
+        "//runtime/cuda:backend",
+        "//runtime/device",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "run",
+    srcs = ["run.cc"],
+    hdrs = ["run.h"],
+    deps = [
+        ":evaluator",
+        ":executor",
+        ":first_values",
+        ":options_proto",
+        ":preflight",
+        ":progress",
+        ":tensor_file",
+        "//base",
+        "//base:byte_size",
+        "//comm:host_collectives",
+        "//comm:thread_transport",
+        "//comm:transport",
+        "//job:compile",
+        "//job:job_file",
+        "//job:plan",
+        "//job/lower",
+        "//runtime/cuda:backend",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "tensor_file",
+    srcs = ["tensor_file.cc"],
+    hdrs = ["tensor_file.h"],
+    deps = [
+        ":arena",
+        ":rank",
+        "//base",
+        "//base:host_stream",
+        "//comm:host_collectives",
+        "//job:plan",
+        "//job:plan_proto",
+        "//runtime/data:safetensors",
+    ],
+)
+
+cc_library(
+    name = "trace",
+    srcs = ["trace.cc"],
+    hdrs = ["trace.h"],
+    deps = [
+        "//base",
+        "//comm:host_collectives",
+        "//comm:transport",
+        "//job:plan",
+        "//job:plan_proto",
+        "//runtime/data:atomic_file",
+        "//third_party:abseil",
+        "//third_party:json",
     ],
 )

@@ -1,0 +1,127 @@
+#include "job/compile.h"
+
+#include <algorithm>
+#include <functional>
+#include <string_view>
+#include <type_traits>
+#include <utility>
+#include <vector>
+
+#include "job/passes/autograd.h"
+#include "job/passes/buckets.h"
+#include "job/passes/choose_layouts.h"
+#include "job/passes/import.h"
+#include "job/passes/micro_batch.h"
+#include "job/passes/optimizer.h"
+#include "job/passes/prune.h"
+#include "job/passes/recompute.h"
+#include "job/passes/reduce_gradients.h"
+#include "job/passes/results.h"
+#include "job/passes/schedule.h"
+#include "job/passes/shard_variables.h"
+#include "job/passes/verify.h"
+
+namespace troupe {
+namespace {
+
+// Runs passes, each followed by the verifier, until one fails.
+class Passes {
+ public:
+  explicit Passes(absl::StatusOr<Graph> graph) : graph_(std::move(graph)) {}
+
+  template <typename Pass, typename... Arguments>
+  void Run(std::string_view name, Pass pass, const Arguments&... arguments) {
+    if (!graph_.ok()) return;
+    absl::Status status;
+    if constexpr (std::is_same_v<decltype(pass(*graph_, arguments...)), absl::Status>) {
+      status = pass(*graph_, arguments...);
+    } else {
+      pass(*graph_, arguments...);
+    }
+    if (status.ok()) status = Verify(*graph_, name);
+    if (!status.ok()) graph_ = status;
+  }
+
+  absl::StatusOr<Graph> Finish() && { return std::move(graph_); }
+
+ private:
+  absl::StatusOr<Graph> graph_;
+};
+
+void StoreVariablesAsUpdated(Graph& graph) {
+  std::vector<Layout> stored;
+  stored.reserve(graph.variables.size());
+  for (const Variable& variable : graph.variables) {
+    stored.push_back(graph.layout(variable.trained ? variable.gradient : variable.value));
+  }
+  ShardVariables(graph, stored);
+}
+
+void StoreVariablesAs(Graph& graph, const Graph& training) {
+  std::vector<Layout> stored;
+  stored.reserve(graph.variables.size());
+  for (size_t index = 0; index < graph.variables.size(); ++index) {
+    stored.push_back({graph.layout(graph.variables[index].value).placement,
+                      training.layout(training.variables[index].value).sbp});
+  }
+  ShardVariables(graph, stored);
+}
+
+}  // namespace
+
+absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks) {
+  const proto::Train& train = file.job.train();
+  const bool trains = file.job.has_train();
+  Passes passes(Import(file, {.ranks = ranks}));
+  if (trains) {
+    passes.Run("autograd", AddGradients);
+    passes.Run("recompute", Recompute);
+  }
+  passes.Run("prune", Prune);
+  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches());
+  passes.Run("prune", Prune);
+  passes.Run("choose layouts", ChooseLayouts);
+  passes.Run("outputs", AddOutputs);
+  if (trains) {
+    passes.Run("reduce gradients", ReduceGradients, train.zero());
+    if (train.zero() == 3) passes.Run("shard variables", StoreVariablesAsUpdated);
+    if (train.clip_norm() > 0) passes.Run("gradient norm", AddGradientNorm);
+  }
+  passes.Run("summary and updates", [&](Graph& graph) {
+    const ValueId summary = AddSummary(graph);
+    if (trains) AddUpdates(graph, file.job, summary);
+  });
+  passes.Run("schedule", Schedule);
+  passes.Run("buckets", BucketGradients, kBucketBytes);
+  return std::move(passes).Finish();
+}
+
+absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows) {
+  const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
+  absl::StatusOr<Graph> imported = Import(file, {.ranks = ranks, .evaluation_rows = rows});
+  if (!imported.ok()) {
+    return Refusal(imported.status().message(), " (to evaluate a batch of ", rows,
+                   " held-out samples; write the batch axis as -1)");
+  }
+  Passes passes(std::move(imported));
+  passes.Run("prune", Prune);
+  passes.Run("accuracy", AddAccuracy);
+  passes.Run("choose layouts", ChooseLayouts);
+  passes.Run("shard variables", StoreVariablesAs, training);
+  passes.Run("summary", AddSummary);
+  passes.Run("schedule", Schedule);
+  return std::move(passes).Finish();
+}
+
+absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file) {
+  const proto::Input& first = file.job.input(0);
+  for (const proto::Input& input : file.job.input()) {
+    if (input.shape(0) == first.shape(0)) continue;
+    return Refusal(file.name, ": evaluation: inputs '", first.name(), "' and '", input.name(),
+                   "' must have one batch size, not ", first.shape(0), " and ", input.shape(0));
+  }
+  return std::max<int64_t>(1,
+                           first.shape(0) / std::max<int64_t>(1, file.job.train().micro_batches()));
+}
+
+}  // namespace troupe

@@ -1,0 +1,22 @@
+// From a job to the graph of one step, which is the same on every rank. lower/lower.h then takes a
+// rank's Plan from it.
+#pragma once
+
+#include <cstdint>
+
+#include "base/status.h"
+#include "job/graph/graph.h"
+#include "job/job_file.h"
+
+namespace troupe {
+
+// A training step, or a forward step if the job has no `train`.
+absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks);
+
+// A step that measures `rows` held-out samples, with the variables as `training` stores them.
+absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows);
+
+// The samples that one evaluation step takes: a micro-batch, so that it fits where training does.
+absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file);
+
+}  // namespace troupe

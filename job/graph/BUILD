@@ -1,0 +1,18 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//job:users"])
+
+cc_library(
+    name = "graph",
+    srcs = ["graph.cc"],
+    hdrs = [
+        "graph.h",
+        "op_definition.h",
+    ],
+    deps = [
+        "//base",
+        "//job:attributes",
+        "//job/layout",
+        "//job/layout:sharding_rule",
+    ],
+)

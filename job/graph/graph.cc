@@ -1,0 +1,69 @@
+#include "job/graph/graph.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "job/graph/op_definition.h"
+
+namespace troupe {
+
+bool Node::Is(std::string_view kind) const { return op->name == kind; }
+
+ValueId Graph::AddValue(Value value) {
+  values.push_back(std::move(value));
+  return static_cast<ValueId>(values.size()) - 1;
+}
+
+const Placement* Graph::Intern(Placement placement) {
+  for (const auto& known : placements) {
+    if (known->ranks() == placement.ranks() && known->mesh() == placement.mesh())
+      return known.get();
+  }
+  return placements.emplace_back(std::make_shared<const Placement>(std::move(placement))).get();
+}
+
+OperandShapes Graph::ShapesOf(const Node& node) const {
+  OperandShapes operands{.inputs = static_cast<int>(node.inputs.size())};
+  operands.shapes.reserve(node.inputs.size() + node.outputs.size());
+  for (const ValueId input : node.inputs) operands.shapes.push_back(&shape(input));
+  for (const ValueId output : node.outputs) operands.shapes.push_back(&shape(output));
+  return operands;
+}
+
+std::vector<int> Producers(const Graph& graph) {
+  std::vector<int> producers(graph.values.size(), -1);
+  for (int index = 0; index < graph.nodes.size(); ++index) {
+    for (const ValueId output : graph.nodes[index].outputs) producers[output] = index;
+  }
+  return producers;
+}
+
+std::vector<int> UseCounts(const Graph& graph) {
+  std::vector<int> counts(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    for (const ValueId input : node.inputs) ++counts[input];
+  }
+  return counts;
+}
+
+std::vector<bool> DependsOn(const Graph& graph, std::string_view kind) {
+  std::vector<bool> depends(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    if (!node.Is(kind) && !AnyMarked(node.inputs, depends)) continue;
+    for (const ValueId output : node.outputs) depends[output] = true;
+  }
+  return depends;
+}
+
+void MarkAncestors(const Graph& graph, std::vector<bool>& marked) {
+  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
+    if (!AnyMarked(node->outputs, marked)) continue;
+    for (const ValueId input : node->inputs) marked[input] = true;
+  }
+}
+
+bool AnyMarked(const std::vector<ValueId>& values, const std::vector<bool>& marked) {
+  return std::ranges::any_of(values, [&](ValueId value) { return marked[value]; });
+}
+
+}  // namespace troupe

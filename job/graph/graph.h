@@ -1,0 +1,130 @@
+// The compiler's one representation of a job: logical tensors and the ops between them, in an order
+// that can run. Passes fill in gradients, layouts and timing; lowering then takes one rank's share.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "job/attributes.h"
+#include "job/layout/layout.h"
+#include "job/layout/sharding_rule.h"
+
+namespace troupe {
+
+struct OpDefinition;
+
+using ValueId = int;
+inline constexpr ValueId kNoValue = -1;
+
+struct TensorType {
+  DType dtype = DType::kF32;
+  Shape shape;
+
+  int64_t bytes() const { return ElementCount(shape) * SizeOf(dtype); }
+};
+
+struct Value {
+  std::string name;
+  TensorType type;
+  Layout layout;  // Has no SBP until layouts are chosen.
+  // Exists anew for each micro-batch, and its shape is one micro-batch's.
+  bool per_micro_batch = false;
+};
+
+enum class Role : uint8_t { kForward, kBackward, kUpdate };
+
+// The op of the job that a node was made for.
+struct Origin {
+  std::string description;  // As in "gpt.txtpb:41: matmul 'h0.up'".
+  std::string name;
+};
+
+struct Node {
+  const OpDefinition* op = nullptr;
+  Attributes attributes;
+  std::vector<ValueId> inputs;
+  std::vector<ValueId> outputs;
+  const Placement* placement = nullptr;
+  int origin = 0;  // In Graph::origins.
+  Role role = Role::kForward;
+
+  // What the job asks of the first output. Empty: nothing.
+  std::vector<Sbp> required_sbp;
+  bool recompute = false;
+  // The tensor whose gradient the first output is. The gradient follows that tensor's layout where
+  // this is free, and for an identity always.
+  ValueId gradient_of = kNoValue;
+
+  bool per_micro_batch = false;
+  int phase = 0;  // See passes/schedule.h.
+
+  // For nodes that communicate: why, and the variables whose gradients they reduce.
+  std::string cause;
+  std::vector<std::string> gradients;
+
+  bool Is(std::string_view kind) const;
+};
+
+struct Variable {
+  std::vector<std::string> names;  // The root's first, then its ties'.
+  int job_index = 0;               // Of the root, in the job's list.
+  ValueId value = kNoValue;
+  bool trained = false;
+  ValueId gradient = kNoValue;
+};
+
+struct NamedValue {
+  std::string name;
+  ValueId value = kNoValue;
+};
+
+struct Graph {
+  std::vector<std::shared_ptr<const Placement>> placements;
+  const Placement* all_ranks = nullptr;
+  std::vector<Origin> origins;
+  std::deque<Value> values;  // References stay valid while passes add values.
+  std::vector<Node> nodes;
+
+  std::vector<Variable> variables;
+  std::vector<NamedValue> outputs;
+  // Scalars that every rank learns after each step. The loss, where there is one, is the first.
+  std::vector<NamedValue> metrics;
+  int64_t micro_batches = 1;
+
+  const TensorType& type(ValueId value) const { return values[value].type; }
+  const Shape& shape(ValueId value) const { return values[value].type.shape; }
+  const Layout& layout(ValueId value) const { return values[value].layout; }
+
+  ValueId AddValue(Value value);
+  // The placement with these ranks and this mesh, which is added if it is new.
+  const Placement* Intern(Placement placement);
+  OperandShapes ShapesOf(const Node& node) const;
+
+  // Calls visit(ValueId&) for the values that must be there at the end of a step.
+  template <typename Visit>
+  void ForEachResult(Visit visit) {
+    for (NamedValue& output : outputs) visit(output.value);
+    for (NamedValue& metric : metrics) visit(metric.value);
+    for (Variable& variable : variables) {
+      if (variable.gradient != kNoValue) visit(variable.gradient);
+    }
+  }
+};
+
+// For each value, the index of the node that makes it, or -1.
+std::vector<int> Producers(const Graph& graph);
+// For each value, how many node inputs it is.
+std::vector<int> UseCounts(const Graph& graph);
+// For each value, whether it comes from a node of this kind, directly or not.
+std::vector<bool> DependsOn(const Graph& graph, std::string_view kind);
+// Extends the marked values by all that they are computed from.
+void MarkAncestors(const Graph& graph, std::vector<bool>& marked);
+bool AnyMarked(const std::vector<ValueId>& values, const std::vector<bool>& marked);
+
+}  // namespace troupe

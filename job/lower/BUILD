@@ -1,0 +1,90 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//job:users"])
+
+cc_library(
+    name = "actors",
+    srcs = ["actors.cc"],
+    hdrs = ["actors.h"],
+    deps = [
+        ":emitter",
+        "//job:plan_proto",
+        "//job/passes:schedule",
+    ],
+)
+
+cc_library(
+    name = "emitter",
+    srcs = ["emitter.cc"],
+    hdrs = ["emitter.h"],
+    deps = [
+        "//base",
+        "//job:plan",
+        "//job:plan_proto",
+        "//job/graph",
+    ],
+)
+
+cc_library(
+    name = "lifetimes",
+    srcs = ["lifetimes.cc"],
+    hdrs = ["lifetimes.h"],
+    deps = [
+        "//job:plan",
+        "//job:plan_proto",
+    ],
+)
+
+cc_library(
+    name = "lower",
+    srcs = ["lower.cc"],
+    hdrs = ["lower.h"],
+    deps = [
+        ":actors",
+        ":lower_nodes",
+        ":memory",
+        "//actor:protocol",
+        "//base",
+        "//job:attributes",
+        "//job:job_proto",
+        "//job:plan",
+        "//job:plan_proto",
+        "//job/graph",
+    ],
+)
+
+cc_library(
+    name = "lower_nodes",
+    srcs = ["lower_nodes.cc"],
+    hdrs = ["lower_nodes.h"],
+    deps = [
+        ":emitter",
+        ":lower_reshard",
+        "//base",
+        "//job:attributes",
+        "//job:job_proto",
+        "//job:plan_proto",
+        "//job/graph",
+        "//job/layout:reshard",
+    ],
+)
+
+cc_library(
+    name = "lower_reshard",
+    srcs = ["lower_reshard.cc"],
+    hdrs = ["lower_reshard.h"],
+    deps = [
+        ":emitter",
+        "//job/layout:reshard",
+    ],
+)
+
+cc_library(
+    name = "memory",
+    srcs = ["memory.cc"],
+    hdrs = ["memory.h"],
+    deps = [
+        ":lifetimes",
+        "//job:plan_proto",
+    ],
+)

@@ -1,0 +1,82 @@
+#include "job/lower/emitter.h"
+
+#include <utility>
+
+#include "base/buffer.h"
+#include "job/graph/op_definition.h"
+#include "job/plan.h"
+
+namespace troupe {
+
+void Shard::WriteTo(proto::Operand& operand) const {
+  operand.set_buffer(buffer);
+  operand.set_offset(offset);
+  operand.set_dtype(static_cast<proto::DType>(logical.dtype));
+  operand.mutable_shape()->Assign(region.shape.begin(), region.shape.end());
+  operand.mutable_start()->Assign(region.start.begin(), region.start.end());
+  operand.mutable_logical_shape()->Assign(logical.shape.begin(), logical.shape.end());
+}
+
+int Emitter::NewBuffer(const std::string& name, int64_t bytes, bool per_micro_batch,
+                       proto::PlannedBuffer::Space space) {
+  proto::PlannedBuffer& buffer = *plan_.add_buffer();
+  buffer.set_name(name);
+  buffer.set_space(space);
+  buffer.set_bytes(RoundUp(bytes, kBufferAlignment));
+  buffer.set_slots(1);
+  buffer.set_per_micro_batch(per_micro_batch);
+  return plan_.buffer_size() - 1;
+}
+
+Shard Emitter::NewShard(const Value& value, Region region, proto::PlannedBuffer::Space space) {
+  Shard shard{.logical = value.type, .region = std::move(region)};
+  shard.buffer = NewBuffer(value.name, shard.bytes(), value.per_micro_batch, space);
+  return shard;
+}
+
+proto::Instruction& Emitter::Add(std::span<const Shard> inputs, std::span<const Shard> outputs,
+                                 proto::Actor::Stream stream) {
+  Task& task = tasks_.emplace_back();
+  task.stream = stream;
+  task.node = node_;
+  task.instruction.set_name(node_->outputs.empty() ? graph_.origins[node_->origin].name
+                                                   : graph_.values[node_->outputs[0]].name);
+  for (const Shard& input : inputs) input.WriteTo(*task.instruction.add_input());
+  for (const Shard& output : outputs) output.WriteTo(*task.instruction.add_output());
+  return task.instruction;
+}
+
+proto::KernelCall& Emitter::AddKernel(std::string_view kind, const Attributes& attributes,
+                                      std::span<const Shard> inputs,
+                                      std::span<const Shard> outputs) {
+  proto::KernelCall& kernel = *Add(inputs, outputs).mutable_kernel();
+  kernel.set_kind(kind);
+  WriteAttributes(attributes, kernel);
+  return kernel;
+}
+
+void Emitter::AddCopy(const Shard& from, const Shard& to, proto::Actor::Stream stream) {
+  Add({&from, 1}, {&to, 1}, stream).mutable_copy();
+}
+
+proto::Collective& Emitter::AddCollective(proto::Collective::Kind kind, int step,
+                                          std::span<const Shard> inputs,
+                                          std::span<const Shard> outputs) {
+  proto::Collective& collective =
+      *Add(inputs, outputs, proto::Actor::COMMUNICATION).mutable_collective();
+  collective.set_kind(kind);
+  collective.set_id((node_ - graph_.nodes.data()) * (kMaxMeshAxes + 1) + step);
+  collective.set_cause(node_->cause);
+  if (kind == proto::Collective::ALL_REDUCE || kind == proto::Collective::REDUCE_SCATTER) {
+    collective.mutable_gradients()->Assign(node_->gradients.begin(), node_->gradients.end());
+  }
+  return collective;
+}
+
+int Emitter::GroupIndex(const std::vector<int>& ranks) {
+  const auto [entry, added] = groups_.emplace(ranks, plan_.group_size());
+  if (added) plan_.add_group()->mutable_rank()->Assign(ranks.begin(), ranks.end());
+  return entry->second;
+}
+
+}  // namespace troupe

@@ -1,0 +1,28 @@
+#include "job/lower/lower.h"
+
+#include "actor/dry_run.h"
+#include "job/lower/actors.h"
+#include "job/lower/lower_nodes.h"
+#include "job/lower/memory.h"
+#include "job/plan.h"
+
+namespace troupe {
+
+absl::StatusOr<proto::Plan> Lower(const Graph& graph, const proto::Job& job, const Target& target) {
+  proto::Plan plan;
+  plan.set_rank(target.rank);
+  plan.set_micro_batches(graph.micro_batches);
+  BuildActors(LowerNodes(graph, job, target.device, plan), target.one_op_per_actor, plan);
+  TROUPE_RETURN_IF_ERROR(Annotate(DryRun(ProgramOf(plan)),
+                                  absl::StrCat("the plan of rank ", target.rank, " could stall")));
+  // Sizes add up in 64 bits, which a job far too large for any device could overflow.
+  double bytes = 0;
+  for (const proto::PlannedBuffer& buffer : plan.buffer()) {
+    bytes += static_cast<double>(buffer.bytes()) * buffer.slots();
+  }
+  if (bytes > 0x1p62) return Refusal("the job's tensors add up to more than 2^62 bytes");
+  PlanMemory(WorkspaceBytes(target.device, target.threads), plan);
+  return plan;
+}
+
+}  // namespace troupe

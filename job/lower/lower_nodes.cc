@@ -1,0 +1,217 @@
+#include "job/lower/lower_nodes.h"
+
+#include <optional>
+#include <unordered_map>
+#include <utility>
+
+#include "base/buffer.h"
+#include "job/graph/op_definition.h"
+#include "job/layout/reshard.h"
+#include "job/lower/lower_reshard.h"
+
+namespace troupe {
+namespace {
+
+using Planned = proto::PlannedBuffer;
+using Storage = OpDefinition::Storage;
+
+class NodeLowering {
+ public:
+  NodeLowering(const Graph& graph, DeviceKind device, proto::Plan& plan)
+      : graph_(graph), device_(device), plan_(plan), emitter_(graph, plan) {}
+
+  std::vector<Task> Run(const proto::Job& job) && {
+    // Variables come first in every plan of a job, so that its plans can share them.
+    for (const Variable& variable : graph_.variables) {
+      if (Holds(variable.value)) Allocate(variable.value, Planned::STATE, Planned::VARIABLE);
+      proto::StoredTensor& stored = Describe(variable.value, *plan_.add_variable());
+      stored.mutable_name()->Assign(variable.names.begin(), variable.names.end());
+      const proto::Variable& written = job.variable(variable.job_index);
+      if (written.has_init()) *stored.mutable_init() = written.init();
+    }
+    LayOutBuckets();
+    for (const Node& node : graph_.nodes) {
+      const bool sends = node.Is("reshard") && Holds(node.inputs[0]);
+      if (!sends && !node.placement->Contains(plan_.rank())) continue;
+      emitter_.Begin(node);
+      Lower(node);
+      if (node.gradients.empty()) continue;
+      for (const ValueId input : node.inputs) MarkAsGradient(input);
+    }
+    for (const Variable& variable : graph_.variables) MarkAsGradient(variable.gradient);
+    for (const NamedValue& output : graph_.outputs) {
+      Describe(output.value, *plan_.add_output()).add_name(output.name);
+    }
+    for (const NamedValue& metric : graph_.metrics) plan_.add_metric(metric.name);
+    return std::move(emitter_.tasks());
+  }
+
+ private:
+  bool Holds(ValueId value) const { return graph_.layout(value).placement->Contains(plan_.rank()); }
+  Region RegionOf(ValueId value) const {
+    return ShardOf(graph_.shape(value), graph_.layout(value), plan_.rank());
+  }
+  std::optional<Shard> Find(ValueId value) const {
+    const auto found = shards_.find(value);
+    return found == shards_.end() ? std::nullopt : std::optional(found->second);
+  }
+
+  // Unless the value already has its place.
+  const Shard& Allocate(ValueId value, Planned::Space space = Planned::TRANSIENT,
+                        Planned::Use use = Planned::ACTIVATION) {
+    if (!shards_.contains(value)) {
+      shards_[value] = emitter_.NewShard(graph_.values[value], RegionOf(value), space);
+      plan_.mutable_buffer(shards_[value].buffer)->set_use(use);
+    }
+    return shards_[value];
+  }
+
+  void PlaceAt(ValueId value, int buffer, int64_t offset) {
+    shards_[value] = {buffer, offset, graph_.type(value), RegionOf(value)};
+  }
+
+  void MarkAsGradient(ValueId value) {
+    const std::optional<Shard> shard = Find(value);
+    if (shard) plan_.mutable_buffer(shard->buffer)->set_use(Planned::GRADIENT);
+  }
+
+  proto::StoredTensor& Describe(ValueId value, proto::StoredTensor& stored) const {
+    stored.set_dtype(static_cast<proto::DType>(graph_.type(value).dtype));
+    stored.mutable_shape()->Assign(graph_.shape(value).begin(), graph_.shape(value).end());
+    if (const std::optional<Shard> shard = Find(value)) {
+      shard->WriteTo(*stored.mutable_shard());
+      stored.set_first_replica(IsFirstReplica(graph_.layout(value), plan_.rank()));
+    }
+    return stored;
+  }
+
+  // A gradient that nothing else reads is computed straight into its bucket.
+  void LayOutBuckets() {
+    const std::vector<int> producers = Producers(graph_);
+    const std::vector<int> uses = UseCounts(graph_);
+    for (const Node& node : graph_.nodes) {
+      if (!node.Is("bucket") || !Holds(node.outputs[0])) continue;
+      const int buffer = emitter_.NewBuffer("gradient bucket", 0, false);
+      int64_t bytes = 0;
+      for (size_t member = 0; member < node.inputs.size(); ++member) {
+        ValueId source = node.inputs[member];
+        while (uses[source] == 1 && graph_.nodes[producers[source]].op->storage == Storage::kView) {
+          source = graph_.nodes[producers[source]].inputs[0];
+        }
+        const bool is_kernel = graph_.nodes[producers[source]].op->sharding != nullptr;
+        if (uses[source] == 1 && is_kernel) PlaceAt(source, buffer, bytes);
+        PlaceAt(node.outputs[member], buffer, bytes);
+        bytes += RoundUp(shards_[node.outputs[member]].bytes(), kBufferAlignment);
+      }
+      plan_.mutable_buffer(buffer)->set_bytes(bytes);
+    }
+  }
+
+  void Lower(const Node& node) {
+    if (node.Is("variable")) return;
+    if (node.Is("optimizer_state")) {
+      Allocate(node.outputs[0], Planned::STATE, Planned::OPTIMIZER);
+    } else if (node.Is("input")) {
+      LowerInput(node);
+    } else if (node.Is("reshard") || node.Is("reshard_into")) {
+      const std::optional<Shard> into =
+          node.inputs.size() > 1 ? Find(node.inputs[1]) : std::nullopt;
+      if (auto result = LowerReshard(emitter_, Find(node.inputs[0]), into)) {
+        shards_[node.outputs[0]] = *std::move(result);
+      }
+    } else if (node.Is("bucket")) {
+      LowerBucket(node);
+    } else if (node.Is("output")) {
+      emitter_.AddCopy(shards_[node.inputs[0]], Allocate(node.outputs[0], Planned::STATE));
+    } else if (node.Is("report")) {
+      LowerReport(node.inputs[0]);
+    } else if (node.op->storage == Storage::kView) {
+      PlaceAt(node.outputs[0], shards_[node.inputs[0]].buffer, shards_[node.inputs[0]].offset);
+    } else {
+      LowerKernel(node);
+    }
+  }
+
+  void LowerInput(const Node& node) {
+    const ValueId value = node.outputs[0];
+    const Shard& shard = Allocate(value);
+    const bool uploads = device_ != DeviceKind::kCpu;
+    const Shard loaded =
+        uploads ? emitter_.NewShard(graph_.values[value], shard.region, Planned::HOST) : shard;
+    proto::Load& load = *emitter_.Add({}, {&loaded, 1}, proto::Actor::LOADER).mutable_load();
+    load.set_input(static_cast<int>(node.attributes.Integer("index")));
+    load.set_rows_per_micro_batch(node.per_micro_batch ? graph_.shape(value)[0] : 0);
+    if (uploads) emitter_.AddCopy(loaded, shard, proto::Actor::UPLOAD);
+  }
+
+  void LowerBucket(const Node& node) {
+    for (size_t member = 0; member < node.inputs.size(); ++member) {
+      const Shard& gradient = shards_[node.inputs[member]];
+      const Shard& place = shards_[node.outputs[member]];
+      if (gradient.buffer != place.buffer) emitter_.AddCopy(gradient, place);
+    }
+    const Shard& last = shards_[node.outputs.back()];
+    const Shape flat = {(last.offset + last.bytes()) / SizeOf(last.logical.dtype)};
+    const Shard whole{last.buffer, 0, {last.logical.dtype, flat}, Region::Whole(flat)};
+    const ReshardStep step =
+        PlanReshard(graph_.shape(node.inputs[0]), graph_.layout(node.inputs[0]),
+                    graph_.layout(node.outputs[0]))[0];
+    EmitAllReduce(emitter_, 0, node.placement->GroupOf(plan_.rank(), step.mesh_axes), whole, whole);
+  }
+
+  void LowerReport(ValueId summary) {
+    const Shard report =
+        emitter_.NewShard(graph_.values[summary], RegionOf(summary), Planned::HOST);
+    // The host reads one step's report while the next step runs.
+    plan_.mutable_buffer(report.buffer)->set_slots(2);
+    emitter_.AddCopy(shards_[summary], report);
+    report.WriteTo(*plan_.mutable_report());
+  }
+
+  void LowerKernel(const Node& node) {
+    std::vector<Shard> inputs;
+    std::vector<Shard> outputs;
+    inputs.reserve(node.inputs.size());
+    for (const ValueId input : node.inputs) inputs.push_back(shards_[input]);
+    if (node.op->storage == Storage::kInPlace) {
+      const size_t read_only = inputs.size() - node.outputs.size();
+      for (size_t index = 0; index < node.outputs.size(); ++index) {
+        shards_[node.outputs[index]] = inputs[read_only + index];
+      }
+      inputs.resize(read_only);
+    }
+    outputs.reserve(node.outputs.size());
+    for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
+    proto::KernelCall& kernel = emitter_.AddKernel(node.op->name, node.attributes, inputs, outputs);
+    if (node.op->flops) kernel.set_flops(FlopsOf(graph_, node, plan_.rank()));
+    if (node.op->accepts) {
+      kernel.set_fault(absl::StrCat(graph_.origins[node.origin].description, ": takes ",
+                                    node.op->accepts(graph_, node)));
+    }
+  }
+
+  static double FlopsOf(const Graph& graph, const Node& node, int rank) {
+    std::vector<Shape> shapes;
+    for (const auto* values : {&node.inputs, &node.outputs}) {
+      for (const ValueId value : *values) {
+        shapes.push_back(ShardOf(graph.shape(value), graph.layout(value), rank).shape);
+      }
+    }
+    return node.op->flops(node.attributes, shapes);
+  }
+
+  const Graph& graph_;
+  const DeviceKind device_;
+  proto::Plan& plan_;
+  Emitter emitter_;
+  std::unordered_map<ValueId, Shard> shards_;
+};
+
+}  // namespace
+
+std::vector<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
+                             proto::Plan& plan) {
+  return NodeLowering(graph, device, plan).Run(job);
+}
+
+}  // namespace troupe

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <vector>
+
+#include "job/device_kind.h"
+#include "job/graph/graph.h"
+#include "job/job.pb.h"
+#include "job/lower/emitter.h"
+#include "job/plan.pb.h"
+
+namespace troupe {
+
+// The instructions of plan.rank(), in the graph's order. Adds their buffers and groups to `plan`,
+// with the variables, outputs and report.
+std::vector<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
+                             proto::Plan& plan);
+
+}  // namespace troupe

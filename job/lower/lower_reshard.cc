@@ -1,0 +1,228 @@
+#include "job/lower/lower_reshard.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "job/layout/reshard.h"
+
+namespace troupe {
+namespace {
+
+using Kind = ReshardStep::Kind;
+using Collective = proto::Collective;
+
+Region Within(const Region& part, const Region& whole) {
+  Region relative = part;
+  for (size_t axis = 0; axis < part.start.size(); ++axis) relative.start[axis] -= whole.start[axis];
+  return relative;
+}
+
+// `part` of a shard where it lies, if it lies in one run.
+std::optional<Shard> ViewOf(const Shard& shard, const Region& part) {
+  const Region relative = Within(part, shard.region);
+  const Shape strides = RowMajorStrides(shard.region.shape);
+  int64_t first = 0;
+  int64_t span = 1;
+  for (size_t axis = 0; axis < strides.size(); ++axis) {
+    first += relative.start[axis] * strides[axis];
+    span += (relative.shape[axis] - 1) * strides[axis];
+  }
+  if (ElementCount(part.shape) == 0) return Shard{shard.buffer, shard.offset, shard.logical, part};
+  if (span != ElementCount(part.shape)) return std::nullopt;
+  return Shard{shard.buffer, shard.offset + first * SizeOf(shard.logical.dtype), shard.logical,
+               part};
+}
+
+class StepLowering {
+ public:
+  StepLowering(Emitter& emitter, const ReshardStep& step, int index, std::optional<Shard> source,
+               std::optional<Shard> destination)
+      : emitter_(emitter),
+        value_(emitter.graph().values[emitter.node().outputs[0]]),
+        step_(step),
+        index_(index),
+        source_(std::move(source)),
+        result_(std::move(destination)) {}
+
+  std::optional<Shard> Run() && {
+    if (step_.kind == Kind::kLocal || step_.kind == Kind::kAllToAll || step_.kind == Kind::kSend) {
+      Move(MovementOf(value_.type.shape, step_, emitter_.rank()));
+    } else if (source_) {
+      RunCollective(step_.from.placement->GroupOf(emitter_.rank(), step_.mesh_axes));
+    }
+    return std::move(result_);
+  }
+
+ private:
+  Region ResultRegion() const { return ShardOf(value_.type.shape, step_.to, emitter_.rank()); }
+
+  void AllocateResult() {
+    if (!result_) result_ = emitter_.NewShard(value_, ResultRegion());
+  }
+
+  // Copies the parts of `from` and `to` that overlap.
+  void CopyOverlaps(std::span<const Shard> from, std::span<const Shard> to, bool zero = false) {
+    Shape boxes;
+    for (int input = 0; input < from.size(); ++input) {
+      for (int output = 0; output < to.size(); ++output) {
+        const Region common = Intersect(from[input].region, to[output].region);
+        if (ElementCount(common.shape) == 0) continue;
+        boxes.insert(boxes.end(), {input, output});
+        for (const Shape& part : {Within(common, from[input].region).start,
+                                  Within(common, to[output].region).start, common.shape}) {
+          boxes.insert(boxes.end(), part.begin(), part.end());
+        }
+      }
+    }
+    if (boxes.empty() && !zero) return;
+    emitter_.AddKernel("copy_boxes", {{"boxes", std::move(boxes)}, {"zero", int64_t{zero}}}, from,
+                       to);
+  }
+
+  // A new buffer that holds the regions one after another.
+  std::vector<Shard> Stage(const std::vector<Region>& regions) {
+    std::vector<Shard> pieces;
+    int64_t bytes = 0;
+    for (const Region& region : regions) {
+      bytes += pieces.emplace_back(0, bytes, value_.type, region).bytes();
+    }
+    const int buffer = emitter_.NewBuffer(value_.name + "/staged", bytes, value_.per_micro_batch);
+    for (Shard& piece : pieces) piece.buffer = buffer;
+    return pieces;
+  }
+
+  static bool AllAreRuns(const Shard& shard, const std::vector<Region>& regions) {
+    return std::ranges::all_of(regions,
+                               [&](const Region& part) { return ViewOf(shard, part).has_value(); });
+  }
+
+  void RunCollective(const std::vector<int>& group) {
+    AllocateResult();
+    if (step_.kind == Kind::kAllReduce) {
+      EmitAllReduce(emitter_, index_, group, *source_, *result_);
+      return;
+    }
+    // The transport wants the members' pieces one after another, as only a split of the first axis
+    // leaves them.
+    const bool gathers = step_.kind == Kind::kAllGather;
+    std::vector<Region> regions;
+    regions.reserve(group.size());
+    for (const int member : group) {
+      regions.push_back(ShardOf(value_.type.shape, gathers ? step_.from : step_.to, member));
+    }
+    const Shard& own = gathers ? *source_ : *result_;
+    Shard whole = gathers ? *result_ : *source_;
+    std::vector<Shard> staged;
+    if (!AllAreRuns(whole, regions)) {
+      staged = Stage(regions);
+      whole.buffer = staged[0].buffer;
+      whole.offset = 0;
+    }
+    if (!gathers) CopyOverlaps({&*source_, 1}, staged);
+    Collective& collective =
+        gathers
+            ? emitter_.AddCollective(Collective::ALL_GATHER, index_, {&own, 1}, {&whole, 1})
+            : emitter_.AddCollective(Collective::REDUCE_SCATTER, index_, {&whole, 1}, {&own, 1});
+    collective.set_group(emitter_.GroupIndex(group));
+    for (const Region& region : regions) collective.add_count(ElementCount(region.shape));
+    collective.set_bytes(whole.bytes());
+    collective.set_sent_bytes(whole.bytes() - own.bytes());
+    if (gathers) CopyOverlaps(staged, {&*result_, 1});
+  }
+
+  // Dense operands for pieces of `shard`: views where all can be, and otherwise staged.
+  std::vector<Shard> OperandsFor(const std::vector<Piece>& pieces, const Shard& shard) {
+    std::vector<Region> regions;
+    regions.reserve(pieces.size());
+    for (const Piece& piece : pieces) regions.push_back(piece.region);
+    if (!AllAreRuns(shard, regions)) return Stage(regions);
+    std::vector<Shard> views;
+    views.reserve(regions.size());
+    for (const Region& region : regions) views.push_back(*ViewOf(shard, region));
+    return views;
+  }
+
+  void Move(const Movement& movement) {
+    const bool holds_result = step_.to.placement->Contains(emitter_.rank());
+    const bool keeps_all = !movement.kept.empty() && movement.kept[0] == ResultRegion();
+    if (keeps_all && !result_) result_ = ViewOf(*source_, movement.kept[0]);
+    const bool is_view = result_ && source_ && result_->buffer == source_->buffer;
+    if (holds_result) AllocateResult();
+
+    std::vector<Shard> inputs;
+    std::vector<Shard> outputs;
+    if (!movement.sent.empty()) inputs = OperandsFor(movement.sent, *source_);
+    if (!movement.received.empty()) outputs = OperandsFor(movement.received, *result_);
+    if (!inputs.empty() && inputs[0].buffer != source_->buffer)
+      CopyOverlaps({&*source_, 1}, inputs);
+
+    if (holds_result && !is_view) {
+      int64_t covered = movement.kept.empty() ? 0 : ElementCount(movement.kept[0].shape);
+      for (const Shard& output : outputs) covered += output.elements();
+      const std::span<const Shard> kept(source_ ? &*source_ : nullptr, movement.kept.size());
+      CopyOverlaps(kept, {&*result_, 1}, covered < result_->elements());
+    }
+    if (inputs.empty() && outputs.empty()) return;
+    Exchange(movement, inputs, outputs);
+    if (!outputs.empty() && outputs[0].buffer != result_->buffer)
+      CopyOverlaps(outputs, {&*result_, 1});
+  }
+
+  void Exchange(const Movement& movement, const std::vector<Shard>& inputs,
+                const std::vector<Shard>& outputs) {
+    const bool all_to_all = step_.kind == Kind::kAllToAll;
+    Collective& collective = emitter_.AddCollective(
+        all_to_all ? Collective::ALL_TO_ALL : Collective::SEND_RECEIVE, index_, inputs, outputs);
+    for (const Piece& piece : movement.sent) collective.add_send_to(piece.peer);
+    for (const Piece& piece : movement.received) collective.add_receive_from(piece.peer);
+    int64_t sent = 0;
+    int64_t received = 0;
+    for (const Shard& input : inputs) sent += input.bytes();
+    for (const Shard& output : outputs) received += output.bytes();
+    collective.set_sent_bytes(sent);
+    collective.set_bytes(all_to_all ? source_->bytes() : sent + received);
+  }
+
+  Emitter& emitter_;
+  const Value& value_;
+  const ReshardStep& step_;
+  const int index_;
+  const std::optional<Shard> source_;
+  std::optional<Shard> result_;
+};
+
+}  // namespace
+
+void EmitAllReduce(Emitter& emitter, int step, const std::vector<int>& group, const Shard& input,
+                   const Shard& output) {
+  Collective& collective =
+      emitter.AddCollective(Collective::ALL_REDUCE, step, {&input, 1}, {&output, 1});
+  collective.set_group(emitter.GroupIndex(group));
+  collective.add_count(input.elements());
+  collective.set_bytes(input.bytes());
+  collective.set_sent_bytes(2 * (input.bytes() - input.bytes() / std::ssize(group)));
+}
+
+std::optional<Shard> LowerReshard(Emitter& emitter, std::optional<Shard> source,
+                                  const std::optional<Shard>& destination) {
+  const Graph& graph = emitter.graph();
+  const Node& node = emitter.node();
+  const std::vector<ReshardStep> steps = PlanReshard(
+      graph.shape(node.inputs[0]), graph.layout(node.inputs[0]), graph.layout(node.outputs[0]));
+  const size_t first_task = emitter.tasks().size();
+  for (int index = 0; index < steps.size(); ++index) {
+    const bool last = index + 1 == steps.size();
+    source = StepLowering(emitter, steps[index], index, std::move(source),
+                          last ? destination : std::nullopt)
+                 .Run();
+  }
+  // Packing goes with its collective, so that the compute stream waits only where it needs the
+  // result.
+  const std::span<Task> tasks = std::span(emitter.tasks()).subspan(first_task);
+  if (std::ranges::count(tasks, proto::Actor::COMMUNICATION, &Task::stream) > 0) {
+    for (Task& task : tasks) task.stream = proto::Actor::COMMUNICATION;
+  }
+  return source;
+}
+
+}  // namespace troupe

@@ -1,0 +1,95 @@
+// Scaled dot-product attention. Samples and heads can be split; with grouped queries the heads
+// split in whole groups, because a factor's axes are cut into equally many blocks.
+
+#include <cmath>
+#include <utility>
+
+#include "job/ops/builder.h"
+#include "job/ops/checks.h"
+#include "job/ops/registry.h"
+
+namespace troupe {
+namespace {
+
+absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
+                              Attributes attributes) {
+  TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
+  for (const ValueId input : inputs) {
+    if (builder.shape(input).size() != 4) {
+      return Refusal(Describe(builder, input), " must be [batch, heads, time, width]");
+    }
+  }
+  const Shape& q = builder.shape(inputs[0]);
+  const Shape& k = builder.shape(inputs[1]);
+  const Shape& v = builder.shape(inputs[2]);
+  const auto refuse = [&](std::string_view why) {
+    return Refusal("q is ", ToString(q), ", k is ", ToString(k), " and v is ", ToString(v),
+                   ", but ", why);
+  };
+  if (q[0] != k[0] || q[3] != k[3]) return refuse("q and k must agree in batch and width");
+  if (k[0] != v[0] || k[1] != v[1] || k[2] != v[2]) {
+    return refuse("k and v must agree in batch, heads and time");
+  }
+  if (k[1] == 0 || q[1] % k[1] != 0) return refuse("q's heads must be a multiple of k's");
+  if (k[2] == 0 || k[3] == 0) return refuse("k's time and width must not be 0");
+
+  const double scale = attributes.Real("scale", 1 / std::sqrt(static_cast<double>(q[3])));
+  if (!std::isfinite(scale)) return Refusal("scale must be finite, not ", scale);
+  attributes.Set("scale", scale);
+  TROUPE_RETURN_IF_ERROR(RequireRate("dropout", attributes.Real("dropout")));
+  if (!builder.context().training) attributes.Set("dropout", 0.0);
+  attributes.Set("key", builder.RandomKey());
+  return builder.Emit("attention", {inputs.begin(), inputs.end()},
+                      {{builder.type(inputs[0]).dtype, {q[0], q[1], q[2], v[3]}},
+                       {DType::kF32, {q[0], q[1], q[2]}}},
+                      std::move(attributes));
+}
+
+ShardingRule Sharding(const Graph& graph, const Node& node) {
+  std::vector<std::string> labels;
+  for (const Shape* shape : graph.ShapesOf(node).shapes) {
+    labels.push_back(std::string("bh__").substr(0, shape->size()));
+  }
+  return {FactorsOf(labels)};
+}
+
+void Gradient(Backward& back) {
+  const ValueId q = back.input(0);
+  const ValueId k = back.input(1);
+  const ValueId v = back.input(2);
+  const ValueId first = back.Emit("attention_backward",
+                                  {back.output_gradient(), q, k, v, back.output(0), back.output(1)},
+                                  {back.type(q), back.type(k), back.type(v)}, back.attributes());
+  for (int input = 0; input < 3; ++input) back.Give(input, first + input);
+}
+
+// Each of `products` multiplies a [queries, keys] matrix into or out of the width.
+auto Flops(int first_input, int products) {
+  return [=](const Attributes& attributes, std::span<const Shape> shapes) {
+    return (attributes.Flag("causal") ? 1.0 : 2.0) * products *
+           static_cast<double>(ElementCount(shapes[first_input])) *
+           static_cast<double>(shapes[first_input + 1][2]);
+  };
+}
+
+}  // namespace
+
+std::vector<OpDefinition> AttentionOps() {
+  return {
+      {.name = "attention",
+       .least_inputs = 3,
+       .most_inputs = 3,
+       .build = Build,
+       .sharding = Sharding,
+       .gradient = Gradient,
+       .flops = Flops(0, 2)},
+      {.name = "attention_backward",
+       .sharding =
+           [](const Graph& graph, const Node& node) {
+             return ShardingRule{Sharding(graph, node).factors, {{0}}};
+           },
+       .flops = Flops(1, 5)},
+  };
+}
+
+}  // namespace troupe

@@ -1,0 +1,96 @@
+// How op definitions and passes append nodes to a graph.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "job/graph/graph.h"
+
+namespace troupe {
+
+class Builder {
+ public:
+  // What the nodes that follow have in common.
+  struct Context {
+    const Placement* placement = nullptr;
+    int origin = 0;
+    Role role = Role::kForward;
+    bool recompute = false;
+    bool training = false;
+    uint64_t seed = 0;
+  };
+
+  Builder(Graph& graph, const Context& context) : graph_(graph), context_(context) {}
+  // Continues where `node` is.
+  Builder(Graph& graph, const Node& node, Role role)
+      : Builder(graph, {.placement = node.placement, .origin = node.origin, .role = role}) {}
+
+  Graph& graph() const { return graph_; }
+  const Context& context() const { return context_; }
+  const TensorType& type(ValueId value) const { return graph_.type(value); }
+  const Shape& shape(ValueId value) const { return graph_.shape(value); }
+  // The key of this op's random numbers.
+  int64_t RandomKey() const;
+
+  // Appends a node, and returns its first output. The others are numbered after it.
+  ValueId Emit(std::string_view kind, std::vector<ValueId> inputs, std::vector<TensorType> outputs,
+               Attributes attributes = {});
+  Node& last_node() const { return graph_.nodes.back(); }
+
+  // The output has the first input's type.
+  ValueId Map(std::string_view kind, std::vector<ValueId> inputs, Attributes attributes = {});
+  // The shapes must broadcast.
+  ValueId Binary(std::string_view kind, ValueId a, ValueId b);
+  ValueId Constant(TensorType type, double value);
+  ValueId Scale(ValueId x, double factor);
+  ValueId Cast(ValueId x, DType dtype);
+  ValueId Reshape(ValueId x, Shape shape);
+  // Keeps the reduced axes, with size 1.
+  ValueId Reduce(std::string_view kind, ValueId x, const Shape& axes);
+  // Undoes broadcasting: sums `x` down to `shape`.
+  ValueId SumTo(ValueId x, const Shape& shape);
+
+  // Once layouts are chosen, nodes are added with theirs. Returns `x` if it has that layout.
+  ValueId Reshard(ValueId x, const Layout& layout, std::string cause);
+  // Gives the last node's outputs a layout.
+  ValueId Placed(ValueId first_output, const Layout& layout);
+
+ private:
+  Graph& graph_;
+  Context context_;
+};
+
+// What an op's gradient rule is given: the forward node and the gradient of its first output.
+class Backward : public Builder {
+ public:
+  Backward(Graph& graph, const Node& forward, ValueId output_gradient, std::vector<bool> wanted)
+      : Builder(graph, forward, Role::kBackward),
+        forward_(forward),
+        output_gradient_(output_gradient),
+        wanted_(std::move(wanted)),
+        gradients_(wanted_.size(), kNoValue) {}
+
+  const Node& forward() const { return forward_; }
+  const Attributes& attributes() const { return forward_.attributes; }
+  ValueId input(int index) const { return forward_.inputs[index]; }
+  ValueId output(int index = 0) const { return forward_.outputs[index]; }
+  ValueId output_gradient() const { return output_gradient_; }
+
+  bool Wants(int input) const { return wanted_[input]; }
+  void Give(int input, ValueId gradient) {
+    if (Wants(input)) gradients_[input] = gradient;
+  }
+  const std::vector<ValueId>& gradients() const { return gradients_; }
+
+ private:
+  const Node& forward_;
+  ValueId output_gradient_;
+  std::vector<bool> wanted_;
+  std::vector<ValueId> gradients_;
+};
+
+// The Philox key of the tensor with this name. Stored runs depend on it, so it never changes.
+uint64_t RandomKeyOf(uint64_t seed, std::string_view name);
+
+}  // namespace troupe

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "job/graph/op_definition.h"
+
+namespace troupe {
+
+// Null if there is no such op.
+const OpDefinition* FindOp(std::string_view name);
+
+// The families, a file each.
+std::vector<OpDefinition> AttentionOps();
+std::vector<OpDefinition> ElementwiseOps();
+std::vector<OpDefinition> EmbeddingOps();
+std::vector<OpDefinition> LossOps();
+std::vector<OpDefinition> MatmulOps();
+std::vector<OpDefinition> NormalizationOps();
+std::vector<OpDefinition> ReductionOps();
+std::vector<OpDefinition> ShapeOps();
+std::vector<OpDefinition> StepOps();
+
+}  // namespace troupe

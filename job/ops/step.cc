@@ -1,0 +1,38 @@
+// The ops around a model that make a step of it: its sources, its communication, its update and its
+// results. Passes emit them; a job cannot name them.
+
+#include "job/ops/checks.h"
+#include "job/ops/registry.h"
+
+namespace troupe {
+
+std::vector<OpDefinition> StepOps() {
+  constexpr auto kInPlace = OpDefinition::Storage::kInPlace;
+  return {
+      {.name = "input"},
+      {.name = "variable"},
+      {.name = "optimizer_state"},
+
+      {.name = "accumulate",
+       .sharding =
+           [](const Graph& graph, const Node& node) {
+             return ShardingRule{ElementwiseFactors(graph, node), {{0}}};
+           }},
+      {.name = "reshard"},
+      // A reshard of the first input into the memory of the second.
+      {.name = "reshard_into", .storage = kInPlace},
+      // Reshards its inputs with one all-reduce.
+      {.name = "bucket"},
+
+      {.name = "read_fault"},
+      {.name = "squared_norm"},
+      {.name = "update_factors"},
+      {.name = "sgd_update", .storage = kInPlace},
+      {.name = "adamw_update", .storage = kInPlace},
+
+      {.name = "output"},
+      {.name = "report"},
+  };
+}
+
+}  // namespace troupe

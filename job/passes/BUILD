@@ -1,0 +1,159 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+
+package(default_visibility = ["//job:users"])
+
+cc_library(
+    name = "autograd",
+    srcs = ["autograd.cc"],
+    hdrs = ["autograd.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "buckets",
+    srcs = ["buckets.cc"],
+    hdrs = ["buckets.h"],
+    deps = [
+        "//job/graph",
+        "//job/layout:reshard",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "check_settings",
+    srcs = ["check_settings.cc"],
+    hdrs = ["check_settings.h"],
+    deps = [
+        "//base",
+        "//job:job_proto",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "choose_layouts",
+    srcs = ["choose_layouts.cc"],
+    hdrs = ["choose_layouts.h"],
+    deps = [
+        "//job/graph",
+        "//job/layout:choose_signature",
+        "//job/layout:reshard",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "import",
+    srcs = ["import.cc"],
+    hdrs = ["import.h"],
+    deps = [
+        ":check_settings",
+        ":import_layouts",
+        "//base",
+        "//base:nearest",
+        "//job:job_file",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "import_layouts",
+    srcs = ["import_layouts.cc"],
+    hdrs = ["import_layouts.h"],
+    deps = [
+        "//base",
+        "//base:nearest",
+        "//job:job_file",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "micro_batch",
+    srcs = ["micro_batch.cc"],
+    hdrs = ["micro_batch.h"],
+    deps = [
+        "//base",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "optimizer",
+    srcs = ["optimizer.cc"],
+    hdrs = ["optimizer.h"],
+    deps = [
+        ":results",
+        "//job:job_proto",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "prune",
+    srcs = ["prune.cc"],
+    hdrs = ["prune.h"],
+    deps = ["//job/graph"],
+)
+
+cc_library(
+    name = "recompute",
+    srcs = ["recompute.cc"],
+    hdrs = ["recompute.h"],
+    deps = ["//job/graph"],
+)
+
+cc_library(
+    name = "reduce_gradients",
+    srcs = ["reduce_gradients.cc"],
+    hdrs = ["reduce_gradients.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "results",
+    srcs = ["results.cc"],
+    hdrs = ["results.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "schedule",
+    srcs = ["schedule.cc"],
+    hdrs = ["schedule.h"],
+    deps = ["//job/graph"],
+)
+
+cc_library(
+    name = "shard_variables",
+    srcs = ["shard_variables.cc"],
+    hdrs = ["shard_variables.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "verify",
+    srcs = ["verify.cc"],
+    hdrs = ["verify.h"],
+    deps = [
+        "//base",
+        "//job/graph",
+    ],
+)

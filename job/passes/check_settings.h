@@ -1,0 +1,14 @@
+#pragma once
+
+#include "base/status.h"
+#include "job/job.pb.h"
+
+namespace troupe {
+
+// Checks the numbers in `train` and `evaluation`.
+absl::Status CheckSettings(const proto::Job& job);
+
+// Checks what a variable says of itself, apart from its layout.
+absl::Status CheckVariable(const proto::Variable& variable);
+
+}  // namespace troupe

@@ -1,0 +1,138 @@
+#include "job/passes/choose_layouts.h"
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "job/graph/op_definition.h"
+#include "job/layout/choose_signature.h"
+#include "job/layout/reshard.h"
+#include "job/ops/builder.h"
+
+namespace troupe {
+namespace {
+
+class LayoutChooser {
+ public:
+  explicit LayoutChooser(Graph& graph) : graph_(graph), versions_(graph.values.size()) {}
+
+  void Run() {
+    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+    graph_.nodes.reserve(nodes.size());
+    for (Node& node : nodes) Place(std::move(node));
+    graph_.ForEachResult([&](ValueId& value) { value = versions_[value][0]; });
+  }
+
+ private:
+  void Place(Node node) {
+    if (!node.op->sharding) {  // Inputs and variables come with their layouts.
+      versions_[node.outputs[0]] = {node.outputs[0]};
+      graph_.nodes.push_back(std::move(node));
+      return;
+    }
+    const SignatureRequest request = RequestFor(node);
+    ChosenSignature chosen = ChooseSignature(request);
+    const ValueId result = node.outputs[0];
+    Builder builder(graph_, node, node.role);
+    const std::string needer = absl::StrCat(node.op->name, " '", graph_.values[result].name, "'");
+
+    if (node.Is("identity")) {
+      const Layout layout =
+          request.required ? Layout{node.placement, request.wanted} : std::move(chosen.operands[0]);
+      versions_[result] = {Convert(builder, node.inputs[0], layout, needer)};
+      return;
+    }
+    for (size_t input = 0; input < node.inputs.size(); ++input) {
+      node.inputs[input] = Convert(builder, node.inputs[input], chosen.operands[input], needer);
+    }
+    for (size_t output = 0; output < node.outputs.size(); ++output) {
+      graph_.values[node.outputs[output]].layout = chosen.operands[node.inputs.size() + output];
+      versions_[node.outputs[output]] = {node.outputs[output]};
+    }
+    if (!chosen.twice_axes.empty()) ReduceShardsFirst(builder, node, chosen.twice_axes);
+    graph_.nodes.push_back(std::move(node));
+    if (request.required) {
+      versions_[result] = {
+          Convert(builder, result, {request.placement, request.wanted}, "its sbp in the job")};
+    }
+  }
+
+  SignatureRequest RequestFor(const Node& node) const {
+    SignatureRequest request{.placement = node.placement,
+                             .operands = graph_.ShapesOf(node),
+                             .wanted = node.required_sbp,
+                             .required = !node.required_sbp.empty(),
+                             .prefers_partial = node.role == Role::kBackward};
+    if (node.placement->ranks().size() > 1) request.rule = node.op->sharding(graph_, node);
+    for (const ValueId input : node.inputs) {
+      request.bytes.push_back(graph_.type(input).bytes());
+      std::vector<const Layout*>& layouts = request.available.emplace_back();
+      for (const ValueId version : versions_[input]) layouts.push_back(&graph_.layout(version));
+      // A sum that has been paid for is better than its terms, which would be summed again.
+      std::ranges::stable_partition(layouts, [](const Layout* layout) {
+        return std::ranges::none_of(layout->sbp, &Sbp::is_partial);
+      });
+    }
+    for (const ValueId output : node.outputs) request.bytes.push_back(graph_.type(output).bytes());
+    if (node.gradient_of != kNoValue) {
+      const Layout& forward = graph_.layout(versions_[node.gradient_of][0]);
+      request.wanted = SbpOnArrival(WithoutPartial(forward), node.placement);
+      request.required = node.Is("identity");
+    }
+    return request;
+  }
+
+  // The version of `value` in `layout`, made from the nearest one if it is new.
+  ValueId Convert(Builder& builder, ValueId value, const Layout& layout, std::string_view needer) {
+    const auto distance = [&](ValueId version) {
+      const Layout& has = graph_.layout(version);
+      const std::vector<Sbp> arrives = SbpOnArrival(has, layout.placement);
+      double traffic = 0;
+      for (int axis = 0; axis < arrives.size(); ++axis) {
+        traffic += Traffic(arrives[axis], layout.sbp[axis], layout.placement->mesh()[axis]);
+      }
+      return std::tuple(has != layout, has.placement != layout.placement, traffic);
+    };
+    std::vector<ValueId>& versions = versions_[value];
+    const ValueId source =
+        versions.size() == 1 ? versions[0] : std::ranges::min(versions, {}, distance);
+    const Layout& has = graph_.layout(source);
+    if (has == layout) return source;
+    const auto describe = [&](const Layout& side) {
+      const bool moves = has.placement != layout.placement;
+      return absl::StrCat(ToString(side.sbp), moves ? " on " : "",
+                          moves ? side.placement->name() : "");
+    };
+    versions.push_back(
+        builder.Reshard(source, layout,
+                        absl::StrCat(graph_.values[value].name, " is ", describe(has), " but ",
+                                     needer, " needs ", describe(layout))));
+    return versions.back();
+  }
+
+  // Appends `node` over the shards, and leaves `node` to run over their gathered results.
+  void ReduceShardsFirst(Builder& builder, Node& node, const std::vector<int>& mesh_axes) {
+    Value rows = graph_.values[node.outputs[0]];
+    Layout& gathered = graph_.values[node.outputs[0]].layout;
+    for (const int axis : mesh_axes) {
+      rows.type.shape[gathered.sbp[axis].axis] *= node.placement->mesh()[axis];
+      gathered.sbp[axis] = Sbp::Broadcast();
+    }
+    const std::string cause = absl::StrCat(rows.name, " combines the results of its shards");
+    Node first = node;
+    first.outputs = {graph_.AddValue(std::move(rows))};
+    graph_.nodes.push_back(std::move(first));
+    node.inputs = {builder.Reshard(graph_.nodes.back().outputs[0], gathered, cause)};
+  }
+
+  Graph& graph_;
+  // For each value of the graph as it came, the values that now hold it, in the order they were
+  // made.
+  std::vector<std::vector<ValueId>> versions_;
+};
+
+}  // namespace
+
+void ChooseLayouts(Graph& graph) { LayoutChooser(graph).Run(); }
+
+}  // namespace troupe

@@ -1,0 +1,117 @@
+#include "job/passes/reduce_gradients.h"
+
+#include <algorithm>
+#include <map>
+#include <utility>
+#include <vector>
+
+#include "job/ops/builder.h"
+
+namespace troupe {
+namespace {
+
+Layout ZeroLayout(const Graph& graph, const Variable& variable) {
+  Layout layout = graph.layout(variable.value);
+  const Layout& gradient = graph.layout(variable.gradient);
+  const Shape& shape = graph.shape(variable.value);
+  for (int mesh_axis = 0; mesh_axis < layout.sbp.size(); ++mesh_axis) {
+    if (!layout.sbp[mesh_axis].is_broadcast() || !gradient.sbp[mesh_axis].is_partial()) continue;
+    // An axis that a later mesh axis cuts could not be scattered and gathered by one collective.
+    for (int axis = 0; axis < shape.size(); ++axis) {
+      const bool cut_later = std::any_of(layout.sbp.begin() + mesh_axis, layout.sbp.end(),
+                                         [&](const Sbp& entry) { return entry.Splits(axis); });
+      if (cut_later || shape[axis] < layout.placement->mesh()[mesh_axis]) continue;
+      layout.sbp[mesh_axis] = Sbp::Split(axis);
+      break;
+    }
+  }
+  return layout;
+}
+
+class GradientReducer {
+ public:
+  GradientReducer(Graph& graph, int zero_stage)
+      : graph_(graph), zero_stage_(zero_stage), uses_(UseCounts(graph)) {
+    for (Variable& variable : graph.variables) {
+      if (variable.gradient != kNoValue) owners_.emplace(variable.gradient, &variable);
+    }
+  }
+
+  void Run() {
+    for (Node& node : std::exchange(graph_.nodes, {})) {
+      if (ReducesEachMicroBatch(node)) {
+        ReduceBeforeAccumulating(std::move(node));
+        continue;
+      }
+      const std::vector<ValueId> outputs = node.outputs;
+      Builder builder(graph_, node, Role::kBackward);
+      graph_.nodes.push_back(std::move(node));
+      for (const ValueId output : outputs) {
+        for (auto [owner, end] = owners_.equal_range(output); owner != end; ++owner) {
+          owner->second->gradient = Reduce(builder, *owner->second, output);
+        }
+      }
+    }
+    for (const auto& placement : graph_.placements) AppendWaiting(placement.get());
+
+    const std::vector<int> producers = Producers(graph_);
+    for (Variable& variable : graph_.variables) {
+      if (!variable.trained || variable.gradient != kNoValue) continue;
+      Builder builder(graph_, graph_.nodes[producers[variable.value]], Role::kUpdate);
+      variable.gradient = builder.Placed(builder.Constant(graph_.type(variable.value), 0),
+                                         graph_.layout(variable.value));
+    }
+  }
+
+ private:
+  Layout UpdateLayout(const Variable& variable) const {
+    return zero_stage_ > 0 ? ZeroLayout(graph_, variable) : graph_.layout(variable.value);
+  }
+
+  ValueId Reduce(Builder& builder, const Variable& variable, ValueId gradient) {
+    const Layout layout = UpdateLayout(variable);
+    const ValueId reduced =
+        builder.Reshard(gradient, layout,
+                        absl::StrCat("the gradient of ", variable.names[0], " is ",
+                                     ToString(graph_.layout(gradient).sbp),
+                                     " but its update needs ", ToString(layout.sbp)));
+    if (reduced != gradient) builder.last_node().gradients = {variable.names[0]};
+    return reduced;
+  }
+
+  bool ReducesEachMicroBatch(const Node& node) const {
+    if (zero_stage_ < 2 || !node.Is("accumulate")) return false;
+    const ValueId total = node.outputs[0];
+    if (uses_[total] > 0 || owners_.count(total) != 1) return false;
+    const Variable& variable = *owners_.find(total)->second;
+    return UpdateLayout(variable) != graph_.layout(variable.value);
+  }
+
+  // The accumulation waits until the next gradient is ready, so that the reduction overlaps the
+  // work in between and only one whole gradient is kept waiting.
+  void ReduceBeforeAccumulating(Node accumulate) {
+    AppendWaiting(accumulate.placement);
+    Builder builder(graph_, accumulate, Role::kBackward);
+    const ValueId total = accumulate.outputs[0];
+    accumulate.inputs[0] = Reduce(builder, *owners_.find(total)->second, accumulate.inputs[0]);
+    graph_.values[total].layout = graph_.layout(accumulate.inputs[0]);
+    const Placement* placement = accumulate.placement;
+    waiting_.emplace(placement, std::move(accumulate));
+  }
+
+  void AppendWaiting(const Placement* placement) {
+    if (auto entry = waiting_.extract(placement)) graph_.nodes.push_back(std::move(entry.mapped()));
+  }
+
+  Graph& graph_;
+  const int zero_stage_;
+  const std::vector<int> uses_;
+  std::multimap<ValueId, Variable*> owners_;  // One value can be the gradient of several.
+  std::map<const Placement*, Node> waiting_;
+};
+
+}  // namespace
+
+void ReduceGradients(Graph& graph, int zero_stage) { GradientReducer(graph, zero_stage).Run(); }
+
+}  // namespace troupe

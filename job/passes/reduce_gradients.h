@@ -1,0 +1,13 @@
+#pragma once
+
+#include "job/graph/graph.h"
+
+namespace troupe {
+
+// Reshards each trained variable's gradient, as soon as it is complete, to the layout in which the
+// variable is updated. That is the variable's own, or under ZeRO a split of it along each mesh axis
+// where the variable is B and its gradient P. From stage 2, each micro-batch's gradient is reduced
+// before it accumulates. A variable that the loss ignores gets zeros.
+void ReduceGradients(Graph& graph, int zero_stage);
+
+}  // namespace troupe

@@ -1,0 +1,99 @@
+#include "job/passes/schedule.h"
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+namespace troupe {
+namespace {
+
+// Stages are numbered as the forward pass reaches them. Placements that share a rank cannot work at
+// the same time, and so share a stage.
+class Stages {
+ public:
+  explicit Stages(const Graph& graph) {
+    for (const Node& node : graph.nodes) {
+      if (!node.per_micro_batch || node.role != Role::kForward || node.inputs.empty() ||
+          node.Is("reshard") || numbers_.contains(node.placement)) {
+        continue;
+      }
+      int number = count_;
+      for (const auto& [known, stage] : numbers_) {
+        const auto shared = [&](int rank) { return known->Contains(rank); };
+        if (std::ranges::any_of(node.placement->ranks(), shared)) number = std::min(number, stage);
+      }
+      numbers_[node.placement] = number;
+      count_ = std::max(count_, number + 1);
+    }
+  }
+
+  int Of(const Placement* placement) const {
+    const auto found = numbers_.find(placement);
+    return found == numbers_.end() ? 0 : found->second;
+  }
+
+  int PhaseOf(const Node& node) const {
+    const int stage = Of(node.placement);
+    return 2 * (node.role == Role::kForward ? stage : 2 * std::max(count_, 1) - 1 - stage);
+  }
+
+ private:
+  std::map<const Placement*, int> numbers_;
+  int count_ = 0;
+};
+
+// With one micro-batch the nodes' order is the schedule. Only numbers that ranks work out from the
+// inputs, such as the count of labels, move to the front, where ranks are still in step.
+void ScheduleWholeStep(Graph& graph) {
+  const std::vector<bool> from_variables = DependsOn(graph, "variable");
+  std::vector<bool> early(graph.values.size());
+  for (const Node& node : graph.nodes) {
+    if (!node.Is("reshard") || node.role != Role::kForward) continue;
+    const ValueId value = node.outputs[0];
+    early[value] = !from_variables[value] && ElementCount(graph.shape(value)) == 1;
+  }
+  MarkAncestors(graph, early);
+  for (Node& node : graph.nodes) node.phase = AnyMarked(node.outputs, early) ? kProloguePhase : 0;
+}
+
+void ScheduleMicroBatches(Graph& graph) {
+  const Stages stages(graph);
+  std::vector<int> ready(graph.values.size(), kProloguePhase);
+  int last = 0;
+  for (Node& node : graph.nodes) {
+    if (node.role == Role::kUpdate) continue;
+    int phase = kProloguePhase;
+    for (const ValueId input : node.inputs) phase = std::max(phase, ready[input]);
+    const bool transfers =
+        node.Is("reshard") &&
+        stages.Of(node.placement) != stages.Of(graph.layout(node.inputs[0]).placement);
+    if (transfers && phase != kProloguePhase) {
+      phase += 1 - phase % 2;
+    } else if (node.per_micro_batch) {
+      phase = std::max(phase + (phase + 2) % 2, stages.PhaseOf(node));
+    } else if (phase != kProloguePhase) {
+      phase += phase % 2;
+    }
+    node.phase = phase;
+    for (const ValueId output : node.outputs) ready[output] = phase;
+    last = std::max(last, phase);
+  }
+  for (Node& node : graph.nodes) {
+    if (node.role == Role::kUpdate) node.phase = last + 2 - last % 2;
+  }
+}
+
+}  // namespace
+
+void Schedule(Graph& graph) {
+  if (graph.micro_batches == 1) {
+    ScheduleWholeStep(graph);
+  } else {
+    ScheduleMicroBatches(graph);
+  }
+  if (!std::ranges::is_sorted(graph.nodes, {}, &Node::phase)) {
+    std::ranges::stable_sort(graph.nodes, {}, &Node::phase);
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,85 @@
+#include "job/plan.h"
+
+#include <variant>
+
+#include "absl/strings/ascii.h"
+
+namespace troupe {
+
+ActorProgram ProgramOf(const proto::Plan& plan) {
+  ActorProgram program{.order = {plan.order().begin(), plan.order().end()}};
+  for (const proto::Register& entry : plan.registers()) {
+    program.registers.push_back({entry.name(), entry.slots()});
+  }
+  for (const proto::Actor& actor : plan.actor()) {
+    const auto port = [&](int index) {
+      const bool holds = actor.per_micro_batch() && !plan.registers(index).per_micro_batch();
+      return Port{index, holds ? plan.micro_batches() : 1};
+    };
+    ActorSpec& spec = program.actors.emplace_back(actor.name(), actor.stream());
+    for (const int input : actor.input()) spec.inputs.push_back(port(input));
+    for (const int output : actor.output()) spec.outputs.push_back(port(output));
+  }
+  return program;
+}
+
+std::vector<PlannedFiring> FiringsOf(const proto::Plan& plan) {
+  std::vector<int64_t> fired(plan.actor_size());
+  std::vector<PlannedFiring> firings;
+  firings.reserve(plan.order_size());
+  for (const int actor : plan.order()) firings.push_back({actor, fired[actor]++});
+  return firings;
+}
+
+int64_t PeakBytes(const proto::Plan& plan) {
+  const proto::Memory& memory = plan.memory();
+  return memory.state_bytes() + memory.transient_bytes() + memory.workspace_bytes();
+}
+
+Region RegionOf(const proto::Operand& operand) {
+  return {{operand.start().begin(), operand.start().end()},
+          {operand.shape().begin(), operand.shape().end()}};
+}
+
+int64_t BytesOf(const proto::Operand& operand) {
+  return ElementCount(operand.shape()) * SizeOf(static_cast<DType>(operand.dtype()));
+}
+
+std::string KindName(const proto::Collective& collective) {
+  return absl::AsciiStrToLower(proto::Collective::Kind_Name(collective.kind()));
+}
+
+void WriteAttributes(const Attributes& attributes, proto::KernelCall& kernel) {
+  for (const auto& [name, value] : attributes.entries()) {
+    proto::Attribute& attribute = *kernel.add_attribute();
+    attribute.set_name(name);
+    if (const auto* integer = std::get_if<int64_t>(&value)) {
+      attribute.set_integer(*integer);
+    } else if (const auto* real = std::get_if<double>(&value)) {
+      attribute.set_real(*real);
+    } else if (const auto* integers = std::get_if<Shape>(&value)) {
+      attribute.mutable_integers()->mutable_value()->Assign(integers->begin(), integers->end());
+    } else {
+      attribute.set_text(std::get<std::string>(value));
+    }
+  }
+}
+
+Attributes ReadAttributes(const proto::KernelCall& kernel) {
+  Attributes attributes;
+  for (const proto::Attribute& attribute : kernel.attribute()) {
+    if (attribute.has_integer()) {
+      attributes.Set(attribute.name(), attribute.integer());
+    } else if (attribute.has_real()) {
+      attributes.Set(attribute.name(), attribute.real());
+    } else if (attribute.has_integers()) {
+      const auto& values = attribute.integers().value();
+      attributes.Set(attribute.name(), Shape(values.begin(), values.end()));
+    } else {
+      attributes.Set(attribute.name(), attribute.text());
+    }
+  }
+  return attributes;
+}
+
+}  // namespace troupe

@@ -1,0 +1,48 @@
+// Ways to read a Plan.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "actor/program.h"
+#include "base/dtype.h"
+#include "base/shape.h"
+#include "job/attributes.h"
+#include "job/plan.pb.h"
+
+namespace troupe {
+
+ActorProgram ProgramOf(const proto::Plan& plan);
+
+// A firing in a plan's order. An actor that fires once a step has micro-batch 0.
+struct PlannedFiring {
+  int actor = 0;
+  int64_t micro_batch = 0;
+};
+std::vector<PlannedFiring> FiringsOf(const proto::Plan& plan);
+
+// Calls visit(collective, times in a step) for each of the plan's collectives.
+template <typename Visit>
+void ForEachCollective(const proto::Plan& plan, Visit visit) {
+  for (const proto::Actor& actor : plan.actor()) {
+    for (const proto::Instruction& instruction : actor.instruction()) {
+      if (!instruction.has_collective()) continue;
+      visit(instruction.collective(), actor.per_micro_batch() ? plan.micro_batches() : 1);
+    }
+  }
+}
+
+// All device memory that the plan holds.
+int64_t PeakBytes(const proto::Plan& plan);
+
+Region RegionOf(const proto::Operand& operand);
+int64_t BytesOf(const proto::Operand& operand);
+
+// As in "all_reduce".
+std::string KindName(const proto::Collective& collective);
+
+void WriteAttributes(const Attributes& attributes, proto::KernelCall& kernel);
+Attributes ReadAttributes(const proto::KernelCall& kernel);
+
+}  // namespace troupe

@@ -1,0 +1,50 @@
+#include "job/report/forecast.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "job/compile.h"
+#include "job/plan.h"
+#include "job/report/rank_classes.h"
+#include "job/report/simulate.h"
+
+namespace troupe {
+
+const proto::Plan& Forecast::FullestPlan() const {
+  return *std::ranges::max_element(plans, {}, PeakBytes);
+}
+
+absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target) {
+  TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, ranks));
+  Forecast forecast{.classes = RankClasses(graph), .hardware = HardwareOf(target.device)};
+  for (const std::vector<int>& members : forecast.classes) {
+    target.rank = members[0];
+    TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(), Lower(graph, file.job, target));
+  }
+  const bool overlaps = target.device == DeviceKind::kCuda;
+  TROUPE_ASSIGN_OR_RETURN(const SimulatedStep step,
+                          Simulate(forecast.plans, forecast.hardware, overlaps));
+  forecast.step_seconds = step.seconds;
+
+  // This run is also the stricter test for stalls, because nothing overlaps in it.
+  Hardware instant = forecast.hardware;
+  instant.link_bytes = instant.network_bytes = std::numeric_limits<double>::infinity();
+  instant.collective_seconds = 0;
+  TROUPE_ASSIGN_OR_RETURN(const SimulatedStep ideal, Simulate(forecast.plans, instant, false));
+  double busy = 0;
+  for (size_t index = 0; index < forecast.classes.size(); ++index) {
+    busy += ideal.compute_seconds[index] * static_cast<double>(forecast.classes[index].size());
+  }
+  forecast.bubble = std::max(0.0, 1 - busy / (ranks * ideal.seconds));
+  return forecast;
+}
+
+int64_t SentBytes(const proto::Plan& plan) {
+  int64_t bytes = 0;
+  ForEachCollective(plan, [&](const proto::Collective& collective, int64_t times) {
+    bytes += times * collective.sent_bytes();
+  });
+  return bytes;
+}
+
+}  // namespace troupe

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/status.h"
+#include "job/job_file.h"
+#include "job/lower/lower.h"
+#include "job/plan.pb.h"
+#include "job/report/hardware.h"
+
+namespace troupe {
+
+// What a run of a job will do on every rank, worked out with no device and no data.
+struct Forecast {
+  std::vector<std::vector<int>> classes;  // Of ranks that are alike. Rank 0 leads the first.
+  std::vector<proto::Plan> plans;         // Of each class's first rank.
+  Hardware hardware;
+  double step_seconds = 0;
+  // The share of the step that ranks would sit idle even if communication took no time.
+  double bubble = 0;
+
+  const proto::Plan& FullestPlan() const;
+};
+
+// Also refuses a plan that could stall. `target.rank` is not used.
+absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target);
+
+// What the rank sends in one step.
+int64_t SentBytes(const proto::Plan& plan);
+
+}  // namespace troupe

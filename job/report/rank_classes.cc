@@ -1,0 +1,75 @@
+#include "job/report/rank_classes.h"
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+#include <utility>
+
+#include "job/layout/reshard.h"
+
+namespace troupe {
+namespace {
+
+using Cut = std::tuple<const Placement*, std::vector<Sbp>, Shape>;
+
+Cut CutOf(const Value& value) {
+  return {value.layout.placement, value.layout.sbp, value.type.shape};
+}
+
+// Placements with a reshard in which a rank's part depends on just where it is in the mesh.
+std::set<const Placement*> IrregularPlacements(const Graph& graph) {
+  std::set<const Placement*> irregular;
+  std::set<std::pair<Cut, Cut>> seen;
+  for (const Node& node : graph.nodes) {
+    if (!node.Is("reshard") || node.role == Role::kUpdate) continue;
+    const Value& from = graph.values[node.inputs[0]];
+    const Value& to = graph.values[node.outputs[0]];
+    if (!seen.emplace(CutOf(from), CutOf(to)).second) continue;
+    for (const ReshardStep& step : PlanReshard(from.type.shape, from.layout, to.layout)) {
+      const bool pairwise = step.from.placement->mesh() == step.to.placement->mesh() &&
+                            step.from.sbp == step.to.sbp &&
+                            std::ranges::none_of(step.from.placement->ranks(), [&](int rank) {
+                              return step.to.placement->Contains(rank);
+                            });
+      if (step.kind == ReshardStep::Kind::kSend && !pairwise) {
+        irregular.insert({step.from.placement, step.to.placement});
+      }
+    }
+  }
+  return irregular;
+}
+
+}  // namespace
+
+std::vector<std::vector<int>> RankClasses(const Graph& graph) {
+  std::set<Cut> cuts;
+  for (const Value& value : graph.values) {
+    if (std::ranges::any_of(value.layout.sbp, &Sbp::is_split)) cuts.insert(CutOf(value));
+  }
+  const std::set<const Placement*> irregular = IrregularPlacements(graph);
+  std::map<Shape, int> class_of_traits;
+  std::vector<std::vector<int>> classes;
+  for (const int rank : graph.all_ranks->ranks()) {
+    Shape traits;
+    for (const auto& placement : graph.placements) {
+      traits.push_back(placement->Contains(rank) ? 1 : 0);
+      if (!placement->Contains(rank)) continue;
+      // The first along an axis keeps a value that becomes a partial sum.
+      for (const int64_t index : placement->CoordinateOf(rank)) {
+        traits.push_back(irregular.contains(placement.get()) ? index : std::min<int64_t>(index, 1));
+      }
+    }
+    for (const auto& [placement, sbp, shape] : cuts) {
+      if (!placement->Contains(rank)) continue;
+      const Shape held = ShardOf(shape, {placement, sbp}, rank).shape;
+      traits.insert(traits.end(), held.begin(), held.end());
+    }
+    const auto [entry, added] = class_of_traits.emplace(std::move(traits), classes.size());
+    if (added) classes.emplace_back();
+    classes[entry->second].push_back(rank);
+  }
+  return classes;
+}
+
+}  // namespace troupe

@@ -1,0 +1,195 @@
+#include "job/report/simulate.h"
+
+#include <algorithm>
+#include <array>
+#include <map>
+#include <optional>
+#include <unordered_map>
+#include <utility>
+
+#include "actor/protocol.h"
+#include "job/plan.h"
+
+namespace troupe {
+namespace {
+
+double SecondsOf(const proto::Plan& plan, const proto::Instruction& instruction,
+                 const Hardware& hardware) {
+  if (!instruction.has_collective()) {
+    double bytes = 0;
+    for (const proto::Operand& input : instruction.input())
+      bytes += static_cast<double>(BytesOf(input));
+    for (const proto::Operand& output : instruction.output())
+      bytes += static_cast<double>(BytesOf(output));
+    return hardware.KernelSeconds(instruction.kernel().flops(), bytes);
+  }
+  const proto::Collective& collective = instruction.collective();
+  const auto is_remote = [&](int peer) {
+    return peer / hardware.ranks_per_host != plan.rank() / hardware.ranks_per_host;
+  };
+  const bool remote = collective.count().empty()
+                          ? std::ranges::any_of(collective.send_to(), is_remote) ||
+                                std::ranges::any_of(collective.receive_from(), is_remote)
+                          : std::ranges::any_of(plan.group(collective.group()).rank(), is_remote);
+  const bool pairwise = collective.kind() == proto::Collective::SEND_RECEIVE;
+  return hardware.collective_seconds +
+         static_cast<double>(pairwise ? collective.bytes() : collective.sent_bytes()) /
+             (remote ? hardware.network_bytes : hardware.link_bytes);
+}
+
+// Work up to and including one collective, or up to the actor's end.
+struct Leg {
+  double before = 0;
+  const proto::Collective* collective = nullptr;
+  double during = 0;
+};
+
+struct Lane {
+  std::vector<PlannedFiring> firings;
+  size_t firing = 0;
+  std::optional<size_t> leg;  // Set while a firing is under way.
+  bool arrived = false;       // At the leg's collective.
+  double clock = 0;
+};
+
+struct SimulatedRank {
+  ActorProgram program;
+  std::vector<ActorState> actors;
+  std::vector<std::vector<Leg>> legs;
+  // When the last message came, by actor, port and slot.
+  std::vector<std::vector<std::vector<double>>> arrivals;
+  std::array<Lane, proto::Actor::Stream_ARRAYSIZE> lanes;
+};
+
+class Simulation {
+ public:
+  absl::Status Add(const proto::Plan& plan, const Hardware& hardware, bool overlaps) {
+    SimulatedRank& rank = ranks_.emplace_back(ProgramOf(plan));
+    TROUPE_ASSIGN_OR_RETURN(rank.actors, ActorState::Initial(rank.program));
+    double& busy = result_.compute_seconds.emplace_back();
+    for (int index = 0; index < plan.actor_size(); ++index) {
+      const proto::Actor& actor = plan.actor(index);
+      std::vector<Leg>& legs = rank.legs.emplace_back(1);
+      for (const proto::Instruction& instruction : actor.instruction()) {
+        // Inputs are taken to arrive in time.
+        if (actor.stream() == proto::Actor::LOADER || actor.stream() == proto::Actor::UPLOAD) break;
+        const double seconds = SecondsOf(plan, instruction, hardware);
+        if (!instruction.has_collective()) {
+          legs.back().before += seconds;
+          continue;
+        }
+        legs.back() = {legs.back().before, &instruction.collective(), seconds};
+        legs.emplace_back();
+        ++members_[instruction.collective().id()];
+      }
+      if (actor.stream() == proto::Actor::COMPUTE) {
+        busy += legs[0].before *
+                static_cast<double>(actor.per_micro_batch() ? plan.micro_batches() : 1);
+      }
+      auto& ports = rank.arrivals.emplace_back();
+      for (const PortState& port : rank.actors[index].ports())
+        ports.emplace_back(port.awaited.size());
+    }
+    for (const PlannedFiring& firing : FiringsOf(plan)) {
+      const proto::Actor::Stream stream = plan.actor(firing.actor).stream();
+      const bool merged = stream == proto::Actor::COMMUNICATION && !overlaps;
+      rank.lanes[merged ? proto::Actor::COMPUTE : stream].firings.push_back(firing);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::StatusOr<SimulatedStep> Run(std::span<const proto::Plan> plans) && {
+    for (bool progressed = true; progressed;) {
+      progressed = false;
+      for (SimulatedRank& rank : ranks_) {
+        for (Lane& lane : rank.lanes) {
+          while (Advance(rank, lane)) progressed = true;
+        }
+      }
+    }
+    std::string stalls;
+    for (size_t index = 0; index < ranks_.size(); ++index) {
+      for (const Lane& lane : ranks_[index].lanes) {
+        result_.seconds = std::max(result_.seconds, lane.clock);
+        if (lane.firing == lane.firings.size()) continue;
+        absl::StrAppend(&stalls, "\n  rank ", plans[index].rank(), ": ",
+                        DescribeWait(ranks_[index], lane));
+      }
+    }
+    if (!stalls.empty()) return Refusal("the plan could stall:", stalls);
+    return std::move(result_);
+  }
+
+ private:
+  struct Meeting {
+    int arrived = 0;
+    int left = 0;
+    double time = 0;
+  };
+
+  // Takes one step of the lane, unless it must wait.
+  bool Advance(SimulatedRank& rank, Lane& lane) {
+    if (lane.firing == lane.firings.size()) return false;
+    const auto [actor, micro_batch] = lane.firings[lane.firing];
+    ActorState& state = rank.actors[actor];
+    if (!lane.leg) {
+      if (state.BlockedPort()) return false;
+      for (size_t port = 0; port < state.ports().size(); ++port) {
+        lane.clock = std::max(lane.clock, rank.arrivals[actor][port][state.ports()[port].slot]);
+      }
+      lane.leg = 0;
+    }
+    const Leg& leg = rank.legs[actor][*lane.leg];
+    if (leg.collective != nullptr) return Meet(lane, leg, micro_batch);
+    lane.clock += leg.before;
+    state.Fire([&](const SlotMessage& message) {
+      rank.actors[message.to.actor].Receive(message);
+      double& arrival = rank.arrivals[message.to.actor][message.to.port][message.slot];
+      arrival = std::max(arrival, lane.clock);
+    });
+    lane.leg.reset();
+    ++lane.firing;
+    return true;
+  }
+
+  bool Meet(Lane& lane, const Leg& leg, int64_t micro_batch) {
+    const std::pair key(leg.collective->id(), micro_batch);
+    Meeting& meeting = meetings_[key];
+    if (!lane.arrived) {
+      lane.arrived = true;
+      ++meeting.arrived;
+      meeting.time = std::max(meeting.time, lane.clock + leg.before);
+      return true;
+    }
+    if (meeting.arrived < members_[key.first]) return false;
+    lane.clock = meeting.time + leg.during;
+    lane.arrived = false;
+    lane.leg = *lane.leg + 1;
+    if (++meeting.left == meeting.arrived) meetings_.erase(key);
+    return true;
+  }
+
+  static std::string DescribeWait(const SimulatedRank& rank, const Lane& lane) {
+    const int actor = lane.firings[lane.firing].actor;
+    const std::optional<int> port = rank.actors[actor].BlockedPort();
+    return absl::StrCat("actor '", rank.program.actors[actor].name, "' waits for ",
+                        port ? DescribeBlockedPort(rank.program, {actor, *port}) : "other ranks");
+  }
+
+  std::vector<SimulatedRank> ranks_;
+  std::unordered_map<int64_t, int> members_;  // By collective.
+  std::map<std::pair<int64_t, int64_t>, Meeting> meetings_;
+  SimulatedStep result_;
+};
+
+}  // namespace
+
+absl::StatusOr<SimulatedStep> Simulate(std::span<const proto::Plan> plans, const Hardware& hardware,
+                                       bool overlaps) {
+  Simulation simulation;
+  for (const proto::Plan& plan : plans)
+    TROUPE_RETURN_IF_ERROR(simulation.Add(plan, hardware, overlaps));
+  return std::move(simulation).Run(plans);
+}
+
+}  // namespace troupe

@@ -1,0 +1,60 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+package(default_visibility = ["//tests:__subpackages__"])
+
+cc_library(
+    name = "command",
+    srcs = ["command.cc"],
+    hdrs = ["command.h"],
+    deps = [
+        "//base",
+        "//base:nearest",
+        "//third_party:abseil",
+        "//third_party:gflags",
+    ],
+)
+
+cc_library(
+    name = "job_flags",
+    srcs = ["job_flags.cc"],
+    hdrs = ["job_flags.h"],
+    deps = [
+        ":command",
+        "//base",
+        "//base:byte_size",
+        "//job:attributes",
+        "//job:job_file",
+        "//job:plan",
+        "//job/lower",
+        "//job/report:forecast",
+        "//job/report:memory_advice",
+        "//job/search:annotate",
+        "//job/search:auto_strategy",
+        "//job/search:strategy",
+        "//third_party:gflags",
+    ],
+)
+
+cc_binary(
+    name = "troupe",
+    srcs = [
+        "main.cc",
+        "plan.cc",
+        "run.cc",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":command",
+        ":job_flags",
+        "//base:nearest",
+        "//comm:host_collectives",
+        "//comm:mpi_transport",
+        "//job/report:forecast",
+        "//job/report:format",
+        "//runtime:run",
+        "//runtime/cuda:backend",
+        "//third_party:abseil",
+        "//third_party:gflags",
+        "//third_party:glog",
+    ],
+)

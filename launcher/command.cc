@@ -1,0 +1,97 @@
+#include "launcher/command.h"
+
+#include <gflags/gflags.h>
+
+#include <algorithm>
+#include <iostream>
+#include <optional>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/strip.h"
+#include "base/nearest.h"
+
+namespace troupe {
+namespace {
+
+bool IsSwitch(const Command& command, const std::string& name) {
+  return std::ranges::count(command.flags, name) > 0 &&
+         gflags::GetCommandLineFlagInfoOrDie(name.c_str()).type == "bool";
+}
+
+// Takes the flag's value from `rest` if it has none of its own.
+absl::Status SetFlag(const Command& command, std::string_view argument,
+                     std::span<const std::string>& rest) {
+  absl::ConsumePrefix(&argument, "-");
+  absl::ConsumePrefix(&argument, "-");
+  const size_t equals = argument.find('=');
+  std::string name(argument.substr(0, equals));
+  std::ranges::replace(name, '-', '_');
+  std::optional<std::string> value;
+  if (equals != std::string_view::npos) {
+    value = argument.substr(equals + 1);
+  } else if (IsSwitch(command, name)) {
+    value = "true";
+  } else if (name.starts_with("no") && IsSwitch(command, name.substr(2))) {
+    name.erase(0, 2);
+    value = "false";
+  }
+  if (std::ranges::count(command.flags, name) == 0) {
+    return Refusal("'troupe ", command.name, "' has no flag --", name,
+                   SuggestNearest(name, command.flags));
+  }
+  if (!value && !rest.empty() && !rest[0].starts_with("--")) {
+    value = rest[0];
+    rest = rest.subspan(1);
+  }
+  if (!value || value->empty()) return Refusal("--", name, " needs a value");
+  if (gflags::SetCommandLineOption(name.c_str(), value->c_str()).empty()) {
+    return Refusal("--", name, " takes ",
+                   IsSwitch(command, name) ? "true or false" : "a whole number", ", not '", *value,
+                   "'");
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<std::string> ParseArguments(const Command& command,
+                                           std::span<const std::string> arguments) {
+  std::optional<std::string> job;
+  while (!arguments.empty()) {
+    const std::string& argument = arguments[0];
+    arguments = arguments.subspan(1);
+    if (argument.starts_with('-')) {
+      TROUPE_RETURN_IF_ERROR(SetFlag(command, argument, arguments));
+    } else if (job) {
+      return Refusal("'troupe ", command.name, "' takes one job, but got ", *job, " and ",
+                     argument);
+    } else {
+      job = argument;
+    }
+  }
+  if (!job) return Refusal("'troupe ", command.name, "' needs a job file; see --help");
+  return *job;
+}
+
+bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
+
+std::string HelpOf(const Command& command) {
+  std::string text =
+      absl::StrCat("Usage: troupe ", command.name, " JOB [FLAG...]\n\n", command.summary, "\n\n");
+  for (const std::string& name : command.flags) {
+    absl::StrAppendFormat(&text, "  --%-18s%s\n", name,
+                          gflags::GetCommandLineFlagInfoOrDie(name.c_str()).description);
+  }
+  return text;
+}
+
+int ExitStatusOf(const absl::Status& status) {
+  if (status.ok()) return 0;
+  return absl::IsInvalidArgument(status) ? 2 : 1;
+}
+
+void PrintError(const absl::Status& status) {
+  if (!status.ok()) std::cerr << absl::StrCat("troupe: ", status.message(), "\n") << std::flush;
+}
+
+}  // namespace troupe

@@ -1,0 +1,36 @@
+// What the subcommands of `troupe` share: their description, their flags and how they end.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/status.h"
+
+namespace troupe {
+
+struct Command {
+  std::string_view name;
+  std::string_view summary;
+  std::vector<std::string> flags;
+  // Gets the arguments after the name, and returns the exit status.
+  int (*main)(const Command& command, std::span<const std::string> arguments);
+};
+
+Command RunCommand();
+Command PlanCommand();
+
+// Sets the command's flags, and returns the job's path. gflags' own parser would exit, once for
+// each rank, and would accept the flags of other commands.
+absl::StatusOr<std::string> ParseArguments(const Command& command,
+                                           std::span<const std::string> arguments);
+
+bool IsGiven(const char* flag);
+std::string HelpOf(const Command& command);
+
+// 0 for success, 2 for a refusal and 1 for a failure.
+int ExitStatusOf(const absl::Status& status);
+void PrintError(const absl::Status& status);
+
+}  // namespace troupe

@@ -1,0 +1,129 @@
+#include "launcher/job_flags.h"
+
+#include <gflags/gflags.h>
+
+#include <set>
+#include <utility>
+
+#include "base/byte_size.h"
+#include "job/plan.h"
+#include "job/report/forecast.h"
+#include "job/report/memory_advice.h"
+#include "job/search/annotate.h"
+#include "job/search/auto_strategy.h"
+#include "job/search/strategy.h"
+#include "launcher/command.h"
+
+DEFINE_int32(ranks, 1, "N ranks, which `run` starts as threads of this process");
+DEFINE_string(device, "auto", "auto, cpu or cuda; auto takes CUDA where there is a GPU");
+DEFINE_string(layout, "",
+              "as in data=2,tensor=2,pipeline=-1, or auto; the default is data parallel");
+DEFINE_int32(zero, 0, "shard 1: optimiser state, 2: gradients too, 3: variables too");
+DEFINE_int64(micro_batches, 1, "cut each step's batch into N parts");
+DEFINE_bool(recompute, false,
+            "compute activations again in the backward pass; --norecompute keeps all");
+DEFINE_string(memory_limit, "", "the most that a rank's plan may hold, as in 80GiB");
+DEFINE_int32(threads, 0, "compute threads of a CPU rank; the default is its share of the cores");
+DEFINE_bool(one_op_per_actor, false, "give each op its own actor, to see it in a trace");
+
+namespace troupe {
+namespace {
+
+absl::StatusOr<int64_t> MemoryLimit() {
+  if (FLAGS_memory_limit.empty()) return INT64_MAX;
+  const absl::StatusOr<int64_t> bytes = ParseBytes(FLAGS_memory_limit);
+  return bytes.ok() ? bytes : Annotate(bytes.status(), "--memory_limit");
+}
+
+absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, const Target& target,
+                                           std::string& notice) {
+  Strategy strategy;
+  if (IsGiven("zero")) strategy.zero = FLAGS_zero;
+  if (IsGiven("micro_batches")) strategy.micro_batches = FLAGS_micro_batches;
+  if (IsGiven("recompute")) strategy.recompute = FLAGS_recompute;
+  if (FLAGS_zero < 0 || FLAGS_zero > 3)
+    return Refusal("--zero must be 0, 1, 2 or 3, not ", FLAGS_zero);
+  if (FLAGS_micro_batches < 1)
+    return Refusal("--micro_batches must be 1 or more, not ", FLAGS_micro_batches);
+
+  if (FLAGS_layout == "auto") {
+    TROUPE_ASSIGN_OR_RETURN(const int64_t limit, MemoryLimit());
+    TROUPE_ASSIGN_OR_RETURN(ChosenStrategy chosen,
+                            SearchStrategies(file, strategy, ranks, limit, target));
+    notice = std::move(chosen.explanation);
+    return chosen.strategy;
+  }
+  if (FLAGS_layout.empty()) {
+    if (file.job.placement().empty() && !HasAnySbp(file.job)) strategy.mesh = Mesh{.data = ranks};
+    return strategy;
+  }
+  TROUPE_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(FLAGS_layout, ranks));
+  if (AcceptsMesh(file.job, mesh)) {
+    strategy.mesh = mesh;
+  } else {
+    notice = "--layout has no effect, because the job's own placements or sbp fix its mesh";
+  }
+  return strategy;
+}
+
+}  // namespace
+
+std::vector<std::string> JobFlagsAnd(const std::vector<std::string>& own) {
+  std::vector<std::string> flags = {"ranks",        "device",        "layout",
+                                    "zero",         "micro_batches", "recompute",
+                                    "memory_limit", "threads",       "one_op_per_actor"};
+  flags.insert(flags.end(), own.begin(), own.end());
+  return flags;
+}
+
+absl::StatusOr<int> RanksFlag() {
+  constexpr int kMostRanks = 1 << 20;
+  if (FLAGS_ranks >= 1 && FLAGS_ranks <= kMostRanks) return FLAGS_ranks;
+  return Refusal("--ranks must be from 1 to ", kMostRanks, ", not ", FLAGS_ranks);
+}
+
+absl::StatusOr<std::optional<DeviceKind>> WantedDevice(const JobFile& file) {
+  if (FLAGS_device != "auto" && FLAGS_device != "cpu" && FLAGS_device != "cuda") {
+    return Refusal("--device must be auto, cpu or cuda, not '", FLAGS_device, "'");
+  }
+  std::set<std::string> named;
+  for (const proto::Placement& placement : file.job.placement()) {
+    named.insert(placement.device().empty() ? FLAGS_device : placement.device());
+  }
+  if (named.empty()) named.insert(FLAGS_device);
+  if (named.contains("cpu") && named.contains("cuda")) {
+    return Refusal(file.name, ": its placements are on both cpu and cuda (--device is ",
+                   FLAGS_device, "), but all ranks of a run must use one kind of device");
+  }
+  if (named.contains("cpu")) return DeviceKind::kCpu;
+  if (named.contains("cuda")) return DeviceKind::kCuda;
+  return std::nullopt;
+}
+
+absl::StatusOr<Target> TargetOn(DeviceKind device) {
+  constexpr int kMostThreads = 1024;
+  if (IsGiven("threads") && (FLAGS_threads < 1 || FLAGS_threads > kMostThreads)) {
+    return Refusal("--threads must be from 1 to ", kMostThreads, ", not ", FLAGS_threads);
+  }
+  return Target{.device = device,
+                .threads = std::max(1, FLAGS_threads),
+                .one_op_per_actor = FLAGS_one_op_per_actor};
+}
+
+absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, const Target& target,
+                               std::ostream* notices) {
+  std::string notice;
+  TROUPE_ASSIGN_OR_RETURN(const Strategy strategy, StrategyFromFlags(file, ranks, target, notice));
+  if (notices != nullptr && !notice.empty()) *notices << "troupe: note: " << notice << '\n';
+  return WithStrategy(std::move(file), strategy, HardwareOf(target.device));
+}
+
+absl::Status CheckMemoryLimit(const proto::Plan& plan) {
+  TROUPE_ASSIGN_OR_RETURN(const int64_t limit, MemoryLimit());
+  if (PeakBytes(plan) <= limit) return absl::OkStatus();
+  return Refusal("rank ", plan.rank(), " needs ", FormatBytes(PeakBytes(plan)), ", which is ",
+                 FormatBytes(PeakBytes(plan) - limit), " over --memory_limit=", FLAGS_memory_limit,
+                 ". ", MemoryAdvice(plan.memory()));
+}
+
+}  // namespace troupe

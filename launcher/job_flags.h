@@ -1,0 +1,36 @@
+// The flags that `run` and `plan` share, which say how a job is laid out, and on what.
+#pragma once
+
+#include <optional>
+#include <ostream>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "job/device_kind.h"
+#include "job/job_file.h"
+#include "job/lower/lower.h"
+
+namespace troupe {
+
+// The shared flags, followed by a command's own.
+std::vector<std::string> JobFlagsAnd(const std::vector<std::string>& own);
+
+// --ranks, which is 1 unless given.
+absl::StatusOr<int> RanksFlag();
+
+// What the job's placements and --device ask for. Nothing means either.
+absl::StatusOr<std::optional<DeviceKind>> WantedDevice(const JobFile& file);
+
+// With --threads and --one_op_per_actor.
+absl::StatusOr<Target> TargetOn(DeviceKind device);
+
+// Applies --layout and the flags that go with it. What the user should know goes to `notices`,
+// unless that is null.
+absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, const Target& target,
+                               std::ostream* notices);
+
+// Refuses a plan that takes more than --memory_limit.
+absl::Status CheckMemoryLimit(const proto::Plan& plan);
+
+}  // namespace troupe

@@ -1,0 +1,55 @@
+#include <glog/logging.h>
+
+#include <algorithm>
+#include <csignal>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_format.h"
+#include "base/nearest.h"
+#include "launcher/command.h"
+
+namespace troupe {
+namespace {
+
+bool IsHelp(std::string_view argument) { return argument == "--help" || argument == "-h"; }
+
+int Dispatch(std::span<const std::string> arguments) {
+  std::string usage = "Usage: troupe COMMAND JOB [FLAG...]\n\n";
+  std::vector<std::string> names;
+  for (const Command& command : {RunCommand(), PlanCommand()}) {
+    if (!arguments.empty() && arguments[0] == command.name) {
+      if (std::ranges::none_of(arguments, IsHelp))
+        return command.main(command, arguments.subspan(1));
+      std::cout << HelpOf(command);
+      return 0;
+    }
+    absl::StrAppendFormat(&usage, "  %-6s%s\n", command.name, command.summary);
+    names.emplace_back(command.name);
+  }
+  usage += "\n'troupe COMMAND --help' lists a command's flags.\n";
+  if (!arguments.empty() && (arguments[0] == "help" || IsHelp(arguments[0]))) {
+    std::cout << usage;
+    return 0;
+  }
+  const absl::Status refusal = arguments.empty()
+                                   ? Refusal("needs a command")
+                                   : Refusal("there is no command '", arguments[0], "'",
+                                             SuggestNearest(arguments[0], names));
+  PrintError(refusal);
+  std::cerr << usage;
+  return ExitStatusOf(refusal);
+}
+
+}  // namespace
+}  // namespace troupe
+
+int main(int argc, char** argv) {
+  // A crash prints its stack. Being told to stop is not one.
+  FLAGS_logtostderr = true;
+  google::InitGoogleLogging(argv[0]);
+  google::InstallFailureSignalHandler();
+  std::signal(SIGTERM, SIG_DFL);
+  return troupe::Dispatch(std::vector<std::string>(argv + 1, argv + argc));
+}

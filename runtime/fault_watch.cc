@@ -1,0 +1,45 @@
+#include "runtime/fault_watch.h"
+
+namespace troupe {
+namespace {
+
+constexpr int64_t kLoader = -1;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<FaultWatch>> FaultWatch::Create(Device& device) {
+  auto watch = std::make_unique<FaultWatch>();
+  TROUPE_ASSIGN_OR_RETURN(watch->device_, device.Allocate(sizeof(Fault)));
+  TROUPE_ASSIGN_OR_RETURN(watch->host_, device.AllocateHost(sizeof(HostCopies)));
+  watch->copies().unreadable.kernel = kLoader;
+  return watch;
+}
+
+int64_t FaultWatch::AddKernel(const std::string& description) {
+  descriptions_.push_back(description);
+  return std::ssize(descriptions_);
+}
+
+void FaultWatch::NoteUnreadable(int64_t step, const absl::Status& error) {
+  const std::scoped_lock lock(mutex_);
+  if (step >= unreadable_step_) return;
+  unreadable_step_ = step;
+  unreadable_ = error;
+}
+
+absl::Status FaultWatch::Collect(int64_t step, Stream& stream) {
+  if (const std::scoped_lock lock(mutex_); unreadable_step_ <= step) {
+    TROUPE_RETURN_IF_ERROR(stream.Copy(fault(), &copies().unreadable, sizeof(Fault)));
+  }
+  return stream.Copy(&copies().by_step[step % 2], fault(), sizeof(Fault));
+}
+
+absl::Status FaultWatch::StatusAfter(int64_t step) {
+  const Fault& seen = copies().by_step[step % 2];
+  if (seen.kernel == 0) return absl::OkStatus();
+  if (const std::scoped_lock lock(mutex_); seen.kernel == kLoader) return unreadable_;
+  return absl::OutOfRangeError(
+      absl::StrCat(descriptions_[seen.kernel - 1], ", but got ", seen.value));
+}
+
+}  // namespace troupe

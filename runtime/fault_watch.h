@@ -1,0 +1,52 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/buffer.h"
+#include "base/status.h"
+#include "runtime/device/device.h"
+
+namespace troupe {
+
+// Bad data cannot stop a step, because collectives cannot be cancelled. It is noted here, the step
+// ends with no update, and the step's summary tells every rank to stop.
+class FaultWatch {
+ public:
+  static absl::StatusOr<std::unique_ptr<FaultWatch>> Create(Device& device);
+
+  // For kernels.
+  Fault* fault() const { return reinterpret_cast<Fault*>(device_.get()); }
+  // Returns the id of a kernel that takes only the values that `description` names.
+  int64_t AddKernel(const std::string& description);
+
+  // From the loader's thread.
+  void NoteUnreadable(int64_t step, const absl::Status& error);
+  // On the compute stream, before the step's summary is taken.
+  absl::Status Collect(int64_t step, Stream& stream);
+  // This rank's fault, if it had one by the end of `step`.
+  absl::Status StatusAfter(int64_t step);
+
+ private:
+  // In pinned memory.
+  struct HostCopies {
+    Fault unreadable;
+    std::array<Fault, 2> by_step;  // The next step runs while the host looks at this one.
+  };
+  HostCopies& copies() const { return *reinterpret_cast<HostCopies*>(host_.get()); }
+
+  Buffer device_;
+  Buffer host_;
+  std::vector<std::string> descriptions_;
+
+  std::mutex mutex_;
+  int64_t unreadable_step_ = INT64_MAX;
+  absl::Status unreadable_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,109 @@
+#include "runtime/rank.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <climits>
+#include <set>
+#include <utility>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "base/host_stream.h"
+#include "comm/host_collectives.h"
+#include "runtime/cpu/cpu_device.h"
+#include "runtime/cpu/threads.h"
+
+namespace troupe {
+namespace {
+
+std::string HostName() {
+  std::array<char, HOST_NAME_MAX + 1> name{};
+  gethostname(name.data(), HOST_NAME_MAX);
+  return name.data();
+}
+
+std::vector<int> RanksWith(const std::vector<std::string>& values, int like) {
+  std::vector<int> ranks;
+  for (int rank = 0; rank < values.size(); ++rank) {
+    if (values[rank] == values[like]) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+absl::Status AddStreams(Rank& rank, bool communicates_apart) {
+  const auto add = [&](absl::StatusOr<std::unique_ptr<Stream>> stream) {
+    if (!stream.ok()) return stream.status();
+    rank.streams.push_back(rank.owned_streams.emplace_back(*std::move(stream)).get());
+    return absl::OkStatus();
+  };
+  TROUPE_RETURN_IF_ERROR(add(rank.device->NewStream(Device::StreamRole::kCompute)));
+  if (communicates_apart) {
+    TROUPE_RETURN_IF_ERROR(add(rank.device->NewStream(Device::StreamRole::kTransfer)));
+  } else {
+    rank.streams.push_back(rank.streams[0]);
+  }
+  TROUPE_RETURN_IF_ERROR(add(std::make_unique<HostStream>()));
+  return add(rank.device->NewStream(Device::StreamRole::kTransfer));
+}
+
+absl::Status OpenCpu(Rank& rank, int local_rank, int threads) {
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> all_masks,
+                          AllGatherStrings(*rank.host, absl::StrJoin(AffinityCores(), ",")));
+  std::vector<std::vector<int>> masks;
+  for (const int sharer : rank.sharers) {
+    masks.emplace_back();
+    for (const std::string_view word : absl::StrSplit(all_masks[sharer], ',')) {
+      if (int core = 0; absl::SimpleAtoi(word, &core)) masks.back().push_back(core);
+    }
+  }
+  CoreShare share = ShareCores(masks, local_rank, HostCores());
+  const bool alone = rank.host->size() == 1;
+  const int cores = share.threads + (share.spare_core ? 1 : 0);
+  rank.threads = threads > 0 ? threads : alone ? cores : share.threads;
+  rank.notice = std::move(share.notice);
+  TROUPE_ASSIGN_OR_RETURN(rank.device, NewCpuDevice(rank.threads));
+  // MPI spins while it waits, so a communication thread needs a core that compute leaves free.
+  return AddStreams(rank, rank.threads < cores);
+}
+
+absl::Status OpenCuda(Rank& rank, int local_rank, CudaBackend& cuda) {
+  Transport& host = *rank.host;
+  const int ordinal = local_rank % cuda.device_count();
+  absl::StatusOr<std::unique_ptr<Device>> device = cuda.NewDevice(ordinal);
+  const absl::StatusOr<std::string> identity = cuda.DeviceIdentity(ordinal);
+  TROUPE_RETURN_IF_ERROR(AgreeOn(host, device.ok() ? identity.status() : device.status()));
+  rank.device = *std::move(device);
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> gpus, AllGatherStrings(host, *identity));
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> processes,
+                          AllGatherStrings(host, absl::StrCat(HostName(), ":", getpid())));
+  rank.sharers = RanksWith(gpus, host.rank());
+  const bool shares_gpu = std::set(gpus.begin(), gpus.end()).size() < gpus.size();
+  const bool one_process = RanksWith(processes, 0).size() == processes.size();
+  // Threads that share a GPU copy on the device, through the transport that they already have.
+  if (host.size() > 1 && !(shares_gpu && one_process)) {
+    TROUPE_ASSIGN_OR_RETURN(rank.nccl, cuda.NewNcclTransport(host, ordinal, shares_gpu));
+    if (shares_gpu) {
+      rank.notice = "ranks share a GPU, so NCCL goes through sockets, which is slow";
+    }
+  }
+  return AddStreams(rank, true);
+}
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* cuda, int threads) {
+  auto rank = std::make_unique<Rank>();
+  rank->host = &host;
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, AllGatherStrings(host, HostName()));
+  rank->sharers = RanksWith(hosts, host.rank());
+  const auto local_rank =
+      static_cast<int>(std::ranges::find(rank->sharers, host.rank()) - rank->sharers.begin());
+  TROUPE_RETURN_IF_ERROR(AgreeOn(host, cuda != nullptr ? OpenCuda(*rank, local_rank, *cuda)
+                                                       : OpenCpu(*rank, local_rank, threads)));
+  return rank;
+}
+
+}  // namespace troupe

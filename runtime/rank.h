@@ -1,0 +1,35 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "comm/transport.h"
+#include "runtime/cuda/cuda_backend.h"
+#include "runtime/device/device.h"
+
+namespace troupe {
+
+// One rank's device, streams and connections.
+struct Rank {
+  // Every rank calls it, and all fail together. With `cuda` the device is a GPU. `threads` is 0 for
+  // a fair share of the host's cores.
+  static absl::StatusOr<std::unique_ptr<Rank>> Open(Transport& host, CudaBackend* cuda,
+                                                    int threads);
+
+  int index() const { return host->rank(); }
+  Transport& device_transport() const { return nccl != nullptr ? *nccl : *host; }
+
+  Transport* host = nullptr;  // Moves host memory.
+  std::unique_ptr<Device> device;
+  int threads = 1;
+  std::vector<int> sharers;  // The ranks that use the same memory, this one included.
+  std::string notice;        // What the user should know about this set-up.
+
+  std::vector<std::unique_ptr<Stream>> owned_streams;
+  std::vector<Stream*> streams;  // By proto::Actor::Stream.
+  std::unique_ptr<Transport> nccl;
+};
+
+}  // namespace troupe

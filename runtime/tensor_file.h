@@ -1,0 +1,33 @@
+#pragma once
+
+#include <memory>
+#include <string>
+
+#include "base/status.h"
+#include "job/plan.pb.h"
+#include "runtime/arena.h"
+#include "runtime/data/safetensors.h"
+#include "runtime/rank.h"
+
+namespace troupe {
+
+// A safetensors file of whole tensors, which rank 0 writes from every rank's shards. It is opened
+// before the run, so that a bad path costs no training.
+class TensorFile {
+ public:
+  using Tensors = google::protobuf::RepeatedPtrField<proto::StoredTensor>;
+
+  // `tensors` are the plan's variables or its outputs.
+  static absl::StatusOr<TensorFile> Open(const std::string& path, const proto::Plan& plan,
+                                         const Tensors& tensors);
+
+  // Every rank calls it, with its streams idle. Rank 0 holds one shard at a time.
+  absl::Status Write(Rank& rank, const Arena& arena);
+
+ private:
+  const proto::Plan* plan_ = nullptr;
+  const Tensors* tensors_ = nullptr;
+  std::unique_ptr<SafetensorsWriter> writer_;  // On rank 0.
+};
+
+}  // namespace troupe
