@@ -5,6 +5,7 @@
 #include "runtime/device/kernel.h"
 #include "runtime/device/random.h"
 #include "runtime/kernels/dropout_mask.h"
+#include "runtime/kernels/kernel_table.h"
 
 namespace troupe {
 
@@ -22,6 +23,11 @@ struct AttentionGeometry {
   bool causal = false;
   float scale = 1;
   DropoutMask dropout;  // Over the shard's [batch, heads, queries, keys].
+  // Which of the launch's inputs these are, or -1. Both are [batch, keys], so the shard's query i
+  // finds its segment at `first_query + i`.
+  int key_mask_input = -1;
+  int segment_ids_input = -1;
+  DType segment_dtype = DType::kI32;
 
   // The shard's query `query` sees keys 0 to this, exclusive.
   TROUPE_HOST_DEVICE int64_t VisibleKeys(int64_t query) const {
@@ -36,5 +42,8 @@ struct AttentionGeometry {
 
 // For `attention` and `attention_backward`.
 AttentionGeometry PlanAttention(const KernelSpec& spec);
+
+// The dtypes that a kind takes which has `floats` inputs before the optional ones.
+OperandTypes AttentionTypes(size_t floats);
 
 }  // namespace troupe

@@ -11,10 +11,4 @@ Shape BroadcastStrides(const Shape& shape, size_t axes) {
   return strides;
 }
 
-StridedLoop<2> BroadcastLoop(const KernelSpec& spec) {
-  const Shape& shape = spec.outputs[0].shape;
-  return Coalesce<2>(shape, {BroadcastStrides(spec.inputs[0].shape, shape.size()),
-                             BroadcastStrides(spec.inputs[1].shape, shape.size())});
-}
-
 }  // namespace troupe

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+
 #include "runtime/device/kernel.h"
 #include "runtime/kernels/strided_loop.h"
 
@@ -9,7 +11,15 @@ namespace troupe {
 // axis that it lacks or has with size 1.
 Shape BroadcastStrides(const Shape& shape, size_t axes);
 
-// Walks a binary op's inputs in the order of its dense output. Each inner stride is 0 or 1.
-StridedLoop<2> BroadcastLoop(const KernelSpec& spec);
+// Walks an elementwise op's inputs in the order of its dense output. Each inner stride is 0 or 1.
+template <int kInputs = 2>
+StridedLoop<kInputs> BroadcastLoop(const KernelSpec& spec) {
+  const Shape& shape = spec.outputs[0].shape;
+  std::array<Shape, kInputs> strides;
+  for (int i = 0; i < kInputs; ++i) {
+    strides[i] = BroadcastStrides(spec.inputs[i].shape, shape.size());
+  }
+  return Coalesce<kInputs>(shape, strides);
+}
 
 }  // namespace troupe

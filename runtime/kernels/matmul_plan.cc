@@ -64,6 +64,16 @@ void BatchLongestKeptAxis(BatchLoop& loop, Gemm& gemm) {
   gemm.y_stride = loop.strides[kY][longest];
 }
 
+// `operand` as [batch, first group, second group], given how many axes the first two have.
+void FlattenGroups(Operand& operand, int64_t batch_axes, int64_t first_axes) {
+  const std::span<const int64_t> axes = operand.shape;
+  operand.shape = {ElementCount(axes.first(batch_axes)),
+                   ElementCount(axes.subspan(batch_axes, first_axes)),
+                   ElementCount(axes.subspan(batch_axes + first_axes))};
+  operand.start = {0, 0, 0};
+  operand.logical_shape = operand.shape;
+}
+
 }  // namespace
 
 MatmulPlan PlanMatmul(const KernelSpec& spec) {
@@ -92,6 +102,19 @@ MatmulPlan PlanMatmul(const KernelSpec& spec) {
     highest_written = std::max(highest_written, at.of[kY]);
   }
   return plan;
+}
+
+KernelSpec ContractAsMatmul(const KernelSpec& spec) {
+  const int64_t batch = spec.attributes.Integer("batch_axes");
+  const int64_t depth = spec.attributes.Integer("depth_axes");
+  const int64_t rows = std::ssize(spec.inputs[0].shape) - batch - depth;
+  const int64_t columns = std::ssize(spec.inputs[1].shape) - batch - depth;
+  KernelSpec matmul = spec;
+  matmul.kind = "matmul";
+  FlattenGroups(matmul.inputs[0], batch, spec.attributes.Flag("transpose_a") ? depth : rows);
+  FlattenGroups(matmul.inputs[1], batch, spec.attributes.Flag("transpose_b") ? columns : depth);
+  FlattenGroups(matmul.outputs[0], batch, rows);
+  return matmul;
 }
 
 }  // namespace troupe

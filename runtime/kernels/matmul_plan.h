@@ -43,4 +43,7 @@ struct MatmulPlan {
 // All three operands have at least two axes.
 MatmulPlan PlanMatmul(const KernelSpec& spec);
 
+// The `matmul` that computes a `contract` on the same memory: each group of axes becomes one axis.
+KernelSpec ContractAsMatmul(const KernelSpec& spec);
+
 }  // namespace troupe

@@ -86,6 +86,29 @@ CopyPlan Expand(const KernelSpec& spec) {
                  Whole(spec.outputs));
 }
 
+// The elements of `x` that `diagonal` takes, as a tensor of `axes` axes.
+View DiagonalOf(const Operand& x, const Attributes& attributes, size_t axes) {
+  const Shape targets = attributes.Integers("axes");
+  const Shape strides = RowMajorStrides(x.shape);
+  View view = {.strides = Shape(axes, 0)};
+  for (size_t axis = 0; axis < targets.size(); ++axis) view.strides[targets[axis]] += strides[axis];
+  return view;
+}
+
+CopyPlan Diagonal(const KernelSpec& spec) {
+  const Operand& y = spec.outputs[0];
+  return OneCopy(y, DiagonalOf(spec.inputs[0], spec.attributes, y.shape.size()),
+                 Whole(spec.outputs));
+}
+
+CopyPlan DiagonalBackward(const KernelSpec& spec) {
+  const Operand& dy = spec.inputs[0];
+  CopyPlan plan = OneCopy(dy, Whole(spec.inputs),
+                          DiagonalOf(spec.outputs[0], spec.attributes, dy.shape.size()));
+  ZeroOutputs(spec, plan);
+  return plan;
+}
+
 CopyPlan TakeMicroBatch(const KernelSpec& spec) {
   const Operand& y = spec.outputs[0];
   return OneCopy(y, Sliding(Whole(spec.inputs), Axis(spec), y.shape[Axis(spec)]),
@@ -128,6 +151,8 @@ void AddCopyKinds(KernelTable& table, const std::function<KernelOrError(CopyPlan
   add("pad", Pad);
   add("concat", Concat);
   add("expand", Expand);
+  add("diagonal", Diagonal);
+  add("diagonal_backward", DiagonalBackward);
   add("take_micro_batch", TakeMicroBatch);
   add("collect_micro_batches", CollectMicroBatches);
   add("copy_boxes", CopyBoxes);

@@ -4,7 +4,6 @@ cc_library(
     name = "cases",
     testonly = True,
     srcs = [
-        "case_list.h",
         "cases.cc",
         "cases_elementwise.cc",
         "cases_layers.cc",
@@ -12,14 +11,15 @@ cc_library(
         "check_kernel.cc",
         "kernel_case.cc",
         "reference.cc",
-        "reference.h",
         "reference_elementwise.cc",
         "reference_layers.cc",
         "reference_training.cc",
     ],
     hdrs = [
+        "case_list.h",
         "cases.h",
         "kernel_case.h",
+        "reference.h",
     ],
     copts = ["-O1"],  # Tables of cases are slow to optimise.
     visibility = ["//tests:__subpackages__"],
