@@ -131,4 +131,9 @@ std::optional<int64_t> Dataset::vocabulary(int input) const {
   return files_->vocabulary().size();
 }
 
+std::vector<std::string> Dataset::characters(int input) const {
+  if (inputs_[input].format != FileFormat::kCharacters) return {};
+  return files_->vocabulary().Characters();
+}
+
 }  // namespace troupe

@@ -4,6 +4,7 @@
 #include <filesystem>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/shape.h"
@@ -40,6 +41,8 @@ class Dataset {
   int64_t batches() const;
   // The number of distinct characters, for an input that reads CHARACTERS.
   std::optional<int64_t> vocabulary(int input) const;
+  // The UTF-8 text of each id, for an input that reads CHARACTERS. Empty for any other.
+  std::vector<std::string> characters(int input) const;
 
  private:
   Dataset();

@@ -36,12 +36,30 @@ char32_t TakeCharacter(std::string_view text, size_t& offset) {
   return character;
 }
 
+std::string Encode(char32_t character) {
+  if (character < 0x80) return {static_cast<char>(character)};
+  std::string bytes;
+  // Each continuation byte takes one more bit of the lead byte for the length.
+  for (; character >= (0x40U >> bytes.size()); character >>= 6U) {
+    bytes.insert(bytes.begin(), static_cast<char>(0x80U | (character & 0x3FU)));
+  }
+  return static_cast<char>((0xFF80U >> bytes.size()) | character) + bytes;
+}
+
 }  // namespace
 
 void Vocabulary::Number() {
   for (int32_t& id : ids_) {
     if (id != kAbsent) id = size_++;
   }
+}
+
+std::vector<std::string> Vocabulary::Characters() const {
+  std::vector<std::string> characters;
+  for (char32_t character = 0; character < ids_.size(); ++character) {
+    if (ids_[character] != kAbsent) characters.push_back(Encode(character));
+  }
+  return characters;
 }
 
 absl::StatusOr<Text> Text::Scan(std::string_view file, Vocabulary& vocabulary) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -27,6 +28,8 @@ class Vocabulary {
     return character < ids_.size() ? ids_[character] : kAbsent;
   }
   int64_t size() const { return size_; }
+  // The UTF-8 text of each id.
+  std::vector<std::string> Characters() const;
 
  private:
   std::vector<int32_t> ids_;  // By code point.
