@@ -16,6 +16,8 @@ dependencies:
   - libhwy=1
   - nlohmann_json=3
   - zlib=1
+  - libjpeg-turbo=3
+  - libpng=1.6
   - xxhash=0.8
   - patchelf=0
   - python=3.11
