@@ -11,10 +11,39 @@
 namespace troupe {
 namespace {
 
+constexpr size_t kFirstMask = 3;  // Among the inputs.
+
+absl::Status CheckMasks(const Builder& builder, std::span<const ValueId> inputs,
+                        const Attributes& attributes) {
+  const bool key_mask = attributes.Flag("key_mask");
+  const bool segment_ids = attributes.Flag("segment_ids");
+  if (inputs.size() != kFirstMask + (key_mask ? 1 : 0) + (segment_ids ? 1 : 0)) {
+    return Refusal("takes q, k, v", key_mask ? ", a key mask" : "",
+                   segment_ids ? ", segment ids" : "", ", but has ", inputs.size(),
+                   " inputs; key_mask and segment_ids say which follow v");
+  }
+  const Shape& q = builder.shape(inputs[0]);
+  const Shape& k = builder.shape(inputs[1]);
+  if (key_mask) TROUPE_RETURN_IF_ERROR(RequireBool(builder, inputs[kFirstMask]));
+  if (segment_ids) {
+    TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs.back()));
+    if (q[2] != k[2]) {
+      return Refusal("segment ids need as many queries as keys, not ", q[2], " and ", k[2]);
+    }
+  }
+  for (const ValueId mask : inputs.subspan(kFirstMask)) {
+    if (const Shape wanted = {k[0], k[2]}; builder.shape(mask) != wanted) {
+      return Refusal(Describe(builder, mask), " must be [batch, keys], which is ",
+                     ToString(wanted));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
                               Attributes attributes) {
-  TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
-  for (const ValueId input : inputs) {
+  TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(kFirstMask)));
+  for (const ValueId input : inputs.first(kFirstMask)) {
     if (builder.shape(input).size() != 4) {
       return Refusal(Describe(builder, input), " must be [batch, heads, time, width]");
     }
@@ -32,6 +61,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
   }
   if (k[1] == 0 || q[1] % k[1] != 0) return refuse("q's heads must be a multiple of k's");
   if (k[2] == 0 || k[3] == 0) return refuse("k's time and width must not be 0");
+  TROUPE_RETURN_IF_ERROR(CheckMasks(builder, inputs, attributes));
 
   const double scale = attributes.Real("scale", 1 / std::sqrt(static_cast<double>(q[3])));
   if (!std::isfinite(scale)) return Refusal("scale must be finite, not ", scale);
@@ -48,7 +78,8 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
 ShardingRule Sharding(const Graph& graph, const Node& node) {
   std::vector<std::string> labels;
   for (const Shape* shape : graph.ShapesOf(node).shapes) {
-    labels.push_back(std::string("bh__").substr(0, shape->size()));
+    const bool is_mask = shape->size() == 2;
+    labels.push_back(is_mask ? "b_" : std::string("bh__").substr(0, shape->size()));
   }
   return {FactorsOf(labels)};
 }
@@ -57,8 +88,11 @@ void Gradient(Backward& back) {
   const ValueId q = back.input(0);
   const ValueId k = back.input(1);
   const ValueId v = back.input(2);
-  const ValueId first = back.Emit("attention_backward",
-                                  {back.output_gradient(), q, k, v, back.output(0), back.output(1)},
+  std::vector<ValueId> inputs = {back.output_gradient(), q, k, v, back.output(0), back.output(1)};
+  for (const ValueId mask : std::span(back.forward().inputs).subspan(kFirstMask)) {
+    inputs.push_back(mask);
+  }
+  const ValueId first = back.Emit("attention_backward", std::move(inputs),
                                   {back.type(q), back.type(k), back.type(v)}, back.attributes());
   for (int input = 0; input < 3; ++input) back.Give(input, first + input);
 }
@@ -78,7 +112,7 @@ std::vector<OpDefinition> AttentionOps() {
   return {
       {.name = "attention",
        .least_inputs = 3,
-       .most_inputs = 3,
+       .most_inputs = 5,
        .build = Build,
        .sharding = Sharding,
        .gradient = Gradient,

@@ -49,6 +49,11 @@ ValueId Builder::Binary(std::string_view kind, ValueId a, ValueId b) {
               {{compares ? DType::kBool : type(a).dtype, *Broadcast(shape(a), shape(b))}});
 }
 
+ValueId Builder::Where(ValueId condition, ValueId a, ValueId b) {
+  return Emit("where", {condition, a, b},
+              {{type(a).dtype, *Broadcast(shape(condition), *Broadcast(shape(a), shape(b)))}});
+}
+
 ValueId Builder::Constant(TensorType type, double value) {
   return Emit("constant", {}, {std::move(type)}, {{"value", value}});
 }
@@ -61,6 +66,20 @@ ValueId Builder::Cast(ValueId x, DType dtype) {
 
 ValueId Builder::Reshape(ValueId x, Shape shape) {
   return Emit("reshape", {x}, {{type(x).dtype, std::move(shape)}});
+}
+
+ValueId Builder::Transpose(ValueId x, const Shape& permutation) {
+  TensorType output = type(x);
+  for (size_t axis = 0; axis < permutation.size(); ++axis) {
+    output.shape[axis] = shape(x)[permutation[axis]];
+  }
+  return Emit("transpose", {x}, {std::move(output)}, {{"perm", permutation}});
+}
+
+ValueId Builder::Slice(ValueId x, int64_t axis, int64_t start, int64_t size) {
+  TensorType output = type(x);
+  output.shape[axis] = size;
+  return Emit("slice", {x}, {std::move(output)}, {{"axis", axis}, {"start", start}});
 }
 
 ValueId Builder::Reduce(std::string_view kind, ValueId x, const Shape& axes) {

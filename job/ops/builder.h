@@ -42,10 +42,13 @@ class Builder {
   ValueId Map(std::string_view kind, std::vector<ValueId> inputs, Attributes attributes = {});
   // The shapes must broadcast.
   ValueId Binary(std::string_view kind, ValueId a, ValueId b);
+  ValueId Where(ValueId condition, ValueId a, ValueId b);
   ValueId Constant(TensorType type, double value);
   ValueId Scale(ValueId x, double factor);
   ValueId Cast(ValueId x, DType dtype);
   ValueId Reshape(ValueId x, Shape shape);
+  ValueId Transpose(ValueId x, const Shape& permutation);
+  ValueId Slice(ValueId x, int64_t axis, int64_t start, int64_t size);
   // Keeps the reduced axes, with size 1.
   ValueId Reduce(std::string_view kind, ValueId x, const Shape& axes);
   // Undoes broadcasting: sums `x` down to `shape`.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <numeric>
 
 namespace troupe {
 
@@ -57,6 +56,19 @@ absl::Status RequireNumber(const Builder& builder, ValueId input) {
 absl::Status RequireInteger(const Builder& builder, ValueId input) {
   if (IsInteger(builder.type(input).dtype)) return absl::OkStatus();
   return Refusal(Describe(builder, input), " must be I32 or I64");
+}
+
+absl::Status RequireBool(const Builder& builder, ValueId input) {
+  if (builder.type(input).dtype == DType::kBool) return absl::OkStatus();
+  return Refusal(Describe(builder, input), " must be BOOL; cast it first");
+}
+
+absl::Status RequireMatching(const Builder& builder, ValueId a, ValueId b) {
+  if (builder.type(a).dtype != builder.type(b).dtype) {
+    return Refusal(Describe(builder, a), " and ", Describe(builder, b),
+                   " must have one dtype; cast one of them");
+  }
+  return Broadcast(builder.shape(a), builder.shape(b)).status();
 }
 
 absl::Status RequireAxes(const Builder& builder, ValueId input, size_t least) {
@@ -120,10 +132,9 @@ std::vector<Factor> FactorsBeside(int64_t axis, const Graph& graph, const Node& 
   return FactorsOf(std::vector<std::string>(node.inputs.size() + node.outputs.size(), labels));
 }
 
-std::vector<std::vector<int>> LinearInAll(const Node& node) {
-  std::vector<int> inputs(node.inputs.size());
-  std::iota(inputs.begin(), inputs.end(), 0);
-  return {inputs};
+ShardingRule ForAnyDType(ShardingRule rule, const Graph& graph, const Node& node) {
+  if (graph.type(node.outputs[0]).dtype == DType::kBool) rule.linear_in.clear();
+  return rule;
 }
 
 }  // namespace troupe

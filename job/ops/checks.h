@@ -22,6 +22,9 @@ absl::Status CheckConstant(DType dtype, double value);
 absl::Status RequireFloat(const Builder& builder, std::span<const ValueId> inputs);
 absl::Status RequireNumber(const Builder& builder, ValueId input);
 absl::Status RequireInteger(const Builder& builder, ValueId input);
+absl::Status RequireBool(const Builder& builder, ValueId input);
+// The two have one dtype, and their shapes broadcast.
+absl::Status RequireMatching(const Builder& builder, ValueId a, ValueId b);
 absl::Status RequireAxes(const Builder& builder, ValueId input, size_t least);
 // A probability below 1.
 absl::Status RequireRate(std::string_view name, double rate);
@@ -45,7 +48,7 @@ std::vector<Factor> ElementwiseFactors(const Graph& graph, const Node& node);
 // All operands have the same axes, of which any but `axis` can be split.
 std::vector<Factor> FactorsBeside(int64_t axis, const Graph& graph, const Node& node);
 
-// ShardingRule::linear_in for an op that is linear in all its inputs together.
-std::vector<std::vector<int>> LinearInAll(const Node& node);
+// `rule` for a node of any dtype: a BOOL tensor is never a partial sum.
+ShardingRule ForAnyDType(ShardingRule rule, const Graph& graph, const Node& node);
 
 }  // namespace troupe

@@ -1,5 +1,6 @@
 // Ops that compute each element of their output from the matching elements of their inputs.
 
+#include <cmath>
 #include <utility>
 
 #include "job/ops/builder.h"
@@ -15,9 +16,7 @@ using LinearSets = std::vector<std::vector<int>>;
 
 auto Sharding(LinearSets linear_in = {}) {
   return [linear_in = std::move(linear_in)](const Graph& graph, const Node& node) {
-    // A BOOL tensor is never a partial sum.
-    const bool sums = graph.type(node.outputs[0]).dtype != DType::kBool;
-    return ShardingRule{ElementwiseFactors(graph, node), sums ? linear_in : LinearSets()};
+    return ForAnyDType({ElementwiseFactors(graph, node), linear_in}, graph, node);
   };
 }
 
@@ -56,13 +55,9 @@ OpDefinition Binary(std::string_view name, LinearSets linear_in, std::vector<Ter
                   .most_inputs = 2,
                   .sharding = Sharding(std::move(linear_in))};
   op.build = [name](Builder& builder, Inputs inputs, const Attributes&) -> absl::StatusOr<ValueId> {
-    if (builder.type(inputs[0]).dtype != builder.type(inputs[1]).dtype) {
-      return Refusal(Describe(builder, inputs[0]), " and ", Describe(builder, inputs[1]),
-                     " must have one dtype; cast one of them");
-    }
-    TROUPE_RETURN_IF_ERROR(name == "div" ? RequireFloat(builder, inputs)
-                                         : RequireNumber(builder, inputs[0]));
-    TROUPE_RETURN_IF_ERROR(Broadcast(builder.shape(inputs[0]), builder.shape(inputs[1])).status());
+    TROUPE_RETURN_IF_ERROR(RequireMatching(builder, inputs[0], inputs[1]));
+    TROUPE_RETURN_IF_ERROR(name == "div" || name == "pow" ? RequireFloat(builder, inputs)
+                                                          : RequireNumber(builder, inputs[0]));
     return builder.Binary(name, inputs[0], inputs[1]);
   };
   op.gradient = [terms = std::move(terms)](Backward& back) {
@@ -84,12 +79,70 @@ ValueId DivisorTerm(Backward& back) {
   return back.Map("neg", {back.Binary("mul", With("div", 1)(back), back.output())});
 }
 
+// `x`, with 1 in place of 0.
+ValueId OneForZero(Builder& builder, ValueId x) {
+  const ValueId is_zero = builder.Binary("equal", x, builder.Constant({}, 0));
+  return builder.Where(is_zero, builder.Constant({}, 1), x);
+}
+
+// At a base of 0, both of pow's terms would otherwise be 0 times infinity where the slope is 0.
+ValueId BaseTerm(Backward& back) {
+  const ValueId exponent = OneForZero(back, back.input(1));
+  const ValueId lowered = back.Binary("sub", exponent, back.Constant({}, 1));
+  const ValueId power = back.Binary("pow", back.input(0), lowered);
+  return back.Binary("mul", With("mul", 1)(back), power);
+}
+ValueId ExponentTerm(Backward& back) {
+  const ValueId logarithm = back.Map("log", {OneForZero(back, back.input(0))});
+  return back.Binary("mul", back.output_gradient(), back.Binary("mul", back.output(), logarithm));
+}
+
+// The gradient of a function whose derivative `slope` computes.
+Gradient BySlope(Term slope) {
+  return [slope = std::move(slope)](Backward& back) {
+    back.Give(0, back.Binary("mul", back.output_gradient(), slope(back)));
+  };
+}
+
+ValueId RsqrtSlope(Backward& back) {
+  const ValueId square = back.Binary("mul", back.output(), back.output());
+  return back.Scale(back.Binary("mul", square, back.output()), -0.5);
+}
+
 absl::StatusOr<ValueId> BuildConstant(Builder& builder, Inputs /*inputs*/,
                                       const Attributes& attributes) {
   const auto dtype = static_cast<DType>(attributes.Integer("dtype"));
   const double value = attributes.Real("value");
   TROUPE_RETURN_IF_ERROR(CheckConstant(dtype, value));
   return builder.Constant({dtype, attributes.Integers("shape")}, value);
+}
+
+absl::StatusOr<ValueId> BuildArange(Builder& builder, Inputs /*inputs*/,
+                                    const Attributes& attributes) {
+  const auto dtype = static_cast<DType>(attributes.Integer("dtype"));
+  const double start = attributes.Real("start");
+  const double stop = attributes.Real("stop");
+  const double step = attributes.Real("step", 1);
+  if (dtype == DType::kBool) return Refusal("dtype must be F32, I32 or I64, not BOOL");
+  const double steps = (stop - start) / step;
+  if (!std::isfinite(step) || !(steps >= 0 && steps < 0x1p62)) {
+    return Refusal("cannot count from ", start, " to ", stop, " in steps of ", step);
+  }
+  const double count = std::ceil(steps);
+  for (const double value : {start, step, count == 0 ? start : start + (count - 1) * step}) {
+    TROUPE_RETURN_IF_ERROR(CheckConstant(dtype, value));
+  }
+  return builder.Emit("arange", {}, {{dtype, {static_cast<int64_t>(count)}}},
+                      {{"start", start}, {"step", step}});
+}
+
+OpDefinition View(std::string_view name, Gradient gradient) {
+  return {.name = name,
+          .build = [name](Builder& builder, Inputs inputs,
+                          const Attributes&) { return builder.Map(name, {inputs[0]}); },
+          .sharding = Sharding({{0}}),
+          .gradient = std::move(gradient),
+          .storage = OpDefinition::Storage::kView};
 }
 
 absl::StatusOr<ValueId> BuildDropout(Builder& builder, Inputs inputs, Attributes attributes) {
@@ -110,12 +163,13 @@ std::vector<OpDefinition> ElementwiseOps() {
        .most_inputs = 0,
        .build = BuildConstant,
        .sharding = Sharding()},
-      {.name = "identity",
-       .build = [](Builder& builder, Inputs inputs,
-                   const Attributes&) { return builder.Map("identity", {inputs[0]}); },
-       .sharding = Sharding({{0}}),
-       .gradient = [](Backward& back) { back.Give(0, back.output_gradient()); },
-       .storage = OpDefinition::Storage::kView},
+      {.name = "arange",
+       .least_inputs = 0,
+       .most_inputs = 0,
+       .build = BuildArange,
+       .sharding = Sharding()},
+      View("identity", [](Backward& back) { back.Give(0, back.output_gradient()); }),
+      View("stop_gradient", nullptr),
       {.name = "cast",
        .build =
            [](Builder& builder, Inputs inputs, const Attributes& attributes) {
@@ -140,18 +194,19 @@ std::vector<OpDefinition> ElementwiseOps() {
       Binary("sub", {{0, 1}}, {Unchanged, Negated}),
       Binary("mul", {{0}, {1}}, {With("mul", 1), With("mul", 0)}),
       Binary("div", {{0}}, {With("div", 1), DivisorTerm}),
-      Binary("less", {}, {}),
-      {.name = "equal", .sharding = Sharding()},
+      Binary("pow", {}, {BaseTerm, ExponentTerm}),
 
       Function("relu", ByKernel("relu_backward", Saved::kOutput)),
       Function("tanh", ByKernel("tanh_backward", Saved::kOutput)),
       Function("sigmoid", ByKernel("sigmoid_backward", Saved::kOutput)),
       Function("gelu", ByKernel("gelu_backward", Saved::kInput)),
       Function("silu", ByKernel("silu_backward", Saved::kInput)),
-      Function("exp",
-               [](Backward& back) {
-                 back.Give(0, back.Binary("mul", back.output_gradient(), back.output()));
-               }),
+      Function("exp", BySlope([](Backward& back) { return back.output(); })),
+      Function("rsqrt", BySlope(RsqrtSlope)),
+      Function("sin", BySlope([](Backward& back) { return back.Map("cos", {back.input(0)}); })),
+      Function("cos", BySlope([](Backward& back) {
+                 return back.Map("neg", {back.Map("sin", {back.input(0)})});
+               })),
       Function("log", [](Backward& back) { back.Give(0, With("div", 0)(back)); }),
       Function("sqrt",
                [](Backward& back) {

@@ -1,4 +1,5 @@
 // Sums, means and maxima along axes. In the graph they keep the reduced axes, with size 1.
+// Running sums keep the whole shape.
 
 #include <algorithm>
 #include <numeric>
@@ -80,6 +81,22 @@ void MaxGradient(Backward& back) {
   back.Give(0, back.Binary("mul", is_largest, back.Binary("div", back.output_gradient(), count)));
 }
 
+absl::StatusOr<ValueId> BuildCumsum(Builder& builder, std::span<const ValueId> inputs,
+                                    const Attributes& attributes) {
+  TROUPE_RETURN_IF_ERROR(RequireNumber(builder, inputs[0]));
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(attributes, builder.shape(inputs[0])));
+  return builder.Map("cumsum", {inputs[0]}, {{"axis", axis}});
+}
+
+ShardingRule CumsumSharding(const Graph& graph, const Node& node) {
+  return {FactorsBeside(node.attributes.Integer("axis"), graph, node), {{0}}};
+}
+
+void CumsumGradient(Backward& back) {
+  back.Give(0, back.Map("cumsum", {back.output_gradient()},
+                        Attributes(back.attributes()).Set("reverse", int64_t{1})));
+}
+
 }  // namespace
 
 std::vector<OpDefinition> ReductionOps() {
@@ -87,6 +104,10 @@ std::vector<OpDefinition> ReductionOps() {
       {.name = "sum", .build = Build("sum"), .sharding = SumSharding, .gradient = SumGradient},
       {.name = "mean", .build = Build("mean")},
       {.name = "max", .build = Build("max"), .sharding = TwiceSharding, .gradient = MaxGradient},
+      {.name = "cumsum",
+       .build = BuildCumsum,
+       .sharding = CumsumSharding,
+       .gradient = CumsumGradient},
       {.name = "log_sum_exp", .sharding = TwiceSharding},
   };
 }

@@ -1,6 +1,8 @@
 // Ops that rearrange elements without changing them.
 
 #include <algorithm>
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "job/ops/builder.h"
@@ -12,10 +14,11 @@ namespace {
 
 using Inputs = std::span<const ValueId>;
 
-// Moving elements is linear, but a BOOL tensor is never a partial sum.
+// Moving elements is linear in all the inputs together.
 ShardingRule Rearranging(std::vector<Factor> factors, const Graph& graph, const Node& node) {
-  if (graph.type(node.outputs[0]).dtype == DType::kBool) return {std::move(factors)};
-  return {std::move(factors), LinearInAll(node)};
+  std::vector<int> inputs(node.inputs.size());
+  std::iota(inputs.begin(), inputs.end(), 0);
+  return ForAnyDType({std::move(factors), {std::move(inputs)}}, graph, node);
 }
 
 ShardingRule AlongAxis(const Graph& graph, const Node& node) {
@@ -56,14 +59,6 @@ ShardingRule ReshapeSharding(const Graph& graph, const Node& node) {
   return Rearranging(std::move(factors), graph, node);
 }
 
-ValueId Transpose(Builder& builder, ValueId x, const Shape& permutation) {
-  TensorType type = builder.type(x);
-  for (size_t axis = 0; axis < permutation.size(); ++axis) {
-    type.shape[axis] = builder.shape(x)[permutation[axis]];
-  }
-  return builder.Emit("transpose", {x}, {std::move(type)}, {{"perm", permutation}});
-}
-
 absl::StatusOr<ValueId> BuildTranspose(Builder& builder, Inputs inputs,
                                        const Attributes& attributes) {
   const Shape& shape = builder.shape(inputs[0]);
@@ -77,7 +72,7 @@ absl::StatusOr<ValueId> BuildTranspose(Builder& builder, Inputs inputs,
     return Refusal("perm ", ToString(attributes.Integers("perm")), " must name each axis of ",
                    ToString(shape), " once");
   }
-  return Transpose(builder, inputs[0], permutation);
+  return builder.Transpose(inputs[0], permutation);
 }
 
 ShardingRule TransposeSharding(const Graph& graph, const Node& node) {
@@ -91,11 +86,11 @@ void TransposeGradient(Backward& back) {
   const Shape permutation = back.attributes().Integers("perm");
   Shape inverse(permutation.size());
   for (int axis = 0; axis < permutation.size(); ++axis) inverse[permutation[axis]] = axis;
-  back.Give(0, Transpose(back, back.output_gradient(), inverse));
+  back.Give(0, back.Transpose(back.output_gradient(), inverse));
 }
 
 absl::StatusOr<ValueId> BuildSlice(Builder& builder, Inputs inputs, const Attributes& attributes) {
-  TensorType type = builder.type(inputs[0]);
+  const TensorType& type = builder.type(inputs[0]);
   TROUPE_ASSIGN_OR_RETURN(const int64_t axis, ResolveAxis(attributes.Integer("axis"), type.shape));
   const int64_t size = type.shape[axis];
   const auto position = [&](std::string_view name) {
@@ -107,8 +102,7 @@ absl::StatusOr<ValueId> BuildSlice(Builder& builder, Inputs inputs, const Attrib
     return Refusal("cannot take ", attributes.Integer("start"), " to ", attributes.Integer("stop"),
                    " along axis ", axis, " of ", ToString(type.shape));
   }
-  type.shape[axis] = stop - start;
-  return builder.Emit("slice", {inputs[0]}, {std::move(type)}, {{"axis", axis}, {"start", start}});
+  return builder.Slice(inputs[0], axis, start, stop - start);
 }
 
 absl::StatusOr<ValueId> BuildConcat(Builder& builder, Inputs inputs, const Attributes& attributes) {
@@ -132,13 +126,65 @@ void ConcatGradient(Backward& back) {
   const int64_t axis = back.attributes().Integer("axis");
   int64_t start = 0;
   for (int index = 0; index < back.forward().inputs.size(); ++index) {
-    const TensorType& type = back.type(back.input(index));
-    if (back.Wants(index)) {
-      back.Give(index, back.Emit("slice", {back.output_gradient()}, {type},
-                                 {{"axis", axis}, {"start", start}}));
-    }
-    start += type.shape[axis];
+    const int64_t size = back.shape(back.input(index))[axis];
+    if (back.Wants(index)) back.Give(index, back.Slice(back.output_gradient(), axis, start, size));
+    start += size;
   }
+}
+
+absl::StatusOr<ValueId> BuildPad(Builder& builder, Inputs inputs, const Attributes& attributes) {
+  const TensorType& type = builder.type(inputs[0]);
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(attributes, type.shape));
+  const int64_t before = attributes.Integer("before");
+  const int64_t after = attributes.Integer("after");
+  const double value = attributes.Real("value");
+  if (before < 0 || after < 0) {
+    return Refusal("before and after must be 0 or more, not ", before, " and ", after,
+                   "; slice removes elements");
+  }
+  TROUPE_RETURN_IF_ERROR(CheckConstant(type.dtype, value));
+  const auto with_size = [&](int64_t size) {
+    TensorType resized = type;
+    resized.shape[axis] = size;
+    return resized;
+  };
+  TROUPE_RETURN_IF_ERROR(CheckShape(with_size(std::max(before, after)).shape));
+  const TensorType padded = with_size(before + type.shape[axis] + after);
+  if (value == 0 && !std::signbit(value)) {
+    return builder.Emit("pad", {inputs[0]}, {padded}, {{"axis", axis}, {"start", before}});
+  }
+  std::vector<ValueId> parts;
+  if (before > 0) parts.push_back(builder.Constant(with_size(before), value));
+  parts.push_back(inputs[0]);
+  if (after > 0) parts.push_back(builder.Constant(with_size(after), value));
+  return builder.Emit("concat", std::move(parts), {padded}, {{"axis", axis}});
+}
+
+void PadGradient(Backward& back) {
+  const int64_t axis = back.attributes().Integer("axis");
+  back.Give(0, back.Slice(back.output_gradient(), axis, back.attributes().Integer("start"),
+                          back.shape(back.input(0))[axis]));
+}
+
+absl::StatusOr<ValueId> BuildExpand(Builder& builder, Inputs inputs, const Attributes& attributes) {
+  const TensorType& type = builder.type(inputs[0]);
+  Shape shape = attributes.Integers("shape");
+  const auto refuse = [&](std::string_view why) {
+    return Refusal("cannot expand ", ToString(type.shape), " to ",
+                   ToString(attributes.Integers("shape")), ": ", why);
+  };
+  if (shape.size() < type.shape.size()) return refuse("that has fewer axes");
+  const size_t added = shape.size() - type.shape.size();
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    if (axis < added) {
+      if (shape[axis] == -1) return refuse("a new axis has no size to keep");
+    } else if (const int64_t size = type.shape[axis - added]; shape[axis] == -1) {
+      shape[axis] = size;
+    } else if (size != 1 && size != shape[axis]) {
+      return refuse("only a size of 1 can change");
+    }
+  }
+  return builder.Emit("expand", {inputs[0]}, {{type.dtype, std::move(shape)}});
 }
 
 }  // namespace
@@ -171,11 +217,16 @@ std::vector<OpDefinition> ShapeOps() {
        .build = BuildConcat,
        .sharding = AlongAxis,
        .gradient = ConcatGradient},
-      {.name = "pad", .sharding = AlongAxis},
+      {.name = "pad", .build = BuildPad, .sharding = AlongAxis, .gradient = PadGradient},
       {.name = "expand",
+       .build = BuildExpand,
        .sharding =
            [](const Graph& graph, const Node& node) {
              return Rearranging(ElementwiseFactors(graph, node), graph, node);
+           },
+       .gradient =
+           [](Backward& back) {
+             back.Give(0, back.SumTo(back.output_gradient(), back.shape(back.input(0))));
            }},
       {.name = "take_micro_batch", .sharding = AlongAxis},
       {.name = "collect_micro_batches", .sharding = AlongAxis},
