@@ -45,6 +45,7 @@ Floats Relu(Floats x) { return hn::IfThenZeroElse(hn::Lt(x, Splat(0.0F)), x); }
 Floats ReluGradient(Floats dy, Floats y) { return hn::IfThenZeroElse(hn::Le(y, Splat(0.0F)), dy); }
 
 Floats SquareRoot(Floats x) { return hn::Sqrt(x); }
+Floats InverseSquareRoot(Floats x) { return hn::Div(Splat(1.0F), hn::Sqrt(x)); }
 
 // Highway's Log and Tanh cover ordinary arguments only.
 Floats Logarithm(Floats x) {
@@ -131,6 +132,7 @@ void AddKernels(KernelTable& table) {
   AddKernel(table, "exp", Unary<Exponential>);
   AddKernel(table, "log", Unary<Logarithm>);
   AddKernel(table, "sqrt", Unary<SquareRoot>);
+  AddKernel(table, "rsqrt", Unary<InverseSquareRoot>);
   AddKernel(table, "gelu", Gelu);
   AddKernel(table, "relu_backward", Backward<ReluGradient>);
   AddKernel(table, "silu_backward", Backward<SiluGradient>);

@@ -1,8 +1,5 @@
 // Attention a tile of scores at a time, with a running softmax (Dao et al., "FlashAttention",
 // 2022).
-//
-// A tile is held transposed, as [keys, queries]. A vector then spans queries, so the softmax needs
-// no sums across lanes, and k and v are read in place.
 
 #include <algorithm>
 #include <array>
@@ -11,100 +8,21 @@
 #include "job/device_kind.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
+#include "runtime/cpu/key_filter.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/attention_geometry.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/attention.cc"
 #include "hwy/foreach_target.h"
-#include "runtime/cpu/dropout-inl.h"
 #include "runtime/cpu/math-inl.h"
-#include "runtime/cpu/small_matmul-inl.h"
+#include "runtime/cpu/query_block-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace troupe::HWY_NAMESPACE {
 namespace {
 
-constexpr int64_t kQueryBlock = 32;
-constexpr int64_t kKeyBlock = 64;
 constexpr int64_t kThreadWorkspaceBytes = WorkspaceBytes(DeviceKind::kCpu, 1);
-
-using Tile = std::array<float, kKeyBlock * kQueryBlock>;
-using PerQuery = std::array<float, kQueryBlock>;
-
-// Up to kQueryBlock queries of one head, and the operations on their tiles.
-class QueryBlock {
- public:
-  // `head` counts through batch and heads.
-  QueryBlock(const AttentionGeometry& geometry, int64_t head, int64_t first)
-      : geometry_(geometry),
-        head_(head),
-        first_(first),
-        size_(std::min(kQueryBlock, geometry.queries - first)) {}
-
-  int64_t size() const { return size_; }
-  // Its first row in q, y and log-sum-exp, and its group's in k and v.
-  int64_t query_row() const { return head_ * geometry_.queries + first_; }
-  int64_t key_row() const { return head_ / geometry_.heads_per_group * geometry_.keys; }
-  int64_t visible_keys() const { return geometry_.VisibleKeys(first_ + size_ - 1); }
-
-  // Writes factor * rows[size, width] as [width, kQueryBlock], padded with zeros.
-  void Transpose(const float* rows, int64_t width, float factor, float* transposed) const {
-    if (size_ < kQueryBlock) std::fill_n(transposed, width * kQueryBlock, 0.0F);
-    for (int64_t query = 0; query < size_; ++query) {
-#pragma GCC unroll 8
-      for (int64_t i = 0; i < width; ++i) {
-        transposed[i * kQueryBlock + query] = factor * rows[query * width + i];
-      }
-    }
-  }
-
-  // tile[keys, queries] = rows[keys, width] transposed[width, queries].
-  static void Pair(const float* rows, int64_t keys, int64_t width, const float* transposed,
-                   Tile& tile) {
-    Multiply({keys, kQueryBlock, width, rows, width, 1, transposed, tile.data(), false});
-  }
-
-  // result[queries, width] (+)= tile^T rows[keys, width].
-  void SumOverKeys(const Tile& tile, int64_t keys, const float* rows, int64_t width, float* result,
-                   bool accumulate) const {
-    Multiply({size_, width, keys, tile.data(), 1, kQueryBlock, rows, result, accumulate});
-  }
-
-  // result[keys, width] += tile rows[queries, width].
-  void SumOverQueries(const Tile& tile, int64_t keys, const float* rows, int64_t width,
-                      float* result) const {
-    Multiply({keys, width, size_, tile.data(), kQueryBlock, 1, rows, result, true});
-  }
-
-  // Sets the scores of keys that come after their query to minus infinity.
-  void Mask(int64_t first_key, int64_t keys, Tile& scores) const {
-    const int64_t seen_by_all = geometry_.VisibleKeys(first_);
-    for (int64_t key = std::max<int64_t>(seen_by_all - first_key, 0); key < keys; ++key) {
-      const Floats blind = Splat(static_cast<float>(first_key + key - seen_by_all + 1));
-      float* row = &scores[key * kQueryBlock];
-      ForEachVector(0, kQueryBlock, [&](auto lanes) {
-        const auto hidden = hn::Lt(hn::Iota(FloatTag(), lanes.first), blind);
-        lanes.Store(hn::IfThenElse(hidden, Splat(-kInfinity), lanes.Load(row)), row);
-      });
-    }
-  }
-
-  void DrawDropout(const Launch& launch, int64_t first_key, int64_t keys, Tile& factors) const {
-    std::array<float, kQueryBlock * kKeyBlock> rows;
-    for (int64_t query = 0; query < size_; ++query) {
-      const int64_t row = geometry_.DropoutRow(head_, first_ + query, launch.micro_batch);
-      DropoutFactors(geometry_.dropout, launch.step, row + first_key, keys, &rows[query * keys]);
-    }
-    Transpose(rows.data(), keys, 1, factors.data());
-  }
-
- private:
-  const AttentionGeometry& geometry_;
-  int64_t head_;
-  int64_t first_;
-  int64_t size_;
-};
 
 void MultiplyTiles(int64_t keys, const Tile& factors, Tile& tile) {
   ForEachVector(0, keys * kQueryBlock, [&](auto lanes) {
@@ -152,6 +70,9 @@ struct RunningSoftmax {
   }
 };
 
+// A query that sees no key has no weights, and gives zeros.
+float Normalizer(float sum) { return sum == 0 ? 0 : 1 / sum; }
+
 void Forward(const AttentionGeometry& geometry, const Launch& launch, const QueryBlock& block,
              float* scratch) {
   const int64_t width = geometry.width;
@@ -160,11 +81,6 @@ void Forward(const AttentionGeometry& geometry, const Launch& launch, const Quer
   const float* v = launch.Input<float>(2) + block.key_row() * value_width;
   float* y = launch.Output<float>(0) + block.query_row() * value_width;
   float* log_sum_exp = launch.Output<float>(1) + block.query_row();
-  if (geometry.keys == 0) {
-    std::fill_n(y, block.size() * value_width, 0.0F);
-    std::fill_n(log_sum_exp, block.size(), -kInfinity);
-    return;
-  }
   float* q_transposed = scratch;
   block.Transpose(launch.Input<float>(0) + block.query_row() * width, width, geometry.scale,
                   q_transposed);
@@ -172,25 +88,68 @@ void Forward(const AttentionGeometry& geometry, const Launch& launch, const Quer
   RunningSoftmax softmax;
   HWY_ALIGN Tile weights;
   HWY_ALIGN Tile dropout;
-  for (int64_t key = 0; key < block.visible_keys(); key += kKeyBlock) {
-    const int64_t keys = std::min(kKeyBlock, block.visible_keys() - key);
+  bool started = false;
+  block.ForEachTile([&](int64_t key, int64_t keys) {
     QueryBlock::Pair(k + key * width, keys, width, q_transposed, weights);
     block.Mask(key, keys, weights);
     const PerQuery corrections = softmax.Add(keys, weights);
-    if (key > 0) ScaleRows(corrections, block.size(), value_width, y);
+    if (started) ScaleRows(corrections, block.size(), value_width, y);
     if (geometry.dropout.threshold != 0) {
       block.DrawDropout(launch, key, keys, dropout);
       MultiplyTiles(keys, dropout, weights);
     }
-    block.SumOverKeys(weights, keys, v + key * value_width, value_width, y, key > 0);
-  }
+    block.SumOverKeys(weights, keys, v + key * value_width, value_width, y, started);
+    started = true;
+  });
+  if (!started) std::fill_n(y, block.size() * value_width, 0.0F);
 
   PerQuery normalizers;
   for (int64_t query = 0; query < block.size(); ++query) {
-    normalizers[query] = 1 / softmax.sum[query];
+    normalizers[query] = Normalizer(softmax.sum[query]);
     log_sum_exp[query] = softmax.largest[query] + std::log(softmax.sum[query]);
   }
   ScaleRows(normalizers, block.size(), value_width, y);
+}
+
+// For a block of one query, as in decoding, whose tile would be nearly all padding. Here a vector
+// spans the width, and then the keys.
+void ForwardAlone(const AttentionGeometry& geometry, const Launch& launch,
+                  const QueryBlock& block) {
+  const int64_t width = geometry.width;
+  const int64_t value_width = geometry.value_width;
+  const float* q = launch.Input<float>(0) + block.query_row() * width;
+  const float* k = launch.Input<float>(1) + block.key_row() * width;
+  const float* v = launch.Input<float>(2) + block.key_row() * value_width;
+  float* y = launch.Output<float>(0) + block.query_row() * value_width;
+  std::fill_n(y, value_width, 0.0F);
+
+  float largest = hwy::LowestValue<float>();
+  float sum = 0;
+  std::array<float, kKeyBlock> weights;
+  block.ForEachTile([&](int64_t first_key, int64_t keys) {
+    const float before = largest;
+    for (int64_t i = 0; i < keys; ++i) {
+      const float* key = k + (first_key + i) * width;
+      Floats products = Splat(0.0F);
+      ForEachVector(0, width, [&](auto lanes) {
+        products = hn::MulAdd(lanes.Load(q), lanes.Load(key), products);
+      });
+      const float score = geometry.scale * hn::ReduceSum(FloatTag(), products);
+      weights[i] = block.filter().MaySee(first_key + i) ? score : -kInfinity;
+      largest = std::max(largest, weights[i]);
+    }
+    const double added = SumOver(0, keys, [&](auto lanes) {
+      const Floats weight = Exponential(hn::Sub(lanes.Load(weights.data()), Splat(largest)));
+      lanes.Store(weight, weights.data());
+      return weight;
+    });
+    const float correction = std::exp(before - largest);
+    sum = sum * correction + static_cast<float>(added);
+    ScaleRows({correction}, 1, value_width, y);
+    Multiply({1, value_width, keys, weights.data(), 0, 1, v + first_key * value_width, y, true});
+  });
+  ScaleRows({Normalizer(sum)}, 1, value_width, y);
+  launch.Output<float>(1)[block.query_row()] = largest + std::log(sum);
 }
 
 // Turns scores into probabilities, and the probabilities' gradients into those of q k^T.
@@ -221,7 +180,6 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
   float* dq = launch.Output<float>(0) + block.query_row() * width;
   float* dk = launch.Output<float>(1) + block.key_row() * width;
   float* dv = launch.Output<float>(2) + block.key_row() * value_width;
-  if (geometry.keys == 0) std::fill_n(dq, block.size() * width, 0.0F);
   float* q_transposed = scratch;
   float* dy_transposed = scratch + width * kQueryBlock;
   block.Transpose(q, width, geometry.scale, q_transposed);
@@ -235,15 +193,17 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
     mean_gradient[query] = static_cast<float>(SumOver(0, value_width, [&](auto lanes) {
       return hn::Mul(lanes.Load(dy + row), lanes.Load(y + row));
     }));
-    log_sum_exp[query] = launch.Input<float>(5)[block.query_row() + query];
+    // Kept finite, so that a query that sees no key has probabilities of 0 and not NaN.
+    log_sum_exp[query] =
+        std::max(launch.Input<float>(5)[block.query_row() + query], hwy::LowestValue<float>());
   }
 
   const bool drops = geometry.dropout.threshold != 0;
   HWY_ALIGN Tile weights;
   HWY_ALIGN Tile gradients;
   HWY_ALIGN Tile dropout;
-  for (int64_t key = 0; key < block.visible_keys(); key += kKeyBlock) {
-    const int64_t keys = std::min(kKeyBlock, block.visible_keys() - key);
+  bool started = false;
+  block.ForEachTile([&](int64_t key, int64_t keys) {
     QueryBlock::Pair(k + key * width, keys, width, q_transposed, weights);
     block.Mask(key, keys, weights);
     QueryBlock::Pair(v + key * value_width, keys, value_width, dy_transposed, gradients);
@@ -255,8 +215,10 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
     if (drops) MultiplyTiles(keys, dropout, weights);
     block.SumOverQueries(weights, keys, dy, value_width, dv + key * value_width);
     block.SumOverQueries(gradients, keys, q, width, dk + key * width);
-    block.SumOverKeys(gradients, keys, k + key * width, width, dq, key > 0);
-  }
+    block.SumOverKeys(gradients, keys, k + key * width, width, dq, started);
+    started = true;
+  });
+  if (!started) std::fill_n(dq, block.size() * width, 0.0F);
 }
 
 // Calls visit(task, scratch) for each task, with a thread's own part of the workspace.
@@ -273,13 +235,20 @@ void ParallelForEachTask(const Launch& launch, int64_t tasks, int64_t cost, Visi
 }
 
 void RunForward(const AttentionGeometry& geometry, const Launch& launch) {
-  const int64_t blocks = DivideRoundingUp(geometry.queries, kQueryBlock);
+  constexpr int64_t kFewQueries = 4;
+  const bool alone = geometry.queries <= kFewQueries && geometry.dropout.threshold == 0;
+  const int64_t size = alone ? 1 : kQueryBlock;
+  const int64_t blocks = DivideRoundingUp(geometry.queries, size);
+  const auto run_block = [&](int64_t task, float* scratch) {
+    const QueryBlock block(geometry, launch, task / blocks, task % blocks * size, size);
+    if (alone) {
+      ForwardAlone(geometry, launch, block);
+    } else {
+      Forward(geometry, launch, block, scratch);
+    }
+  };
   ParallelForEachTask(launch, geometry.batch * geometry.heads * blocks,
-                      8 * kQueryBlock * geometry.keys, [&](int64_t task, float* scratch) {
-                        const QueryBlock block(geometry, task / blocks,
-                                               task % blocks * kQueryBlock);
-                        Forward(geometry, launch, block, scratch);
-                      });
+                      (alone ? 32 : 8 * kQueryBlock) * geometry.keys, run_block);
 }
 
 // One thread takes all the heads of a group, since they add to the same dk and dv.
@@ -292,7 +261,7 @@ void RunBackward(const AttentionGeometry& geometry, const Launch& launch) {
     std::fill_n(launch.Output<float>(2) + group * value_count, value_count, 0.0F);
     for (int64_t head = group * heads; head < (group + 1) * heads; ++head) {
       for (int64_t query = 0; query < geometry.queries; query += kQueryBlock) {
-        Backward(geometry, launch, QueryBlock(geometry, head, query), scratch);
+        Backward(geometry, launch, QueryBlock(geometry, launch, head, query), scratch);
       }
     }
   };
@@ -311,8 +280,8 @@ KernelOrError NewAttention(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  table.Add("attention", NewAttention<RunForward>);
-  table.Add("attention_backward", NewAttention<RunBackward>);
+  table.Add("attention", AttentionTypes(3), NewAttention<RunForward>);
+  table.Add("attention_backward", AttentionTypes(6), NewAttention<RunBackward>);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
-// Elementwise kinds whose result has another dtype than their operands: constants, casts and
-// comparisons.
+// Elementwise kinds that span dtypes: constants, ranges, casts, comparisons and choices.
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <functional>
@@ -63,6 +63,19 @@ Body Constant(const KernelSpec& spec) {
                               [&]<typename T>(T) { return Fill(count, Convert<T>(value)); });
 }
 
+Body Arange(const KernelSpec& spec) {
+  const Operand& y = spec.outputs[0];
+  const double start = spec.attributes.Real("start");
+  const double step = spec.attributes.Real("step");
+  return WithNumberType(y.dtype, [&]<typename T>(T) -> Body {
+    return [start, step, first = y.start[0], count = y.shape[0]](const Launch& launch) {
+      for (int64_t i = 0; i < count; ++i) {
+        launch.Output<T>(0)[i] = Convert<T>(start + step * static_cast<double>(first + i));
+      }
+    };
+  });
+}
+
 template <typename From, typename To>
 Body CastBetween(int64_t count) {
   return [count](const Launch& launch) {
@@ -99,11 +112,35 @@ Body Compare(const KernelSpec& spec) {
   });
 }
 
+Body Where(const KernelSpec& spec) {
+  return WithElementSize(SizeOf(spec.outputs[0].dtype), [&]<typename T>(T) -> Body {
+    return [loop = BroadcastLoop<3>(spec)](const Launch& launch) {
+      ParallelFor(loop.count, 2, [&](int64_t begin, int64_t end) {
+        const std::array strides = {loop.inner_stride(0), loop.inner_stride(1),
+                                    loop.inner_stride(2)};
+        ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+          const uint8_t* condition = launch.Input<uint8_t>(0) + offsets.of[0];
+          const T* a = launch.Input<T>(1) + offsets.of[1];
+          const T* b = launch.Input<T>(2) + offsets.of[2];
+          T* y = launch.Output<T>(0) + first;
+          for (int64_t i = 0; i < length; ++i) {
+            // With bits, because a branch on data is often mispredicted.
+            const T chosen = T{0} - condition[i * strides[0]];
+            y[i] = (a[i * strides[1]] & chosen) | (b[i * strides[2]] & static_cast<T>(~chosen));
+          }
+        });
+      });
+    };
+  });
+}
+
 }  // namespace
 
 void AddConversionKernels(KernelTable& table) {
   constexpr DTypeSet kBools = Only(DType::kBool);
   AddKernel(table, "constant", Constant, {.outputs = {kAnyDType}});
+  AddKernel(table, "arange", Arange, {.outputs = {kNumbers}});
+  AddKernel(table, "where", Where, {{kBools, kAnyDType}, {kAnyDType}});
   AddKernel(table, "cast", Cast, {{kNumbers | kBools}, {kNumbers | kBools}});
   AddKernel(table, "less", Compare<std::less<>>, {{kNumbers}, {kBools}});
   AddKernel(table, "equal", Compare<std::equal_to<>>, {{kNumbers}, {kBools}});

@@ -38,19 +38,7 @@ void RunCopies(const CopyPlan& plan, const Launch& launch) {
     });
   }
   for (const StridedCopy& copy : plan.copies) {
-    switch (copy.element_bytes) {
-      case 1:
-        CopyElements<uint8_t>(copy, launch);
-        break;
-      case 2:
-        CopyElements<uint16_t>(copy, launch);
-        break;
-      case 4:
-        CopyElements<uint32_t>(copy, launch);
-        break;
-      default:
-        CopyElements<uint64_t>(copy, launch);
-    }
+    WithElementSize(copy.element_bytes, [&]<typename T>(T) { CopyElements<T>(copy, launch); });
   }
 }
 

@@ -36,10 +36,13 @@ class CpuDevice final : public Device {
     AddConversionKernels(kernels_);
     AddCopyKernels(kernels_);
     AddEmbeddingKernels(kernels_);
+    AddIndexingKernels(kernels_);
     AddLossKernels(kernels_);
     AddMatmulKernels(kernels_, threads);
     AddNormalizationKernels(kernels_);
     AddReductionKernels(kernels_);
+    AddScalarMathKernels(kernels_);
+    AddScanKernels(kernels_);
     AddTrainingKernels(kernels_);
   }
 

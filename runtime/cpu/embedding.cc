@@ -62,13 +62,15 @@ Body Embedding(const KernelSpec& spec) {
 
 // Each thread owns some rows of the table and reads all the ids, so sums keep the ids' order.
 Body EmbeddingBackward(const KernelSpec& spec) {
-  return [lookup = Lookup(spec.outputs[0], spec.inputs[1])](const Launch& launch) {
+  const Lookup lookup(spec.outputs[0], spec.inputs[1]);
+  const int64_t padding_row = spec.attributes.Integer("padding_index", -1) - lookup.first_row;
+  return [=](const Launch& launch) {
     ParallelFor(lookup.rows, lookup.width, [&](int64_t begin, int64_t end) {
       auto* dtable = launch.Output<float>(0);
       std::fill(dtable + begin * lookup.width, dtable + end * lookup.width, 0.0F);
       for (int64_t i = 0; i < lookup.ids; ++i) {
         const int64_t row = lookup.Row(launch, i);
-        if (row < begin || row >= end) continue;
+        if (row < begin || row >= end || row == padding_row) continue;
         const float* dy = launch.Input<float>(0) + i * lookup.width;
         float* sum = dtable + row * lookup.width;
         ForEachVector(0, lookup.width, [=](auto lanes) {

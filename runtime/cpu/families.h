@@ -6,17 +6,23 @@
 
 namespace troupe {
 
+// `threads` is the size of the team that will run the kernels.
 void AddActivationKernels(KernelTable& table);
 void AddArithmeticKernels(KernelTable& table);
 void AddAttentionKernels(KernelTable& table);
+void AddBatchNormKernels(KernelTable& table);
 void AddConversionKernels(KernelTable& table);
+void AddConvolutionKernels(KernelTable& table, int threads);
 void AddCopyKernels(KernelTable& table);
 void AddEmbeddingKernels(KernelTable& table);
+void AddIndexingKernels(KernelTable& table);
 void AddLossKernels(KernelTable& table);
-// `threads` is the size of the team that will run them.
 void AddMatmulKernels(KernelTable& table, int threads);
 void AddNormalizationKernels(KernelTable& table);
+void AddPoolingKernels(KernelTable& table);
 void AddReductionKernels(KernelTable& table);
+void AddScalarMathKernels(KernelTable& table);
+void AddScanKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
 
 }  // namespace troupe

@@ -37,6 +37,15 @@ Body WithNumberType(DType dtype, Visit visit) {
   return visit(float{});
 }
 
+// Calls visit(zero) with a zero of the unsigned type of 1, 2, 4 or 8 bytes.
+template <typename Visit>
+auto WithElementSize(int64_t bytes, Visit visit) {
+  if (bytes == 1) return visit(uint8_t{});
+  if (bytes == 2) return visit(uint16_t{});
+  if (bytes == 4) return visit(uint32_t{});
+  return visit(uint64_t{});
+}
+
 // Calls visit(offsets, first, length) for each stretch of the innermost axis that iterations
 // [begin, end) of `loop` cover. Always inlined, so that it takes on its caller's instruction set.
 template <int kOperands, typename Visit>

@@ -25,13 +25,15 @@ struct Labels {
   int64_t classes = 0;
   int64_t first_class = 0;
   int64_t all_classes = 0;
+  double smoothing;
 
   // The logits, if the kind has any, come just before the labels.
   Labels(const KernelSpec& spec, size_t index)
       : input(index),
         dtype(spec.inputs[index].dtype),
         count(ElementCount(spec.inputs[index].shape)),
-        ignored(spec.attributes.Integer("ignore_index", -100)) {
+        ignored(spec.attributes.Integer("ignore_index", -100)),
+        smoothing(spec.attributes.Real("label_smoothing")) {
     if (index == 0) return;
     const Operand& logits = spec.inputs[index - 1];
     classes = logits.shape.back();
@@ -46,6 +48,8 @@ struct Labels {
   bool InShard(int64_t label) const {
     return label >= first_class && label < first_class + classes;
   }
+  // The share of the target that smoothing gives to every class.
+  double Floor() const { return smoothing / static_cast<double>(all_classes); }
 };
 
 Body CrossEntropySum(const KernelSpec& spec) {
@@ -63,9 +67,40 @@ Body CrossEntropySum(const KernelSpec& spec) {
   };
 }
 
+// This shard's part of one row's loss.
+double TokenLoss(const Labels& labels, int64_t label, const float* logits, float log_sum_exp) {
+  if (!labels.Counts(label)) return 0;
+  double loss = 0;
+  if (labels.InShard(label)) {
+    loss = (1 - labels.smoothing) * (double{log_sum_exp} - logits[label - labels.first_class]);
+  }
+  if (labels.smoothing == 0) return loss;
+  const auto surprise = [=](auto lanes) { return hn::Sub(Splat(log_sum_exp), lanes.Load(logits)); };
+  return loss + labels.Floor() * SumOver(0, labels.classes, surprise);
+}
+
+Body CrossEntropyTokens(const KernelSpec& spec) {
+  return [labels = Labels(spec, 1), id = spec.id](const Launch& launch) {
+    for (int64_t row = 0; row < labels.count; ++row) {
+      const int64_t label = labels.At(launch, row);
+      if (label != labels.ignored && !labels.Counts(label)) RecordFault(launch, id, label);
+    }
+    const int64_t cost = labels.smoothing == 0 ? 1 : labels.classes;
+    ParallelFor(labels.count, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const float* logits = launch.Input<float>(0) + row * labels.classes;
+        launch.Output<float>(0)[row] = static_cast<float>(
+            TokenLoss(labels, labels.At(launch, row), logits, launch.Input<float>(2)[row]));
+      }
+    });
+  };
+}
+
 Body CrossEntropyBackward(const KernelSpec& spec) {
-  return [labels = Labels(spec, 2)](const Launch& launch) {
-    const float dy = *launch.Input<float>(0);
+  const int64_t dy_stride = ElementCount(spec.inputs[0].shape) == 1 ? 0 : 1;
+  return [labels = Labels(spec, 2), dy_stride](const Launch& launch) {
+    const auto floor = static_cast<float>(labels.Floor());
+    const auto peak = static_cast<float>(1 - labels.smoothing);
     ParallelFor(labels.count, 2 * labels.classes, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         float* dlogits = launch.Output<float>(0) + row * labels.classes;
@@ -76,11 +111,12 @@ Body CrossEntropyBackward(const KernelSpec& spec) {
         }
         const float* logits = launch.Input<float>(1) + row * labels.classes;
         const float log_sum_exp = launch.Input<float>(3)[row];
+        const float dy = launch.Input<float>(0)[row * dy_stride];
         ForEachVector(0, labels.classes, [=](auto lanes) {
           const Floats probability = Exponential(hn::Sub(lanes.Load(logits), Splat(log_sum_exp)));
-          lanes.Store(hn::Mul(probability, Splat(dy)), dlogits);
+          lanes.Store(hn::Mul(hn::Sub(probability, Splat(floor)), Splat(dy)), dlogits);
         });
-        if (labels.InShard(label)) dlogits[label - labels.first_class] -= dy;
+        if (labels.InShard(label)) dlogits[label - labels.first_class] -= peak * dy;
       }
     });
   };
@@ -132,6 +168,7 @@ Body MeanDivisor(const KernelSpec& /*spec*/) {
 void AddKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
   AddKernel(table, "cross_entropy_sum", CrossEntropySum, {{kFloats, kIntegers, kFloats}});
+  AddKernel(table, "cross_entropy_tokens", CrossEntropyTokens, {{kFloats, kIntegers, kFloats}});
   AddKernel(table, "cross_entropy_backward", CrossEntropyBackward,
             {{kFloats, kFloats, kIntegers, kFloats}});
   AddKernel(table, "count_labels", CountLabels, {{kIntegers}, {kCount}});

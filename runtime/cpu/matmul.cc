@@ -188,6 +188,10 @@ void AddMatmulKernels(KernelTable& table, int threads) {
     TROUPE_RETURN_IF_ERROR(engine.status());
     return NewMatmul(spec, *engine, threads);
   });
+  table.Add("contract", [=](const KernelSpec& spec) -> KernelOrError {
+    TROUPE_RETURN_IF_ERROR(engine.status());
+    return NewMatmul(ContractAsMatmul(spec), *engine, threads);
+  });
 }
 
 }  // namespace troupe

@@ -47,6 +47,10 @@ int PartsFor(int64_t count, int64_t cost) {
 void ParallelFor(int64_t count, int64_t cost, absl::FunctionRef<void(int64_t, int64_t)> body) {
   if (count == 0) return;
   const int parts = PartsFor(count, cost);
+  if (parts == 1) {  // The scalars of a loop's condition come here on every iteration.
+    body(0, count);
+    return;
+  }
   RunParts(parts, [&](int part) { body(count * part / parts, count * (part + 1) / parts); });
 }
 

@@ -1,0 +1,143 @@
+// Attention's tiles of scores. A tile is held transposed, as [keys, queries]. A vector then spans
+// queries, so the softmax needs no sums across lanes, and k and v are read in place.
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <optional>
+
+#include "runtime/cpu/key_filter.h"
+#include "runtime/kernels/attention_geometry.h"
+
+// Highway includes this file once for each instruction set, and flips the guard in between.
+#if defined(TROUPE_RUNTIME_CPU_QUERY_BLOCK_INL_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef TROUPE_RUNTIME_CPU_QUERY_BLOCK_INL_H
+#undef TROUPE_RUNTIME_CPU_QUERY_BLOCK_INL_H
+#else
+#define TROUPE_RUNTIME_CPU_QUERY_BLOCK_INL_H
+#endif
+
+#include "hwy/highway.h"
+#include "runtime/cpu/dropout-inl.h"
+#include "runtime/cpu/small_matmul-inl.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace troupe::HWY_NAMESPACE {
+
+inline constexpr int64_t kQueryBlock = 32;
+inline constexpr int64_t kKeyBlock = 64;
+
+using Tile = std::array<float, kKeyBlock * kQueryBlock>;
+using PerQuery = std::array<float, kQueryBlock>;
+
+// Up to kQueryBlock queries of one head, and the operations on their tiles.
+class QueryBlock {
+ public:
+  // `head` counts through batch and heads.
+  QueryBlock(const AttentionGeometry& geometry, const Launch& launch, int64_t head, int64_t first,
+             int64_t limit = kQueryBlock)
+      : geometry_(geometry),
+        head_(head),
+        first_(first),
+        size_(std::min(limit, geometry.queries - first)),
+        filter_(geometry, launch, head / geometry.heads, first, size_) {}
+
+  int64_t size() const { return size_; }
+  // Its first row in q, y and log-sum-exp, and its group's in k and v.
+  int64_t query_row() const { return head_ * geometry_.queries + first_; }
+  int64_t key_row() const { return head_ / geometry_.heads_per_group * geometry_.keys; }
+  const KeyFilter& filter() const { return filter_; }
+
+  // Calls visit(first key, keys) for each tile in which some query may see some key.
+  template <typename Visit>
+  HWY_INLINE void ForEachTile(Visit visit) const {
+    filter_.ForEachRun(geometry_.VisibleKeys(first_ + size_ - 1), kKeyBlock, visit);
+  }
+
+  // Writes factor * rows[size, width] as [width, kQueryBlock], padded with zeros.
+  void Transpose(const float* rows, int64_t width, float factor, float* transposed) const {
+    if (size_ < kQueryBlock) std::fill_n(transposed, width * kQueryBlock, 0.0F);
+    for (int64_t query = 0; query < size_; ++query) {
+#pragma GCC unroll 8
+      for (int64_t i = 0; i < width; ++i) {
+        transposed[i * kQueryBlock + query] = factor * rows[query * width + i];
+      }
+    }
+  }
+
+  // tile[keys, queries] = rows[keys, width] transposed[width, queries].
+  static void Pair(const float* rows, int64_t keys, int64_t width, const float* transposed,
+                   Tile& tile) {
+    Multiply({keys, kQueryBlock, width, rows, width, 1, transposed, tile.data(), false});
+  }
+
+  // result[queries, width] (+)= tile^T rows[keys, width].
+  void SumOverKeys(const Tile& tile, int64_t keys, const float* rows, int64_t width, float* result,
+                   bool accumulate) const {
+    Multiply({size_, width, keys, tile.data(), 1, kQueryBlock, rows, result, accumulate});
+  }
+
+  // result[keys, width] += tile rows[queries, width].
+  void SumOverQueries(const Tile& tile, int64_t keys, const float* rows, int64_t width,
+                      float* result) const {
+    Multiply({keys, width, size_, tile.data(), kQueryBlock, 1, rows, result, true});
+  }
+
+  // Sets the scores of keys that their query does not see to minus infinity.
+  void Mask(int64_t first_key, int64_t keys, Tile& scores) const {
+    if (!filter_.hides_nothing()) Filter(first_key, keys, scores);
+    const int64_t seen_by_all = geometry_.VisibleKeys(first_);
+    for (int64_t key = std::max<int64_t>(seen_by_all - first_key, 0); key < keys; ++key) {
+      const Floats blind = Splat(static_cast<float>(first_key + key - seen_by_all + 1));
+      float* row = &scores[key * kQueryBlock];
+      ForEachVector(0, kQueryBlock, [&](auto lanes) {
+        const auto hidden = hn::Lt(hn::Iota(FloatTag(), lanes.first), blind);
+        lanes.Store(hn::IfThenElse(hidden, Splat(-kInfinity), lanes.Load(row)), row);
+      });
+    }
+  }
+
+  void DrawDropout(const Launch& launch, int64_t first_key, int64_t keys, Tile& factors) const {
+    std::array<float, kQueryBlock * kKeyBlock> rows;
+    for (int64_t query = 0; query < size_; ++query) {
+      const int64_t row = geometry_.DropoutRow(head_, first_ + query, launch.micro_batch);
+      DropoutFactors(geometry_.dropout, launch.step, row + first_key, keys, &rows[query * keys]);
+    }
+    Transpose(rows.data(), keys, 1, factors.data());
+  }
+
+ private:
+  void Filter(int64_t first_key, int64_t keys, Tile& scores) const {
+    PerQuery outside = {};  // 1 for the queries that are not in `segment`.
+    std::optional<int64_t> segment;
+    for (int64_t key = first_key; key < first_key + keys; ++key) {
+      float* row = &scores[(key - first_key) * kQueryBlock];
+      if (!filter_.MaySee(key)) {
+        std::fill_n(row, kQueryBlock, -kInfinity);
+        continue;
+      }
+      if (filter_.uniform()) continue;
+      if (segment != filter_.KeySegment(key)) {
+        segment = filter_.KeySegment(key);
+        for (int64_t query = 0; query < size_; ++query) {
+          outside[query] = filter_.QuerySegment(query) == segment ? 0 : 1;
+        }
+      }
+      ForEachVector(0, kQueryBlock, [&](auto lanes) {
+        const auto hidden = hn::Gt(lanes.Load(outside.data()), Splat(0.0F));
+        lanes.Store(hn::IfThenElse(hidden, Splat(-kInfinity), lanes.Load(row)), row);
+      });
+    }
+  }
+
+  const AttentionGeometry& geometry_;
+  int64_t head_;
+  int64_t first_;
+  int64_t size_;
+  KeyFilter filter_;
+};
+
+}  // namespace troupe::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

@@ -1,0 +1,129 @@
+// Kinds built on the C library's pow, sin and cos, which unlike Highway's take any argument.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+#include <vector>
+
+#include "runtime/cpu/families.h"
+#include "runtime/cpu/kernel_body.h"
+#include "runtime/cpu/parallel.h"
+#include "runtime/kernels/broadcast.h"
+#include "runtime/kernels/rotary_geometry.h"
+
+namespace troupe {
+namespace {
+
+// A call takes about as long as this many elements of a vector loop.
+constexpr int64_t kCallCost = 16;
+
+float Sine(float x) { return std::sin(x); }
+float Cosine(float x) { return std::cos(x); }
+
+template <float (*kFunction)(float)>
+Body Unary(const KernelSpec& spec) {
+  return [count = ElementCount(spec.outputs[0].shape)](const Launch& launch) {
+    ParallelFor(count, kCallCost, [&](int64_t begin, int64_t end) {
+      const auto* x = launch.Input<float>(0);
+      std::transform(x + begin, x + end, launch.Output<float>(0) + begin, kFunction);
+    });
+  };
+}
+
+// Models mostly square, as in a norm, and the gradient of that has the exponent 1.
+float Raise(float base, float exponent) {
+  if (exponent == 2) return base * base;
+  return exponent == 1 ? base : std::pow(base, exponent);
+}
+
+Body Power(const KernelSpec& spec) {
+  return [loop = BroadcastLoop(spec)](const Launch& launch) {
+    ParallelFor(loop.count, kCallCost, [&](int64_t begin, int64_t end) {
+      const int64_t a_stride = loop.inner_stride(0);
+      const int64_t b_stride = loop.inner_stride(1);
+      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+        const float* a = launch.Input<float>(0) + offsets.of[0];
+        const float* b = launch.Input<float>(1) + offsets.of[1];
+        float* y = launch.Output<float>(0) + first;
+        for (int64_t i = 0; i < length; ++i) y[i] = Raise(a[i * a_stride], b[i * b_stride]);
+      });
+    });
+  };
+}
+
+class Rotation {
+ public:
+  explicit Rotation(const KernelSpec& spec)
+      : geometry_(PlanRotary(spec)),
+        dtype_(spec.inputs[1].dtype),
+        positions_(ElementCount(spec.inputs[1].shape)),
+        rows_per_position_(geometry_.heads *
+                           (geometry_.position_batch_stride == 0 ? geometry_.batch : 1)) {
+    for (int64_t pair = 0; pair < geometry_.pairs; ++pair) {
+      turns_.push_back(geometry_.Frequency(pair) / kTurn);
+    }
+  }
+
+  void operator()(const Launch& launch) const {
+    const int64_t cost = geometry_.pairs * (kCallCost + 4 * rows_per_position_);
+    ParallelFor(positions_, cost, [&](int64_t begin, int64_t end) {
+      for (int64_t index = begin; index < end; ++index) {
+        for (int64_t pair = 0; pair < geometry_.pairs; pair += kPairsAtOnce) {
+          Rotate(launch, index, pair, std::min(kPairsAtOnce, geometry_.pairs - pair));
+        }
+      }
+    });
+  }
+
+ private:
+  static constexpr double kTurn = 2 * std::numbers::pi;
+  static constexpr int64_t kPairsAtOnce = 64;
+
+  // Turns some pairs in all the rows that have position `index`, since those share their angles.
+  void Rotate(const Launch& launch, int64_t index, int64_t first_pair, int64_t pairs) const {
+    const auto position = static_cast<double>(IntegerAt(launch.inputs[1], dtype_, index));
+    std::array<float, kPairsAtOnce> sines;
+    std::array<float, kPairsAtOnce> cosines;
+    for (int64_t i = 0; i < pairs; ++i) {
+      const double turns = position * turns_[first_pair + i];
+      const auto angle = static_cast<float>(kTurn * (turns - std::rint(turns)));
+      sines[i] = std::sin(angle);
+      cosines[i] = std::cos(angle);
+    }
+    const int64_t time = geometry_.time;
+    const int64_t first_row = index / time * geometry_.heads * time + index % time;
+    const int64_t stride = geometry_.First(1);
+    const int64_t partner = geometry_.Second(0);
+    for (int64_t row = 0; row < rows_per_position_; ++row) {
+      const int64_t offset = (first_row + row * time) * 2 * geometry_.pairs + first_pair * stride;
+      const float* x = launch.Input<float>(0) + offset;
+      float* y = launch.Output<float>(0) + offset;
+      for (int64_t i = 0; i < pairs; ++i, x += stride, y += stride) {
+        const float first = x[0];
+        const float second = x[partner];
+        y[0] = first * cosines[i] - second * sines[i];
+        y[partner] = second * cosines[i] + first * sines[i];
+      }
+    }
+  }
+
+  RotaryGeometry geometry_;
+  DType dtype_;
+  int64_t positions_;
+  int64_t rows_per_position_;
+  std::vector<double> turns_;  // Of each pair, from one position to the next.
+};
+
+Body Rotary(const KernelSpec& spec) { return Rotation(spec); }
+
+}  // namespace
+
+void AddScalarMathKernels(KernelTable& table) {
+  AddKernel(table, "sin", Unary<Sine>);
+  AddKernel(table, "cos", Unary<Cosine>);
+  AddKernel(table, "pow", Power);
+  AddKernel(table, "rotary", Rotary, {{kFloats, kIntegers}});
+}
+
+}  // namespace troupe
