@@ -13,6 +13,7 @@ cc_library(
     deps = [
         ":data_files",
         ":file_pattern",
+        ":image_input",
         ":shuffle",
         ":stored_array",
         "//base",
@@ -76,6 +77,48 @@ cc_library(
     srcs = ["file_pattern.cc"],
     hdrs = ["file_pattern.h"],
     deps = ["//base"],
+)
+
+cc_library(
+    name = "image_input",
+    srcs = [
+        "image_folders.cc",
+        "image_input.cc",
+        "image_transform.cc",
+    ],
+    hdrs = [
+        "image_folders.h",
+        "image_input.h",
+        "image_transform.h",
+    ],
+    deps = [
+        ":file_bytes",
+        ":file_pattern",
+        ":image",
+        ":shuffle",
+        "//base",
+        "//job:job_proto",
+        "//runtime/cpu:threads",
+    ],
+)
+
+cc_library(
+    name = "image",
+    srcs = [
+        "image_decoding.cc",
+        "image_resampling.cc",
+    ],
+    hdrs = [
+        "image_decoding.h",
+        "image_resampling.h",
+    ],
+    # At -O2, GCC does not vectorise a loop whose length it does not know.
+    copts = ["-O3"],
+    deps = [
+        "//base",
+        "//third_party:jpeg",
+        "//third_party:png",
+    ],
 )
 
 cc_library(

@@ -18,8 +18,8 @@ namespace {
 absl::Status CheckAligned(const InputData& a, const InputData& b, bool shuffle) {
   const auto differ = [&](Split InputData::* split, int64_t in_a, int64_t in_b, const char* unit,
                           const char* rule) {
-    return Refusal(a.label, " (", (a.*split).files.Describe(), ") has ", in_a, " ", unit, ", but ",
-                   b.label, " (", (b.*split).files.Describe(), ") has ", in_b, "; ", rule);
+    return Refusal(a.label, " (", (a.*split).source, ") has ", in_a, " ", unit, ", but ", b.label,
+                   " (", (b.*split).source, ") has ", in_b, "; ", rule);
   };
   if (a.batches() != b.batches()) {
     return differ(&InputData::training, a.batches(), b.batches(), "batches",
@@ -34,6 +34,13 @@ absl::Status CheckAligned(const InputData& a, const InputData& b, bool shuffle) 
                   "every input needs the same number");
   }
   return absl::OkStatus();
+}
+
+// Images give up evenly spaced rows, and other inputs their last ones.
+absl::Status CheckHeldOutAlike(const InputData& a, const InputData& b, double fraction) {
+  if (fraction == 0 || a.images.has_value() == b.images.has_value()) return absl::OkStatus();
+  return Refusal("held_out_fraction would take different rows from ", a.label, " and ", b.label,
+                 ", as only one reads images; give each input an evaluation_file");
 }
 
 // Shifting keeps the inputs' windows paired only if all are cut alike.
@@ -72,15 +79,27 @@ absl::Status ReadRegion(const InputData& input, const Split& split, const Shape&
   return Annotate(status, input.label);
 }
 
+// The same for images, where row r is pick(r).
+template <typename Pick>
+absl::Status ReadImages(const InputData& input, const Shape& whole, const Region& region, Pick pick,
+                        void* out) {
+  TROUPE_RETURN_IF_ERROR(Annotate(CheckRegion(whole, region), input.label));
+  std::vector<ImageInput::Pick> picks;
+  for (int64_t row = 0; row < region.shape[0]; ++row) picks.push_back(pick(region.start[0] + row));
+  return Annotate(input.images->Read(picks, region, out), input.label);
+}
+
 }  // namespace
 
-Dataset::Dataset() : files_(std::make_unique<DataFiles>()) {}
+Dataset::Dataset()
+    : files_(std::make_unique<DataFiles>()), image_folders_(std::make_unique<ImageFolders>()) {}
 Dataset::~Dataset() = default;
 
 absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Open(const proto::Job& job,
                                                        const std::filesystem::path& folder) {
   std::unique_ptr<Dataset> dataset(new Dataset());
   dataset->seed_ = job.seed();
+  dataset->trains_ = job.has_train();
   dataset->shuffle_ = job.train().shuffle();
   const proto::Evaluation* evaluation = job.has_evaluation() ? &job.evaluation() : nullptr;
   if (evaluation != nullptr && job.input().empty()) {
@@ -88,9 +107,12 @@ absl::StatusOr<std::unique_ptr<Dataset>> Dataset::Open(const proto::Job& job,
   }
   std::vector<InputData>& inputs = dataset->inputs_;
   for (const proto::Input& input : job.input()) {
-    TROUPE_ASSIGN_OR_RETURN(InputData data,
-                            OpenInputData(input, evaluation, folder, *dataset->files_));
+    TROUPE_ASSIGN_OR_RETURN(
+        InputData data,
+        OpenInputData(input, evaluation, folder, *dataset->files_, *dataset->image_folders_));
     inputs.push_back(std::move(data));
+    TROUPE_RETURN_IF_ERROR(
+        CheckHeldOutAlike(inputs.front(), inputs.back(), job.evaluation().held_out_fraction()));
     TROUPE_RETURN_IF_ERROR(CheckAligned(inputs.front(), inputs.back(), dataset->shuffle_));
   }
   dataset->files_->vocabulary().Number();
@@ -103,19 +125,36 @@ absl::Status Dataset::ReadTraining(int input, int64_t step, const Region& region
   const Split& split = data.training;
   const int64_t epoch = step / batches();
   const int64_t first_position = step % batches() * data.step_shape.front();
+  const auto row_of = [&](int64_t row_in_batch) {
+    const int64_t position = first_position + row_in_batch;
+    return shuffle_ ? ShuffledRow(seed_, epoch, split.rows, position) : position;
+  };
+  if (data.images) {
+    const auto pick = [&](int64_t row_in_batch) {
+      const int64_t row = row_of(row_in_batch);
+      return ImageInput::Pick{
+          data.images->training().rows[row],
+          trains_ ? std::optional(SampleDraws(seed_, epoch, row)) : std::nullopt};
+    };
+    return ReadImages(data, data.step_shape, region, pick, out);
+  }
   const int64_t phase = shift_windows_ ? WindowPhase(seed_, epoch, data.row_size) : 0;
   // The last window shifts only as far as there are tokens.
   const int64_t latest_start = ((split.rows - 1) * data.row_size) + split.spare;
   const auto row_start = [&](int64_t row_in_batch) {
-    const int64_t position = first_position + row_in_batch;
-    const int64_t row = shuffle_ ? ShuffledRow(seed_, epoch, split.rows, position) : position;
-    return std::min((row * data.row_size) + phase, latest_start);
+    return std::min((row_of(row_in_batch) * data.row_size) + phase, latest_start);
   };
   return ReadRegion(data, split, data.step_shape, region, row_start, out);
 }
 
 absl::Status Dataset::ReadHeldOut(int input, const Region& region, void* out) const {
   const InputData& data = inputs_[input];
+  if (data.images) {
+    const auto pick = [&](int64_t row) {
+      return ImageInput::Pick{data.images->held_out().rows[row]};
+    };
+    return ReadImages(data, data.held_out_shape, region, pick, out);
+  }
   const auto row_start = [&](int64_t row) { return row * data.row_size; };
   return ReadRegion(data, data.held_out, data.held_out_shape, region, row_start, out);
 }

@@ -17,6 +17,7 @@ class Job;
 }  // namespace proto
 
 class DataFiles;
+class ImageFolders;
 struct InputData;
 
 // The values of a job's inputs at any step. It keeps no position, so ranks and threads read their
@@ -30,7 +31,7 @@ class Dataset {
   ~Dataset();
 
   // Writes `region` of the tensor that input number `input` has at `step` (from 0), densely and in
-  // the input's dtype. A region of whole rows is read without allocating.
+  // the input's dtype. Except for images, a region of whole rows is read without allocating.
   absl::Status ReadTraining(int input, int64_t step, const Region& region, void* out) const;
   // The same for the tensor of all held-out rows, which is never shuffled.
   absl::Status ReadHeldOut(int input, const Region& region, void* out) const;
@@ -48,8 +49,10 @@ class Dataset {
   Dataset();
 
   std::unique_ptr<DataFiles> files_;
+  std::unique_ptr<ImageFolders> image_folders_;
   std::vector<InputData> inputs_;
   uint64_t seed_ = 0;
+  bool trains_ = false;
   bool shuffle_ = false;
   bool shift_windows_ = false;
 };

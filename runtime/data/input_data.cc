@@ -77,21 +77,45 @@ absl::StatusOr<Split> Cut(const proto::Input& input, int64_t row_size, const Fil
   };
   if (!input.has_tokens()) {
     if (length < least_rows) return too_few("rows", least_rows);
-    return Split{.files = files, .rows = length, .first = start * row_size};
+    return Split{
+        .source = files.Describe(), .files = files, .rows = length, .first = start * row_size};
   }
   // The last token is only ever a label, so that ids and labels have the same windows.
   if (length <= least_rows * row_size) return too_few("tokens", (least_rows * row_size) + 1);
-  return Split{.files = files,
+  return Split{.source = files.Describe(),
+               .files = files,
                .rows = (length - 1) / row_size,
                .first = start + (input.tokens().next() ? 1 : 0),
                .spare = (length - 1) % row_size};
 }
 
+absl::StatusOr<Split> SplitOf(const ImageInput::Samples& samples, int64_t least_rows,
+                              std::string_view use) {
+  const int64_t rows = std::ssize(samples.rows);
+  if (rows >= least_rows) return Split{.source = samples.source, .rows = rows};
+  return Refusal(samples.source, ": too few images for ", use, ": it gets ", rows,
+                 ", and needs at least ", least_rows);
+}
+
+absl::Status FillImages(const proto::Input& input, const proto::Evaluation* evaluation,
+                        const std::filesystem::path& folder, ImageFolders& folders,
+                        InputData& data) {
+  if (input.has_tokens()) return Refusal("has both `tokens` and `images`; keep one of the two");
+  TROUPE_ASSIGN_OR_RETURN(data.images, ImageInput::Open(input, evaluation, folder, folders));
+  TROUPE_ASSIGN_OR_RETURN(data.training,
+                          SplitOf(data.images->training(), input.shape(0), "a batch"));
+  if (evaluation == nullptr) return absl::OkStatus();
+  TROUPE_ASSIGN_OR_RETURN(data.held_out, SplitOf(data.images->held_out(), 1, "evaluation"));
+  return absl::OkStatus();
+}
+
 absl::Status Fill(const proto::Input& input, const proto::Evaluation* evaluation,
-                  const std::filesystem::path& folder, DataFiles& files, InputData& data) {
+                  const std::filesystem::path& folder, DataFiles& files, ImageFolders& folders,
+                  InputData& data) {
   const double fraction = evaluation == nullptr ? 0 : evaluation->held_out_fraction();
   if (input.file().empty()) return Refusal("names no file to read");
   if (evaluation != nullptr) TROUPE_RETURN_IF_ERROR(CheckHeldOutChoice(input, fraction));
+  if (input.has_images()) return FillImages(input, evaluation, folder, folders, data);
   TROUPE_ASSIGN_OR_RETURN(data.format, FormatOf(input));
   TROUPE_ASSIGN_OR_RETURN(const int64_t step_size, CheckedElementCount(data.step_shape));
   data.row_size = step_size / input.shape(0);
@@ -116,11 +140,13 @@ absl::Status Fill(const proto::Input& input, const proto::Evaluation* evaluation
 
 absl::StatusOr<InputData> OpenInputData(const proto::Input& input,
                                         const proto::Evaluation* evaluation,
-                                        const std::filesystem::path& folder, DataFiles& files) {
+                                        const std::filesystem::path& folder, DataFiles& files,
+                                        ImageFolders& folders) {
   InputData data = {.label = absl::StrCat("input '", input.name(), "'"),
                     .dtype = static_cast<DType>(input.dtype()),
                     .step_shape = {input.shape().begin(), input.shape().end()}};
-  TROUPE_RETURN_IF_ERROR(Annotate(Fill(input, evaluation, folder, files, data), data.label));
+  TROUPE_RETURN_IF_ERROR(
+      Annotate(Fill(input, evaluation, folder, files, folders, data), data.label));
   data.held_out_shape = data.step_shape;
   data.held_out_shape.front() = data.held_out.rows;
   return data;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 
 #include "base/dtype.h"
@@ -9,12 +10,15 @@
 #include "base/status.h"
 #include "job/job.pb.h"
 #include "runtime/data/data_files.h"
+#include "runtime/data/image_folders.h"
+#include "runtime/data/image_input.h"
 
 namespace troupe {
 
 // A stretch of a file sequence, cut into rows: an input's training part or its held-out part.
 struct Split {
-  FileSequence files;
+  std::string source;  // Names the files in messages.
+  FileSequence files;  // None for images.
   int64_t rows = 0;
   int64_t first = 0;  // The element at which row 0 starts.
   int64_t spare = 0;  // Tokens after the last window, by which it may start later.
@@ -30,6 +34,7 @@ struct InputData {
   int64_t row_size = 0;
   Split training;
   Split held_out;
+  std::optional<ImageInput> images;
 
   int64_t batches() const { return training.rows / step_shape.front(); }
 };
@@ -37,6 +42,7 @@ struct InputData {
 // `evaluation` is null when the job has none.
 absl::StatusOr<InputData> OpenInputData(const proto::Input& input,
                                         const proto::Evaluation* evaluation,
-                                        const std::filesystem::path& folder, DataFiles& files);
+                                        const std::filesystem::path& folder, DataFiles& files,
+                                        ImageFolders& folders);
 
 }  // namespace troupe

@@ -45,4 +45,13 @@ int64_t WindowPhase(uint64_t seed, int64_t epoch, int64_t window) {
   return static_cast<int64_t>(Draw(seed, epoch, kRounds, 0) % window);
 }
 
+// The order and the phase take the uses up to kRounds.
+uint64_t SampleDraws::Next() { return Draw(seed_, epoch_, kRounds + ++drawn_, row_); }
+
+int64_t SampleDraws::UpTo(int64_t most) { return static_cast<int64_t>(Next() % (most + 1)); }
+
+double SampleDraws::Between(double low, double high) {
+  return low + ((high - low) * static_cast<double>(Next() >> 11U) * 0x1p-53);
+}
+
 }  // namespace troupe

@@ -20,6 +20,7 @@ FolderTest::FolderTest() {
 FolderTest::~FolderTest() { std::filesystem::remove_all(folder_); }
 
 std::filesystem::path FolderTest::Put(const std::string& name, std::string_view bytes) const {
+  std::filesystem::create_directories((folder_ / name).parent_path());
   std::ofstream(folder_ / name, std::ios::binary) << bytes;
   return folder_ / name;
 }
