@@ -3,8 +3,12 @@
 
 import argparse
 import math
+from typing import TYPE_CHECKING
 
-from job_writer import JobWriter, quote
+if TYPE_CHECKING:  # mypy names modules from the project's root, and Python from this folder.
+    from examples.job_writer import JobWriter, quote
+else:
+    from job_writer import JobWriter, quote
 
 STD = 0.02
 

@@ -1,0 +1,8 @@
+filegroup(
+    name = "examples",
+    srcs = glob([
+        "*.py",
+        "*.txtpb",
+    ]),
+    visibility = ["//tests:__subpackages__"],
+)
