@@ -100,7 +100,10 @@ cuda_library(
         ["*.cu"],
         exclude = ["term_adder.cu"],
     ),
-    hdrs = ["families.h"] + glob(
+    hdrs = [
+        "element_types.h",
+        "families.h",
+    ] + glob(
         ["*.cuh"],
         exclude = ["grid.cuh"],
     ),
@@ -113,9 +116,16 @@ cuda_library(
 cc_library(
     name = "device",
     srcs = [
+        "convolution.cc",
         "cublas_gemm.cc",
         "cublas_gemm.h",
         "cuda_device.cc",
+        "cudnn_convolution.cc",
+        "cudnn_convolution.h",
+        "cudnn_descriptor.cc",
+        "cudnn_descriptor.h",
+        "library_call.cc",
+        "library_call.h",
         "matmul.cc",
     ],
     hdrs = ["cuda_device.h"],
@@ -125,5 +135,6 @@ cc_library(
         ":stream",
         "//runtime/kernels",
         "@cuda//:cublaslt",
+        "@cuda//:cudnn",
     ],
 )

@@ -6,6 +6,7 @@
 
 #include "runtime/cuda/dropout.cuh"
 #include "runtime/cuda/families.h"
+#include "runtime/cuda/ids.cuh"
 #include "runtime/cuda/team.cuh"
 #include "runtime/cuda/tile.cuh"
 #include "runtime/kernels/attention_geometry.h"
@@ -36,8 +37,21 @@ struct Place {
   int64_t first_key;
 };
 
+// Each is null when the kernel has no such input.
+struct Masks {
+  const bool* keys;
+  Ids segments;
+
+  Masks(const AttentionGeometry& geometry, const Launch& launch)
+      : keys(geometry.key_mask_input < 0 ? nullptr : launch.Input<bool>(geometry.key_mask_input)),
+        segments{
+            geometry.segment_ids_input < 0 ? nullptr : launch.inputs[geometry.segment_ids_input],
+            geometry.segment_dtype} {}
+};
+
 // One launch's inputs. The forward pass leaves the last three null.
 struct Problem : AttentionGeometry {
+  Masks masks;
   int64_t step;
   int64_t micro_batch;
   const float* q;
@@ -60,15 +74,36 @@ struct Problem : AttentionGeometry {
   }
 };
 
+// A bit for each cell of this thread's fragment, row by row: whether a mask hides its key.
+__device__ __forceinline__ unsigned HiddenBits(const Problem& in, const Place& place) {
+  const auto& [key_mask, segments] = in.masks;
+  if (key_mask == nullptr && segments.data == nullptr) return 0;
+  const int64_t sample = place.head / in.heads * in.keys;
+  unsigned hidden = 0;
+#pragma unroll 1
+  for (int cell = 0; cell < kFragment * kFragment; ++cell) {
+    const int64_t query = place.first_query + FragmentRow() + cell / kFragment;
+    const int64_t key = place.first_key + FragmentColumn() + cell % kFragment;
+    if (query >= in.queries || key >= in.keys) continue;
+    const bool padding = key_mask != nullptr && !key_mask[sample + key];
+    const bool apart = segments.data != nullptr &&
+                       segments[sample + key] != segments[sample + in.first_query + query];
+    if (padding || apart) hidden |= 1U << cell;
+  }
+  return hidden;
+}
+
 // Scaled, and minus infinity where a query does not see a key or either does not exist.
 __device__ __forceinline__ Fragment Scores(const Problem& in, const Place& place,
                                            Factors& factors) {
   Fragment scores =
       RowDots(in.QueryRows(in.q, in.width, place), in.KeyRows(in.k, in.width, place), factors);
+  const unsigned hidden = HiddenBits(in, place);
   ForEachCell([&](int i, int j) {
     const int64_t query = place.first_query + FragmentRow() + i;
     const int64_t key = place.first_key + FragmentColumn() + j;
-    const bool seen = query < in.queries && key < in.VisibleKeys(query);
+    const bool seen = query < in.queries && key < in.VisibleKeys(query) &&
+                      (hidden >> (i * kFragment + j) & 1) == 0;
     scores.at[i][j] = seen ? scores.at[i][j] * in.scale : -INFINITY;
   });
   return scores;
@@ -141,7 +176,9 @@ __device__ __forceinline__ Fragment Probabilities(const Problem& in, const Place
   Fragment values = Scores(in, place, factors);
   const Rows log_sum_exp = in.QueryRows(in.log_sum_exp, 1, place);
   ForEachCell([&](int i, int j) {
-    values.at[i][j] = expf(values.at[i][j] - log_sum_exp.Read(FragmentRow() + i, 0));
+    // A query that sees no key has a log-sum-exp of minus infinity too.
+    float& value = values.at[i][j];
+    value = value == -INFINITY ? 0 : expf(value - log_sum_exp.Read(FragmentRow() + i, 0));
   });
   return values;
 }
@@ -237,6 +274,7 @@ KernelOrError NewAttention(const KernelSpec& spec) {
   outputs.panels = std::max<int64_t>(outputs.panels, 1);  // The first writes the log-sum-exp.
   return KernelFrom([=, geometry = PlanAttention(spec)](const Launch& launch) {
     const Problem in = {geometry,
+                        Masks(geometry, launch),
                         launch.step,
                         launch.micro_batch,
                         launch.Input<float>(0),
@@ -254,6 +292,7 @@ KernelOrError NewAttentionBackward(const KernelSpec& spec) {
                               OutputsFor(spec.outputs[2])};
   return KernelFrom([=, geometry = PlanAttention(spec)](const Launch& launch) {
     const Problem in = {geometry,
+                        Masks(geometry, launch),
                         launch.step,
                         launch.micro_batch,
                         launch.Input<float>(1),
@@ -273,8 +312,8 @@ KernelOrError NewAttentionBackward(const KernelSpec& spec) {
 }  // namespace
 
 void AddAttentionKernels(KernelTable& table) {
-  table.Add("attention", NewAttention);
-  table.Add("attention_backward", NewAttentionBackward);
+  table.Add("attention", AttentionTypes(3), NewAttention);
+  table.Add("attention_backward", AttentionTypes(6), NewAttentionBackward);
 }
 
 }  // namespace troupe::cuda

@@ -2,6 +2,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
 #include "runtime/kernels/strided_copy.h"
@@ -120,16 +121,12 @@ std::unique_ptr<Kernel> NewOneCopy(const StridedCopy& copy) {
   });
 }
 
-std::unique_ptr<Kernel> NewOneCopyOfAnySize(const StridedCopy& copy) {
-  if (copy.element_bytes == sizeof(uint8_t)) return NewOneCopy<uint8_t>(copy);
-  if (copy.element_bytes == sizeof(uint16_t)) return NewOneCopy<uint16_t>(copy);
-  if (copy.element_bytes == sizeof(uint32_t)) return NewOneCopy<uint32_t>(copy);
-  return NewOneCopy<uint64_t>(copy);
-}
-
 KernelOrError NewCopies(const CopyPlan& plan) {
   std::vector<std::unique_ptr<Kernel>> copies;
-  for (const StridedCopy& copy : plan.copies) copies.push_back(NewOneCopyOfAnySize(copy));
+  for (const StridedCopy& copy : plan.copies) {
+    copies.push_back(WithBitsType(copy.element_bytes,
+                                  [&](auto bits) { return NewOneCopy<decltype(bits)>(copy); }));
+  }
   return KernelFrom([zeroed = plan.zeroed_bytes, copies = std::move(copies)](const Launch& launch) {
     for (size_t i = 0; i < zeroed.size(); ++i) {
       TROUPE_RETURN_IF_ERROR(FillWithZeros(*launch.stream, launch.outputs[i], zeroed[i]));

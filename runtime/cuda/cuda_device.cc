@@ -61,17 +61,24 @@ absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal) {
   TROUPE_RETURN_IF_ERROR(
       CudaStatus(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU"));
   KernelTable kernels("CUDA");
+  AddArgmaxKernels(kernels);
   AddAttentionKernels(kernels);
+  AddBatchNormKernels(kernels);
   AddCopyKernels(kernels);
+  AddCumsumKernel(kernels);
   AddDropoutKernel(kernels);
   AddElementwiseKernels(kernels);
   AddEmbeddingKernels(kernels);
+  AddIndexingKernels(kernels);
   AddLossKernels(kernels);
   AddNormalizationKernels(kernels);
+  AddPoolingKernels(kernels);
   AddReductionKernels(kernels);
+  AddRotaryKernel(kernels);
   AddSoftmaxKernels(kernels);
   AddTrainingKernels(kernels);
-  TROUPE_RETURN_IF_ERROR(AddMatmulKernel(kernels, ordinal));
+  TROUPE_RETURN_IF_ERROR(AddConvolutionKernels(kernels, ordinal));
+  TROUPE_RETURN_IF_ERROR(AddMatmulKernels(kernels, ordinal));
   return std::make_unique<CudaDevice>(ordinal, absl::StrCat("GPU ", ordinal, ", ", properties.name),
                                       std::move(kernels));
 }

@@ -1,6 +1,7 @@
 #include <bit>
 #include <type_traits>
 
+#include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
 #include "runtime/cuda/operations.cuh"
@@ -31,6 +32,21 @@ __global__ void Broadcast(StridedLoop<2> loop, const In* __restrict__ a, const I
     const auto at = loop.At(i);
     y[i] = Operation()(a[at.of[0]], b[at.of[1]]);
   });
+}
+
+template <typename T>
+__global__ void Choose(StridedLoop<3> loop, const bool* __restrict__ condition,
+                       const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ y) {
+  ForEachElement(loop.count, [&](int64_t i) {
+    const auto at = loop.At(i);
+    y[i] = condition[at.of[0]] ? a[at.of[1]] : b[at.of[2]];
+  });
+}
+
+template <typename T>
+__global__ void Count(int64_t count, int64_t first, double start, double step, T* __restrict__ y) {
+  ForEachElement(
+      count, [&](int64_t i) { y[i] = CastTo<T>()(start + step * static_cast<double>(first + i)); });
 }
 
 template <typename T>
@@ -65,22 +81,6 @@ KernelOrError NewBroadcast(const KernelSpec& spec) {
     return function.Start(*launch.stream, BlocksForElements(loop.count), loop, launch.Input<In>(0),
                           launch.Input<In>(1), launch.Output<Out>(0));
   });
-}
-
-// Calls make(T()) with the type for arithmetic on `dtype`. Integers are unsigned, so they wrap.
-template <typename Make>
-KernelOrError WithWrappingType(DType dtype, Make make) {
-  if (dtype == DType::kI32) return make(uint32_t());
-  if (dtype == DType::kI64) return make(uint64_t());
-  return make(float());
-}
-
-// The same with the type that holds its values.
-template <typename Make>
-KernelOrError WithNumberType(DType dtype, Make make) {
-  if (dtype == DType::kI32) return make(int32_t());
-  if (dtype == DType::kI64) return make(int64_t());
-  return make(float());
 }
 
 template <typename Make>
@@ -136,6 +136,38 @@ KernelOrError NewConstant(const KernelSpec& spec) {
                       [&](auto out) { return NewFill(spec, CastTo<decltype(out)>()(value)); });
 }
 
+template <typename T>
+KernelOrError NewWhereOf(const KernelSpec& spec) {
+  const GpuFunction choose(Choose<T>);
+  return KernelFrom([=, loop = BroadcastLoop<3>(spec)](const Launch& launch) {
+    return choose.Start(*launch.stream, BlocksForElements(loop.count), loop, launch.Input<bool>(0),
+                        launch.Input<T>(1), launch.Input<T>(2), launch.Output<T>(0));
+  });
+}
+
+KernelOrError NewWhere(const KernelSpec& spec) {
+  return WithBitsType(SizeOf(spec.outputs[0].dtype),
+                      [&](auto bits) { return NewWhereOf<decltype(bits)>(spec); });
+}
+
+template <typename T>
+KernelOrError NewArangeOf(const KernelSpec& spec) {
+  const GpuFunction function(Count<T>);
+  const int64_t count = spec.outputs[0].shape[0];
+  const int64_t first = spec.outputs[0].start[0];
+  const double start = spec.attributes.Real("start");
+  const double step = spec.attributes.Real("step");
+  return KernelFrom([=](const Launch& launch) {
+    return function.Start(*launch.stream, BlocksForElements(count), count, first, start, step,
+                          launch.Output<T>(0));
+  });
+}
+
+KernelOrError NewArange(const KernelSpec& spec) {
+  return WithNumberType(spec.outputs[0].dtype,
+                        [&](auto out) { return NewArangeOf<decltype(out)>(spec); });
+}
+
 KernelOrError NewScale(const KernelSpec& spec) {
   return NewMap<float>(spec, Scale{static_cast<float>(spec.attributes.Real("factor"))});
 }
@@ -174,13 +206,16 @@ void AddElementwiseKernels(KernelTable& table) {
   const OperandTypes arithmetic = {{kNumbers}, {kNumbers}};
   const OperandTypes comparison = {{kNumbers}, {Only(DType::kBool)}};
   table.Add("constant", {.outputs = {kAnyDType}}, NewConstant);
+  table.Add("arange", {.outputs = {kNumbers}}, NewArange);
   table.Add("cast", {{kCastable}, {kCastable}}, NewCast);
   table.Add("add", arithmetic, NewArithmetic<Add>);
   table.Add("sub", arithmetic, NewArithmetic<Subtract>);
   table.Add("mul", arithmetic, NewArithmetic<Multiply>);
   table.Add("div", NewBroadcast<Divide, float>);
+  table.Add("pow", NewBroadcast<Power, float>);
   table.Add("less", comparison, NewComparison<Less>);
   table.Add("equal", comparison, NewComparison<Equal>);
+  table.Add("where", {{Only(DType::kBool), kAnyDType}, {kAnyDType}}, NewWhere);
   table.Add("neg", arithmetic, NewNeg);
   table.Add("scale", NewScale);
   table.Add("relu", NewFloatMap<Relu>);
@@ -190,6 +225,9 @@ void AddElementwiseKernels(KernelTable& table) {
   table.Add("exp", NewFloatMap<Exp>);
   table.Add("log", NewFloatMap<Log>);
   table.Add("sqrt", NewFloatMap<Sqrt>);
+  table.Add("rsqrt", NewFloatMap<InverseSqrt>);
+  table.Add("sin", NewFloatMap<Sin>);
+  table.Add("cos", NewFloatMap<Cos>);
   table.Add("gelu", NewGelu);
   table.Add("relu_backward", NewFloatMap<ReluBackward>);
   table.Add("tanh_backward", NewFloatMap<TanhBackward>);

@@ -29,6 +29,7 @@ struct Patches {
   IdRange rows;
   int64_t width;
   int64_t patch_rows;
+  IdRange padding;
 
   constexpr int64_t across() const { return DivideRoundingUp(width, kBlockThreads); }
   constexpr int64_t count() const { return DivideRoundingUp(rows.count, patch_rows) * across(); }
@@ -42,7 +43,7 @@ struct Matches {
 };
 
 __device__ __forceinline__ void FindMatches(Ids ids, int64_t first_token, int64_t tokens,
-                                            IdRange rows, Matches& matches) {
+                                            IdRange rows, IdRange padding, Matches& matches) {
   const int warp = ThreadIndex() / kWarpThreads;
   const int lane = ThreadIndex() % kWarpThreads;
   const auto token = [&](int round) { return warp * kWarpTokens + round * kWarpThreads + lane; };
@@ -54,7 +55,7 @@ __device__ __forceinline__ void FindMatches(Ids ids, int64_t first_token, int64_
   int count = 0;
 #pragma unroll
   for (int round = 0; round < kThreadElements; ++round) {
-    const bool held = rows.Holds(id[round]);
+    const bool held = rows.Holds(id[round]) && !padding.Holds(id[round]);
     const unsigned lanes = __ballot_sync(kWholeWarp, held);
     if (held) {
       const int place = count + __popc(lanes & ((1U << lane) - 1));
@@ -79,7 +80,7 @@ __global__ void TableGradient(Patches patches, int64_t tokens, const float* __re
 
     for (int64_t first_token = 0; first_token < tokens; first_token += kBlockElements) {
       __syncthreads();  // The last matches are used up.
-      FindMatches(ids, first_token, tokens, rows, matches);
+      FindMatches(ids, first_token, tokens, rows, patches.padding, matches);
       __syncthreads();
       if (column >= patches.width) continue;
       for (int warp = 0; warp < kWarps; ++warp) {
@@ -105,7 +106,7 @@ KernelOrError NewEmbedding(const KernelSpec& spec) {
   const int64_t width = table.shape[1];
   const DType id_dtype = spec.inputs[1].dtype;
   const Teams teams = Teams::ForRows(ElementCount(spec.inputs[1].shape), width);
-  const IdCheck check(spec, table.logical_shape[0]);
+  const IdCheck check(spec, 1, table.logical_shape[0]);
   return KernelFrom([=](const Launch& launch) {
     TROUPE_RETURN_IF_ERROR(check.Run(launch));
     return look_up.Start(*launch.stream, teams.blocks(), teams, rows, width, launch.Input<float>(0),
@@ -118,9 +119,11 @@ KernelOrError NewEmbeddingBackward(const KernelSpec& spec) {
   constexpr int64_t kEnoughPatches = 512;
   const GpuFunction table_gradient(TableGradient);
   const Operand& table = spec.outputs[0];
-  const Patches patches = {{table.start[0], table.shape[0]},
-                           table.shape[1],
-                           std::clamp<int64_t>(table.shape[0] / kEnoughPatches, 1, kMostPatchRows)};
+  const Patches patches = {
+      {table.start[0], table.shape[0]},
+      table.shape[1],
+      std::clamp<int64_t>(table.shape[0] / kEnoughPatches, 1, kMostPatchRows),
+      {spec.attributes.Integer("padding_index"), spec.attributes.Has("padding_index") ? 1 : 0}};
   const int64_t tokens = ElementCount(spec.inputs[1].shape);
   const DType id_dtype = spec.inputs[1].dtype;
   return KernelFrom([=](const Launch& launch) {

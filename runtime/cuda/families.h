@@ -11,17 +11,24 @@ namespace troupe::cuda {
 
 inline constexpr int64_t kWorkspaceBytes = WorkspaceBytes(DeviceKind::kCuda, 1);
 
+void AddArgmaxKernels(KernelTable& table);
 void AddAttentionKernels(KernelTable& table);
+void AddBatchNormKernels(KernelTable& table);
 void AddCopyKernels(KernelTable& table);
+void AddCumsumKernel(KernelTable& table);
 void AddDropoutKernel(KernelTable& table);
 void AddElementwiseKernels(KernelTable& table);
 void AddEmbeddingKernels(KernelTable& table);
+void AddIndexingKernels(KernelTable& table);
 void AddLossKernels(KernelTable& table);
 void AddNormalizationKernels(KernelTable& table);
+void AddPoolingKernels(KernelTable& table);
 void AddReductionKernels(KernelTable& table);
+void AddRotaryKernel(KernelTable& table);
 void AddSoftmaxKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
-// Starts cuBLASLt on GPU `ordinal`, which is current.
-absl::Status AddMatmulKernel(KernelTable& table, int ordinal);
+// These use a library on GPU `ordinal`, which is current.
+absl::Status AddConvolutionKernels(KernelTable& table, int ordinal);
+absl::Status AddMatmulKernels(KernelTable& table, int ordinal);
 
 }  // namespace troupe::cuda

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "runtime/cuda/launch.h"
 #include "runtime/device/kernel.h"
@@ -24,23 +25,27 @@ struct IdRange {
   int64_t first;
   int64_t count;
 
-  __device__ bool Holds(int64_t id) const { return id >= first && id - first < count; }
+  static IdRange Of(std::optional<int64_t> id) { return {id.value_or(0), id.has_value() ? 1 : 0}; }
+
+  __device__ bool Holds(int64_t id) const { return id >= first && id < first + count; }
 };
 
 // Records the first id outside [0, limit), other than `ignored`, in the launch's Fault. It is a
 // launch of its own so that the same id is reported on every run.
 class IdCheck {
  public:
-  // The ids are the kernel's input 1. Ignoring 0 excuses no bad id.
-  IdCheck(const KernelSpec& spec, int64_t limit, int64_t ignored = 0);
+  // The ids are the kernel's input number `input`.
+  IdCheck(const KernelSpec& spec, size_t input, int64_t limit,
+          std::optional<int64_t> ignored = std::nullopt);
   absl::Status Run(const Launch& launch) const;
 
  private:
-  GpuFunction<Ids, int64_t, IdRange, int64_t, int64_t, Fault*> function_;
+  GpuFunction<Ids, int64_t, IdRange, IdRange, int64_t, Fault*> function_;
+  size_t input_;
   DType dtype_;
   int64_t count_;
   IdRange valid_;
-  int64_t ignored_;
+  IdRange ignored_;
   int64_t kernel_;
 };
 

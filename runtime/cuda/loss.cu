@@ -17,6 +17,7 @@ struct LabelledLogits {
   IdRange all_classes;
   int64_t rows;
   int64_t ignored;
+  float smoothing;
   Ids labels;
   const float* logits = nullptr;
 
@@ -26,6 +27,7 @@ struct LabelledLogits {
         all_classes{0, spec.inputs[input].logical_shape.back()},
         rows(ElementCount(spec.inputs[input + 1].shape)),
         ignored(IgnoredLabel(spec)),
+        smoothing(static_cast<float>(spec.attributes.Real("label_smoothing"))),
         labels{nullptr, spec.inputs[input + 1].dtype} {}
 
   LabelledLogits Bind(const Launch& launch, size_t input) const {
@@ -37,6 +39,11 @@ struct LabelledLogits {
 
   __device__ const float* Row(int64_t row) const { return logits + row * classes.count; }
   __device__ bool Holds(int64_t label) const { return label != ignored && classes.Holds(label); }
+  __device__ bool Counts(int64_t label) const {
+    return label != ignored && all_classes.Holds(label);
+  }
+  // The part of a row's target that smoothing gives to every class.
+  __device__ float EvenShare() const { return smoothing / static_cast<float>(all_classes.count); }
 };
 
 struct RowLosses {
@@ -60,16 +67,35 @@ struct CountedLabels {
   }
 };
 
-__global__ void LogitGradient(Teams teams, const float* __restrict__ dy, LabelledLogits in,
-                              const float* __restrict__ log_sum_exp, float* __restrict__ dlogits) {
+__global__ void TokenLosses(Teams teams, LabelledLogits in, const float* __restrict__ log_sum_exp,
+                            float* __restrict__ losses) {
+  teams.ForEachTask([&](const Team& team) {
+    float loss = (1 - in.smoothing) * RowLosses{in, log_sum_exp}(0, team.task);
+    // Without smoothing, a logit of minus infinity must not make the loss NaN.
+    if (in.smoothing != 0) {
+      const float* logits = in.Row(team.task);
+      const float shift = log_sum_exp[team.task];
+      float sum = 0;
+      team.ForEach(in.classes.count, [&](int64_t i) { sum += shift - logits[i]; });
+      loss += in.EvenShare() * team.Sum(sum);
+    }
+    if (team.leads()) losses[team.task] = in.Counts(in.labels[team.task]) ? loss : 0;
+  });
+}
+
+// `dy_stride` is 0 for a scalar dy.
+__global__ void LogitGradient(Teams teams, const float* __restrict__ dy, int64_t dy_stride,
+                              LabelledLogits in, const float* __restrict__ log_sum_exp,
+                              float* __restrict__ dlogits) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t label = in.labels[team.task];
-    const bool counts = label != in.ignored && in.all_classes.Holds(label);
+    const bool counts = in.Counts(label);
     const float* logits = in.Row(team.task);
     const float shift = log_sum_exp[team.task];
-    const float scale = *dy;
+    const float scale = dy[team.task * dy_stride];
+    const float even_share = in.EvenShare();
     team.ForEach(in.classes.count, [&](int64_t i) {
-      const float target = in.classes.first + i == label ? 1 : 0;
+      const float target = even_share + (in.classes.first + i == label ? 1 - in.smoothing : 0);
       dlogits[team.task * in.classes.count + i] =
           counts ? scale * (expf(logits[i] - shift) - target) : 0;
     });
@@ -104,7 +130,7 @@ __global__ void MeanDivisor(const int64_t* count, float* divisor) {
 
 KernelOrError NewCrossEntropySum(const KernelSpec& spec) {
   const LabelledLogits in(spec, 0);
-  const IdCheck check(spec, in.all_classes.count, in.ignored);
+  const IdCheck check(spec, 1, in.all_classes.count, in.ignored);
   const Reducer<Plus, RowLosses> sum(1, in.rows, Adjacent::kTerms);
   return KernelFrom([=](const Launch& launch) {
     TROUPE_RETURN_IF_ERROR(check.Run(launch));
@@ -113,12 +139,25 @@ KernelOrError NewCrossEntropySum(const KernelSpec& spec) {
   });
 }
 
+KernelOrError NewCrossEntropyTokens(const KernelSpec& spec) {
+  const GpuFunction losses(TokenLosses);
+  const LabelledLogits in(spec, 0);
+  const IdCheck check(spec, 1, in.all_classes.count, in.ignored);
+  const Teams teams = Teams::ForRows(in.rows, in.smoothing != 0 ? in.classes.count : 1);
+  return KernelFrom([=](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(check.Run(launch));
+    return losses.Start(*launch.stream, teams.blocks(), teams, in.Bind(launch, 0),
+                        launch.Input<float>(2), launch.Output<float>(0));
+  });
+}
+
 KernelOrError NewCrossEntropyBackward(const KernelSpec& spec) {
   const GpuFunction gradient(LogitGradient);
   const LabelledLogits in(spec, 1);
   const Teams teams = Teams::ForRows(in.rows, in.classes.count);
+  const int64_t dy_stride = spec.inputs[0].shape.empty() ? 0 : 1;
   return KernelFrom([=](const Launch& launch) {
-    return gradient.Start(*launch.stream, teams.blocks(), teams, launch.Input<float>(0),
+    return gradient.Start(*launch.stream, teams.blocks(), teams, launch.Input<float>(0), dy_stride,
                           in.Bind(launch, 1), launch.Input<float>(3), launch.Output<float>(0));
   });
 }
@@ -155,6 +194,8 @@ KernelOrError NewMeanDivisor(const KernelSpec& /*spec*/) {
 void AddLossKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
   table.Add("cross_entropy_sum", {.inputs = {kFloats, kIntegers, kFloats}}, NewCrossEntropySum);
+  table.Add("cross_entropy_tokens", {.inputs = {kFloats, kIntegers, kFloats}},
+            NewCrossEntropyTokens);
   table.Add("cross_entropy_backward", {.inputs = {kFloats, kFloats, kIntegers, kFloats}},
             NewCrossEntropyBackward);
   table.Add("count_labels", {{kIntegers}, {kCount}}, NewCountLabels);

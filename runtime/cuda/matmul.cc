@@ -3,58 +3,34 @@
 #include <utility>
 #include <vector>
 
-#include "base/buffer.h"
 #include "runtime/cuda/cublas_gemm.h"
-#include "runtime/cuda/cuda_memory.h"
-#include "runtime/cuda/cuda_stream.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/launch.h"
+#include "runtime/cuda/library_call.h"
 #include "runtime/kernels/matmul_plan.h"
 
 namespace troupe::cuda {
 namespace {
 
-// What the fastest algorithms need. Launches promise only a float's alignment.
-constexpr uint32_t kVectorAlignment = 16;
 // Batches may lie along a grid axis of at most 65,535 blocks, so longer ones go in slices.
 constexpr int64_t kLongestBatch = 1 << 15;
 
 // What the products on one device share.
 struct Library {
-  int ordinal = 0;
   CublasHandle handle;
-  Buffer placeholder;  // Gives Rehearse addresses on the GPU.
+  Rehearsal rehearsal;
 };
-
-// cuBLASLt loads a kernel at its first use, which must not be inside a step (see GpuFunction).
-// Capturing the call in a graph loads it and runs nothing, so the operands need not exist. If that
-// fails, the first launch loads the kernel, or reports why it cannot.
-absl::Status Rehearse(const Library& library, const CublasGemm& gemm, uint32_t alignment) {
-  TROUPE_ASSIGN_OR_RETURN(const auto owner,
-                          NewCudaStream(library.ordinal, Device::StreamRole::kCompute));
-  cudaStream_t stream = NativeStream(*owner);
-  auto* operand = reinterpret_cast<float*>(library.placeholder.get() + alignment);
-  if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) != cudaSuccess) {
-    return absl::OkStatus();
-  }
-  for (const bool accumulate : {false, true}) {
-    gemm.Start({operand, operand, operand, accumulate, library.placeholder.get()}, stream)
-        .IgnoreError();
-  }
-  cudaGraph_t graph = nullptr;
-  if (cudaStreamEndCapture(stream, &graph) != cudaSuccess) return absl::OkStatus();
-  cudaGraphExec_t loaded = nullptr;
-  if (cudaGraphInstantiate(&loaded, graph, 0) == cudaSuccess) cudaGraphExecDestroy(loaded);
-  cudaGraphDestroy(graph);
-  return absl::OkStatus();
-}
 
 absl::StatusOr<CublasGemm> PrepareGemm(const Library& library, const Gemm& gemm,
                                        uint32_t alignment) {
-  TROUPE_ASSIGN_OR_RETURN(
-      CublasGemm prepared,
-      CublasGemm::Prepare(library.handle, gemm, alignment, kWorkspaceBytes - kBufferAlignment));
-  TROUPE_RETURN_IF_ERROR(Rehearse(library, prepared, alignment));
+  TROUPE_ASSIGN_OR_RETURN(CublasGemm prepared, CublasGemm::Prepare(library.handle, gemm, alignment,
+                                                                   kLibraryWorkspaceBytes));
+  float* operand = library.rehearsal.Placeholder(alignment);
+  void* workspace = library.rehearsal.Workspace();
+  TROUPE_RETURN_IF_ERROR(library.rehearsal.Load([&](cudaStream_t stream) {
+    TROUPE_RETURN_IF_ERROR(prepared.Start({operand, operand, operand, false, workspace}, stream));
+    return prepared.Start({operand, operand, operand, true, workspace}, stream);
+  }));
   return prepared;
 }
 
@@ -69,9 +45,7 @@ struct Series {
       const float* a = launch.Input<float>(0) + call.a_offset;
       const float* b = launch.Input<float>(1) + call.b_offset;
       float* y = launch.Output<float>(0) + call.y_offset;
-      const bool vectors = IsAligned(a, kVectorAlignment) && IsAligned(b, kVectorAlignment) &&
-                           IsAligned(y, kVectorAlignment);
-      const CublasGemm& gemm = vectors ? aligned : unaligned;
+      const CublasGemm& gemm = AreVectorAligned({a, b, y}) ? aligned : unaligned;
       std::span<std::byte> workspace = launch.workspace;
       TROUPE_ASSIGN_OR_RETURN(void* scratch, TakeScratch(workspace, gemm.workspace_bytes()));
       TROUPE_RETURN_IF_ERROR(
@@ -103,12 +77,7 @@ absl::StatusOr<Series> PrepareSlice(const Library& library, const MatmulPlan& pl
 
 KernelOrError NewMatmul(const Library& library, const KernelSpec& spec) {
   const MatmulPlan plan = PlanMatmul(spec);
-  if (plan.calls.empty()) {
-    const int64_t bytes = ElementCount(spec.outputs[0].shape) * SizeOf(DType::kF32);
-    return KernelFrom([=](const Launch& launch) {
-      return FillWithZeros(*launch.stream, launch.outputs[0], bytes);
-    });
-  }
+  if (plan.calls.empty()) return NewZeros(spec.outputs[0]);
   std::vector<Series> slices;
   for (int64_t first = 0; first < plan.gemm.batch; first += kLongestBatch) {
     const int64_t length = std::min(kLongestBatch, plan.gemm.batch - first);
@@ -123,12 +92,14 @@ KernelOrError NewMatmul(const Library& library, const KernelSpec& spec) {
 
 }  // namespace
 
-absl::Status AddMatmulKernel(KernelTable& table, int ordinal) {
-  const auto library = std::make_shared<Library>();
-  library->ordinal = ordinal;
-  TROUPE_ASSIGN_OR_RETURN(library->handle, NewCublasHandle());
-  TROUPE_ASSIGN_OR_RETURN(library->placeholder, AllocateOnGpu(ordinal, kBufferAlignment));
+absl::Status AddMatmulKernels(KernelTable& table, int ordinal) {
+  TROUPE_ASSIGN_OR_RETURN(CublasHandle handle, NewCublasHandle());
+  TROUPE_ASSIGN_OR_RETURN(Rehearsal rehearsal, Rehearsal::Create(ordinal));
+  const auto library = std::make_shared<Library>(std::move(handle), std::move(rehearsal));
   table.Add("matmul", [library](const KernelSpec& spec) { return NewMatmul(*library, spec); });
+  table.Add("contract", [library](const KernelSpec& spec) {
+    return NewMatmul(*library, ContractAsMatmul(spec));
+  });
   return absl::OkStatus();
 }
 

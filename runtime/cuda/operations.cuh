@@ -59,6 +59,10 @@ struct Divide {
   }
 };
 
+struct Power {
+  __device__ float operator()(float a, float b) const { return powf(a, b); }
+};
+
 struct Less {
   template <typename T>
   __device__ bool operator()(T a, T b) const {
@@ -95,6 +99,18 @@ struct Log {
 
 struct Sqrt {
   __device__ float operator()(float x) const { return sqrtf(x); }
+};
+
+struct InverseSqrt {
+  __device__ float operator()(float x) const { return 1 / sqrtf(x); }
+};
+
+struct Sin {
+  __device__ float operator()(float x) const { return sinf(x); }
+};
+
+struct Cos {
+  __device__ float operator()(float x) const { return cosf(x); }
 };
 
 struct Relu {

@@ -20,7 +20,7 @@ absl::StatusOr<std::filesystem::path> FindPlugin() {
   }
   return absl::FailedPreconditionError(
       absl::StrCat("libtroupe_cuda.so is not installed with ", program.string(),
-                   "; build Troupe where nvcc, cuBLASLt and NCCL are present"));
+                   "; build Troupe where nvcc, cuBLASLt, cuDNN and NCCL are present"));
 }
 
 }  // namespace
@@ -30,9 +30,9 @@ absl::StatusOr<decltype(&TroupeNewCudaBackend)> OpenCudaPlugin() {
   void* plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = plugin == nullptr ? nullptr : dlsym(plugin, "TroupeNewCudaBackend");
   if (entry == nullptr) {
-    return absl::FailedPreconditionError(
-        absl::StrCat("cannot load ", path.string(), ": ", dlerror(),
-                     "; if a library of CUDA or NCCL is missing, add it to LD_LIBRARY_PATH"));
+    return absl::FailedPreconditionError(absl::StrCat(
+        "cannot load ", path.string(), ": ", dlerror(),
+        "; if a library of CUDA, cuDNN or NCCL is missing, add it to LD_LIBRARY_PATH"));
   }
   return reinterpret_cast<decltype(&TroupeNewCudaBackend)>(entry);
 }

@@ -1,22 +1,10 @@
 #include <cfloat>
 
 #include "runtime/cuda/families.h"
-#include "runtime/cuda/team.cuh"
-#include "runtime/kernels/reduction.h"
+#include "runtime/cuda/lines.cuh"
 
 namespace troupe::cuda {
 namespace {
-
-// A line is the elements that differ only in their position along the axis.
-Teams TeamsForLines(const AxisSplit& split) {
-  const int64_t lines = split.outer * split.inner;
-  return split.inner == 1 ? Teams::ForRows(lines, split.size)
-                          : Teams::ForColumns(lines, split.size);
-}
-
-__device__ int64_t LineStart(const AxisSplit& split, int64_t line) {
-  return line / split.inner * split.size * split.inner + line % split.inner;
-}
 
 // exp(value - peak), which is 1 even when both are infinite.
 __device__ float ExpBelow(float value, float peak) {
@@ -30,12 +18,12 @@ struct Exponentials {
 };
 
 // Reads the line once, since a row of logits outgrows the caches.
-__device__ __forceinline__ Exponentials SumExponentials(const Team& team, const AxisSplit& split,
+__device__ __forceinline__ Exponentials SumExponentials(const Team& team, const Lines& lines,
                                                         const float* line) {
   float peak = -FLT_MAX;  // Finite, so that minus infinity adds nothing.
   float sum = 0;
-  team.ForEach(split.size, [&](int64_t i) {
-    const float value = line[i * split.inner];
+  team.ForEach(lines.size, [&](int64_t i) {
+    const float value = line[i * lines.inner];
     const float ratio = value > peak ? expf(peak - value) : ExpBelow(value, peak);
     sum = value > peak ? sum * ratio + 1 : sum + ratio;
     peak = fmaxf(peak, value);
@@ -44,70 +32,66 @@ __device__ __forceinline__ Exponentials SumExponentials(const Team& team, const 
   return {team_peak, team.Sum(sum * ExpBelow(peak, team_peak))};
 }
 
-__global__ void LogSumExp(Teams teams, AxisSplit split, const float* __restrict__ x,
+__global__ void LogSumExp(Teams teams, Lines lines, const float* __restrict__ x,
                           float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
-    const Exponentials total = SumExponentials(team, split, x + LineStart(split, team.task));
+    const Exponentials total = SumExponentials(team, lines, x + lines.At(team.task, 0));
     if (team.leads()) y[team.task] = total.peak + logf(total.sum);
   });
 }
 
-__global__ void Softmax(Teams teams, AxisSplit split, const float* __restrict__ x,
+__global__ void Softmax(Teams teams, Lines lines, const float* __restrict__ x,
                         float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
-    const int64_t start = LineStart(split, team.task);
-    const Exponentials total = SumExponentials(team, split, x + start);
+    const int64_t start = lines.At(team.task, 0);
+    const Exponentials total = SumExponentials(team, lines, x + start);
     const float inverse = 1 / total.sum;
-    team.ForEach(split.size, [&](int64_t i) {
-      const int64_t at = start + i * split.inner;
+    team.ForEach(lines.size, [&](int64_t i) {
+      const int64_t at = start + i * lines.inner;
       y[at] = expf(x[at] - total.peak) * inverse;
     });
   });
 }
 
-__global__ void SoftmaxBackward(Teams teams, AxisSplit split, const float* __restrict__ dy,
+__global__ void SoftmaxBackward(Teams teams, Lines lines, const float* __restrict__ dy,
                                 const float* __restrict__ y, float* __restrict__ dx) {
   teams.ForEachTask([&](const Team& team) {
-    const int64_t start = LineStart(split, team.task);
+    const int64_t start = lines.At(team.task, 0);
     float dot = 0;
-    team.ForEach(split.size, [&](int64_t i) {
-      const int64_t at = start + i * split.inner;
+    team.ForEach(lines.size, [&](int64_t i) {
+      const int64_t at = start + i * lines.inner;
       dot += dy[at] * y[at];
     });
     dot = team.Sum(dot);
-    team.ForEach(split.size, [&](int64_t i) {
-      const int64_t at = start + i * split.inner;
+    team.ForEach(lines.size, [&](int64_t i) {
+      const int64_t at = start + i * lines.inner;
       dx[at] = y[at] * (dy[at] - dot);
     });
   });
 }
 
-using ForwardFunction = GpuFunction<Teams, AxisSplit, const float*, float*>;
+using ForwardFunction = GpuFunction<Teams, Lines, const float*, float*>;
 
-KernelOrError NewForward(ForwardFunction function, const AxisSplit& split) {
-  return KernelFrom([=, teams = TeamsForLines(split)](const Launch& launch) {
-    return function.Start(*launch.stream, teams.blocks(), teams, split, launch.Input<float>(0),
+KernelOrError NewForward(ForwardFunction function, const Lines& lines) {
+  return KernelFrom([=, teams = lines.teams()](const Launch& launch) {
+    return function.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<float>(0),
                           launch.Output<float>(0));
   });
 }
 
-AxisSplit SplitAtAttribute(const KernelSpec& spec) {
-  return SplitAtAxis(spec.inputs[0].shape, spec.attributes.Integer("axis"));
-}
-
 KernelOrError NewLogSumExp(const KernelSpec& spec) {
-  return NewForward(ForwardFunction(LogSumExp), SplitAtLastAxis(spec.inputs[0].shape));
+  return NewForward(ForwardFunction(LogSumExp), {SplitAtLastAxis(spec.inputs[0].shape)});
 }
 
 KernelOrError NewSoftmax(const KernelSpec& spec) {
-  return NewForward(ForwardFunction(Softmax), SplitAtAttribute(spec));
+  return NewForward(ForwardFunction(Softmax), LinesOf(spec.inputs[0], spec.attributes));
 }
 
 KernelOrError NewSoftmaxBackward(const KernelSpec& spec) {
   const GpuFunction function(SoftmaxBackward);
-  const AxisSplit split = SplitAtAttribute(spec);
-  return KernelFrom([=, teams = TeamsForLines(split)](const Launch& launch) {
-    return function.Start(*launch.stream, teams.blocks(), teams, split, launch.Input<float>(0),
+  const Lines lines = LinesOf(spec.inputs[0], spec.attributes);
+  return KernelFrom([=, teams = lines.teams()](const Launch& launch) {
+    return function.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<float>(0),
                           launch.Input<float>(1), launch.Output<float>(0));
   });
 }

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <utility>
+
+#include "base/status.h"
+#include "runtime/cuda/cudnn_descriptor.h"
+#include "runtime/kernels/image_geometry.h"
+
+namespace troupe::cuda {
+
+// One thread at a time may use it.
+using CudnnHandle = std::shared_ptr<cudnnContext>;
+
+// For the current GPU.
+absl::StatusOr<CudnnHandle> NewCudnnHandle();
+
+// One of the three computations of y = conv2d(x, weight). A gradient takes its tensor's place.
+struct Convolution : ImageGeometry {
+  enum class Result : uint8_t { kY, kX, kWeight };
+
+  Result result = Result::kY;
+  bool accumulate = false;  // Adds to the result.
+
+  Shape x() const { return {samples, channels, height.input, width.input}; }
+  Shape weight() const { return {outputs, channels / groups, height.window, width.window}; }
+  Shape y() const { return {samples, outputs, height.output, width.output}; }
+};
+
+// A convolution by the first engine of cuDNN's heuristics that is deterministic and computes in
+// full float32. That depends on the GPU, the library and the arguments of Prepare, never on timing.
+class CudnnConvolution {
+ public:
+  struct Operands {
+    const float* x;
+    const float* weight;
+    const float* y;
+    void* workspace;  // workspace_bytes(), at a multiple of kBufferAlignment.
+  };
+
+  // No operand is empty, and each will be at a multiple of `alignment` bytes. Not found, if no
+  // engine will do.
+  static absl::StatusOr<CudnnConvolution> Prepare(CudnnHandle handle,
+                                                  const Convolution& convolution, int64_t alignment,
+                                                  int64_t workspace_limit);
+
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+  absl::Status Start(const Operands& operands, cudaStream_t stream) const;
+
+ private:
+  CudnnConvolution(CudnnHandle handle, CudnnDescriptor plan, int64_t workspace_bytes)
+      : handle_(std::move(handle)), plan_(std::move(plan)), workspace_bytes_(workspace_bytes) {}
+
+  CudnnHandle handle_;
+  CudnnDescriptor plan_;
+  int64_t workspace_bytes_;
+};
+
+}  // namespace troupe::cuda

@@ -1,0 +1,137 @@
+// The kinds that take positions from a tensor. An index out of range is clamped, so that every
+// access is in bounds whatever the data.
+
+#include <algorithm>
+
+#include "runtime/cuda/element_types.h"
+#include "runtime/cuda/families.h"
+#include "runtime/cuda/ids.cuh"
+#include "runtime/cuda/lines.cuh"
+
+namespace troupe::cuda {
+namespace {
+
+// A part that differs from a whole tensor only in its length along the axis. It is either a run
+// from one start, or has an index for each of its elements. Bind adds a launch's indices.
+struct Selection {
+  enum class By : uint8_t { kStart, kIndices };
+
+  Lines whole;
+  Lines part;
+  By by;
+  Ids indices;
+
+  // The indices are the kernel's last input.
+  Selection(const KernelSpec& spec, const Operand& whole, const Operand& part, By by)
+      : whole(LinesOf(whole, spec.attributes)),
+        part(LinesOf(part, spec.attributes)),
+        by(by),
+        indices{nullptr, spec.inputs.back().dtype} {}
+
+  Selection Bind(const Launch& launch) const {
+    Selection bound = *this;
+    bound.indices.data = launch.inputs.back();
+    return bound;
+  }
+
+  // Valid indices are below this.
+  constexpr int64_t limit() const { return whole.size - (by == By::kStart ? part.size - 1 : 0); }
+  // The elements of the part that have a place in the whole.
+  constexpr int64_t elements() const { return whole.size == 0 ? 0 : part.count() * part.size; }
+
+  // Where the part's element `i` lies in the whole.
+  __device__ int64_t Place(int64_t i) const {
+    const int64_t index = std::clamp<int64_t>(indices[by == By::kStart ? 0 : i], 0, limit() - 1);
+    const int64_t position = index + (by == By::kStart ? i / part.inner % part.size : 0);
+    return (i / part.inner / part.size * whole.size + position) * part.inner + i % part.inner;
+  }
+};
+
+template <typename T>
+__global__ void Read(Selection selection, const T* __restrict__ whole, T* __restrict__ part) {
+  ForEachElement(selection.elements(), [&](int64_t i) { part[i] = whole[selection.Place(i)]; });
+}
+
+template <typename T>
+__global__ void Write(Selection selection, const T* __restrict__ part, T* __restrict__ whole) {
+  ForEachElement(selection.elements(), [&](int64_t i) { whole[selection.Place(i)] = part[i]; });
+}
+
+// Indices may repeat within a line, so one thread adds all of it, in order.
+__global__ void AddLines(Selection selection, const float* __restrict__ part,
+                         float* __restrict__ whole) {
+  ForEachElement(selection.part.count(), [&](int64_t line) {
+    for (int64_t position = 0; position < selection.part.size; ++position) {
+      const int64_t i = selection.part.At(line, position);
+      whole[selection.Place(i)] += part[i];
+    }
+  });
+}
+
+int64_t BytesOf(const Operand& tensor) { return ElementCount(tensor.shape) * SizeOf(tensor.dtype); }
+
+template <typename T>
+KernelOrError NewReadOf(const KernelSpec& spec, Selection::By by) {
+  const GpuFunction read(Read<T>);
+  const Selection selection(spec, spec.inputs[0], spec.outputs[0], by);
+  const IdCheck check(spec, 1, selection.limit());
+  const int64_t zeroed_bytes = selection.elements() == 0 ? BytesOf(spec.outputs[0]) : 0;
+  return KernelFrom([=](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(check.Run(launch));
+    TROUPE_RETURN_IF_ERROR(FillWithZeros(*launch.stream, launch.outputs[0], zeroed_bytes));
+    return read.Start(*launch.stream, BlocksForElements(selection.elements()),
+                      selection.Bind(launch), launch.Input<T>(0), launch.Output<T>(0));
+  });
+}
+
+template <Selection::By kBy>
+KernelOrError NewRead(const KernelSpec& spec) {
+  return WithBitsType(SizeOf(spec.outputs[0].dtype),
+                      [&](auto bits) { return NewReadOf<decltype(bits)>(spec, kBy); });
+}
+
+template <typename T>
+KernelOrError NewDynamicUpdateOf(const KernelSpec& spec) {
+  const GpuFunction write(Write<T>);
+  const Selection selection(spec, spec.inputs[0], spec.inputs[1], Selection::By::kStart);
+  const IdCheck check(spec, 2, selection.limit());
+  const int64_t bytes = BytesOf(spec.outputs[0]);
+  return KernelFrom([=](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(check.Run(launch));
+    // Does nothing when y is x.
+    TROUPE_RETURN_IF_ERROR(launch.stream->Copy(launch.outputs[0], launch.inputs[0], bytes));
+    return write.Start(*launch.stream, BlocksForElements(selection.elements()),
+                       selection.Bind(launch), launch.Input<T>(1), launch.Output<T>(0));
+  });
+}
+
+KernelOrError NewDynamicUpdate(const KernelSpec& spec) {
+  return WithBitsType(SizeOf(spec.outputs[0].dtype),
+                      [&](auto bits) { return NewDynamicUpdateOf<decltype(bits)>(spec); });
+}
+
+KernelOrError NewGatherBackward(const KernelSpec& spec) {
+  const GpuFunction add(AddLines);
+  const Selection selection(spec, spec.outputs[0], spec.inputs[0], Selection::By::kIndices);
+  const IdCheck check(spec, 1, selection.limit());
+  const int64_t bytes = BytesOf(spec.outputs[0]);
+  const int64_t blocks = selection.elements() == 0 ? 0 : BlocksForElements(selection.part.count());
+  return KernelFrom([=](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(check.Run(launch));
+    TROUPE_RETURN_IF_ERROR(FillWithZeros(*launch.stream, launch.outputs[0], bytes));
+    return add.Start(*launch.stream, blocks, selection.Bind(launch), launch.Input<float>(0),
+                     launch.Output<float>(0));
+  });
+}
+
+}  // namespace
+
+void AddIndexingKernels(KernelTable& table) {
+  const OperandTypes reading = {{kAnyDType, kIntegers}, {kAnyDType}};
+  table.Add("dynamic_slice", reading, NewRead<Selection::By::kStart>);
+  table.Add("dynamic_update", {{kAnyDType, kAnyDType, kIntegers}, {kAnyDType}}, NewDynamicUpdate);
+  table.Add("gather", reading, NewRead<Selection::By::kIndices>);
+  table.Add("gather_backward", {.inputs = {kFloats, kIntegers}}, NewGatherBackward);
+}
+
+}  // namespace troupe::cuda

@@ -1,0 +1,159 @@
+// A thread makes one element of a result. In the backward pass it visits the windows that cover its
+// pixel, so that overlapping windows add up in a fixed order. cuDNN's pooling is not used: it wants
+// y for a gradient, and does not say which of equal largest pixels gets it.
+
+#include <algorithm>
+#include <cmath>
+
+#include "runtime/cuda/families.h"
+#include "runtime/cuda/grid.cuh"
+#include "runtime/kernels/image_geometry.h"
+
+namespace troupe::cuda {
+namespace {
+
+struct Interval {
+  int64_t begin;
+  int64_t end;
+};
+
+// The part of x that the window of output `position` covers.
+__device__ Interval Covered(const WindowAxis& axis, int64_t position) {
+  const int64_t first = axis.InputAt(position, 0);
+  return {std::max<int64_t>(first, 0), std::min(first + axis.window, axis.input)};
+}
+
+// The outputs whose windows cover `position` of x.
+__device__ Interval Covering(const WindowAxis& axis, int64_t position) {
+  const int64_t padded = position + axis.padding;
+  return {padded < axis.window ? 0 : (padded - axis.window) / axis.stride + 1,
+          std::min(padded / axis.stride + 1, axis.output)};
+}
+
+struct Pixel {
+  int64_t plane;  // Counts through samples and channels.
+  int64_t row;
+  int64_t column;
+};
+
+// Calls visit(pixel) for a rectangle of a plane, row by row.
+template <typename Visit>
+__device__ __forceinline__ void ForEachPixel(int64_t plane, Interval rows, Interval columns,
+                                             Visit visit) {
+#pragma unroll 1
+  for (int64_t row = rows.begin; row < rows.end; ++row) {
+#pragma unroll 1
+    for (int64_t column = columns.begin; column < columns.end; ++column) {
+      visit(Pixel{plane, row, column});
+    }
+  }
+}
+
+// Relates the pixels of x to those of y.
+struct Windows : ImageGeometry {
+  __device__ int64_t IndexInX(const Pixel& pixel) const {
+    return (pixel.plane * height.input + pixel.row) * width.input + pixel.column;
+  }
+  __device__ int64_t IndexInY(const Pixel& pixel) const {
+    return (pixel.plane * height.output + pixel.row) * width.output + pixel.column;
+  }
+  __device__ Pixel PixelOfX(int64_t index) const {
+    return {index / input_pixels(), index / width.input % height.input, index % width.input};
+  }
+  __device__ Pixel PixelOfY(int64_t index) const {
+    return {index / output_pixels(), index / width.output % height.output, index % width.output};
+  }
+
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachInput(const Pixel& output, Visit visit) const {
+    ForEachPixel(output.plane, Covered(height, output.row), Covered(width, output.column), visit);
+  }
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachOutput(const Pixel& input, Visit visit) const {
+    ForEachPixel(input.plane, Covering(height, input.row), Covering(width, input.column), visit);
+  }
+
+  // The index in x of a window's first largest pixel, where NaN wins. -1 if it is all padding.
+  __device__ int64_t Winner(const float* x, const Pixel& output) const {
+    int64_t winner = -1;
+    float largest = 0;
+    ForEachInput(output, [&](const Pixel& input) {
+      const float value = x[IndexInX(input)];
+      if (winner < 0 || value > largest || (value != value && largest == largest)) {
+        winner = IndexInX(input);
+        largest = value;
+      }
+    });
+    return winner;
+  }
+};
+
+// These give element `i` of a result from the kernel's inputs.
+
+struct Largest {
+  __device__ float operator()(const Windows& windows, int64_t i, const float* x,
+                              const float* /*none*/) const {
+    const int64_t winner = windows.Winner(x, windows.PixelOfY(i));
+    return winner < 0 ? -INFINITY : x[winner];
+  }
+};
+
+struct LargestGradient {
+  __device__ float operator()(const Windows& windows, int64_t i, const float* dy,
+                              const float* x) const {
+    float sum = 0;
+    windows.ForEachOutput(windows.PixelOfX(i), [&](const Pixel& output) {
+      if (windows.Winner(x, output) == i) sum += dy[windows.IndexInY(output)];
+    });
+    return sum;
+  }
+};
+
+struct Average {
+  __device__ float operator()(const Windows& windows, int64_t i, const float* x,
+                              const float* /*none*/) const {
+    float sum = 0;
+    windows.ForEachInput(windows.PixelOfY(i),
+                         [&](const Pixel& input) { sum += x[windows.IndexInX(input)]; });
+    return sum / static_cast<float>(windows.taps());
+  }
+};
+
+struct AverageGradient {
+  __device__ float operator()(const Windows& windows, int64_t i, const float* dy,
+                              const float* /*none*/) const {
+    float sum = 0;
+    windows.ForEachOutput(windows.PixelOfX(i),
+                          [&](const Pixel& output) { sum += dy[windows.IndexInY(output)]; });
+    return sum / static_cast<float>(windows.taps());
+  }
+};
+
+template <typename Element>
+__global__ void Pool(Windows windows, int64_t count, const float* __restrict__ first,
+                     const float* __restrict__ second, float* __restrict__ result) {
+  ForEachElement(count, [&](int64_t i) { result[i] = Element()(windows, i, first, second); });
+}
+
+template <typename Element>
+KernelOrError NewPooling(const KernelSpec& spec) {
+  const GpuFunction pool(Pool<Element>);
+  const Windows windows = {PlanPooling(spec)};
+  const int64_t count = ElementCount(spec.outputs[0].shape);
+  return KernelFrom([=](const Launch& launch) {
+    const float* second = launch.inputs.size() > 1 ? launch.Input<float>(1) : nullptr;
+    return pool.Start(*launch.stream, BlocksForElements(count), windows, count,
+                      launch.Input<float>(0), second, launch.Output<float>(0));
+  });
+}
+
+}  // namespace
+
+void AddPoolingKernels(KernelTable& table) {
+  table.Add("max_pool2d", NewPooling<Largest>);
+  table.Add("max_pool2d_backward", NewPooling<LargestGradient>);
+  table.Add("avg_pool2d", NewPooling<Average>);
+  table.Add("avg_pool2d_backward", NewPooling<AverageGradient>);
+}
+
+}  // namespace troupe::cuda
