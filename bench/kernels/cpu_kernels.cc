@@ -14,12 +14,17 @@ namespace {
 
 Operand Floats(const Shape& shape) { return {DType::kF32, shape, Shape(shape.size(), 0), shape}; }
 Operand Ids(const Shape& shape) { return {DType::kI32, shape, Shape(shape.size(), 0), shape}; }
+Operand Bools(const Shape& shape) { return {DType::kBool, shape, Shape(shape.size(), 0), shape}; }
 
 void Fill(const Operand& operand, void* memory) {
   std::minstd_rand random;  // Its default seed makes runs repeat.
   const int64_t count = ElementCount(operand.shape);
   if (operand.dtype == DType::kI32) {
     std::generate_n(static_cast<int32_t*>(memory), count, [&] { return random() % 10; });
+    return;
+  }
+  if (operand.dtype == DType::kBool) {
+    std::fill_n(static_cast<bool*>(memory), count, true);
     return;
   }
   std::uniform_real_distribution<float> values(0.01F, 1);
@@ -122,12 +127,69 @@ class Model {
          {x, x, x}});
   }
 
+  // One token of generation, with `keys` in the cache.
+  void Decoding(int64_t heads, int64_t keys, int64_t width, int64_t vocabulary) const {
+    const Operand query = Floats({1, heads, 1, width});
+    const Operand cache = Floats({1, heads, keys, width});
+    const Operand token = {DType::kI64, {1}, {0}, {1}};
+    Add({"attention",
+         {{"scale", 0.125}, {"key_mask", 1}},
+         {query, cache, cache, Bools({1, keys})},
+         {query, Floats({1, heads, 1})}},
+        "decoding");
+    Add({"argmax", {}, {Floats({vocabulary})}, {token}});
+    Add({"sample", {{"temperature", 0.8}, {"top_k", 40}}, {Floats({vocabulary})}, {token}});
+  }
+
+  // What a loop does to its counter.
+  void Scalars() const {
+    Add({"add", {}, {Ids({}), Ids({})}, {Ids({})}});
+    Add({"less", {}, {Ids({}), Ids({})}, {Bools({})}});
+    Add({"constant", {{"value", 1.0}}, {}, {Ids({})}});
+    Add({"expand", {}, {Ids({})}, {Ids({})}});
+  }
+
+  // A square convolution that pads by half its window, and its two gradients.
+  void Convolution(const Shape& shape, int64_t outputs, int64_t window, int64_t stride = 1,
+                   int64_t groups = 1) const {
+    const int64_t side = DivideRoundingUp(shape[2], stride);
+    const Operand x = Floats(shape);
+    const Operand weight = Floats({outputs, shape[1] / groups, window, window});
+    const Operand y = Floats({shape[0], outputs, side, side});
+    const Attributes settings = {
+        {"stride", Shape(2, stride)}, {"padding", Shape(2, window / 2)}, {"dilation", Shape{1, 1}}};
+    const std::string detail = ToString(shape) + " " + ToString(weight.shape);
+    const int64_t flops = 2 * ElementCount(weight.shape) * shape[0] * side * side;
+    Add({"conv2d", settings, {x, weight}, {y}}, detail, flops);
+    Add({"conv2d_backward_input", settings, {y, weight}, {x}}, detail, flops);
+    Add({"conv2d_backward_weight", settings, {y, x}, {weight}}, detail, flops);
+  }
+
+  // Batch norm, and then a pooling that halves each side.
+  void NormalizeAndPool(const Shape& shape, int64_t window) const {
+    const Operand x = Floats(shape);
+    const Operand y = Floats({shape[0], shape[1], shape[2] / 2, shape[3] / 2});
+    const Operand each = Floats({shape[1]});
+    const Attributes settings = {{"kernel", Shape(2, window)},
+                                 {"stride", Shape{2, 2}},
+                                 {"padding", Shape(2, (window - 1) / 2)}};
+    Add({"channel_sum", {}, {x, each}, {each}});
+    Add({"batch_norm_apply", {}, {x, each, each, each, each}, {x}});
+    Add({"batch_norm_sums", {}, {x, x, each, each}, {each, each}});
+    Add({"batch_norm_input_gradient", {}, {x, x, each, each, each, each, each}, {x}});
+    Add({"max_pool2d", settings, {x}, {y}});
+    Add({"max_pool2d_backward", settings, {y, x}, {x}});
+  }
+
  private:
-  void Add(const KernelSpec& spec, const std::string& detail = "") const {
-    const auto run = [spec](benchmark::State& state) {
+  void Add(const KernelSpec& spec, const std::string& detail = "", int64_t flops = 0) const {
+    const auto run = [spec, flops](benchmark::State& state) {
       if (const absl::Status status = Measure(state, spec); !status.ok()) {
         state.SkipWithError(status.ToString());
       }
+      if (flops == 0) return;
+      state.counters["flops"] = {static_cast<double>(flops),
+                                 benchmark::Counter::kIsIterationInvariantRate};
     };
     const std::string name = absl::StrCat(name_, "/", spec.kind, detail.empty() ? "" : " ", detail);
     benchmark::RegisterBenchmark(name, run)->Unit(benchmark::kMicrosecond);
@@ -150,6 +212,28 @@ void RegisterModels() {
   gpt2.Transformer(2, 64, 12, 768, 50'257);
   gpt2.Attention({2, 12, 1024, 64}, 0);
   gpt2.Optimizer(int64_t{50'257} * 768);
+  gpt2.Decoding(12, 1024, 64, 50'257);
+
+  Model("loop").Scalars();
+
+  const Model fashion("fashion");
+  fashion.Convolution({32, 1, 28, 28}, 16, 3);
+  fashion.NormalizeAndPool({32, 16, 28, 28}, 2);
+  fashion.Convolution({32, 16, 14, 14}, 32, 3);
+  fashion.Convolution({32, 32, 14, 14}, 64, 3);
+
+  const Model resnet("resnet50");
+  resnet.Convolution({8, 3, 224, 224}, 64, 7, 2);
+  resnet.NormalizeAndPool({8, 64, 112, 112}, 3);
+  for (int64_t width = 64, side = 56; side >= 7; width *= 2, side /= 2) {
+    resnet.Convolution({8, width, side, side}, width, 3);
+    resnet.Convolution({8, width, side, side}, 4 * width, 1);
+    resnet.Convolution({8, 4 * width, side, side}, width, 1);
+  }
+  resnet.Convolution({8, 256, 28, 28}, 256, 3, 2);
+  resnet.Convolution({8, 512, 28, 28}, 1024, 1, 2);
+
+  Model("mobilenet").Convolution({8, 144, 56, 56}, 144, 3, 1, 144);
 }
 
 }  // namespace

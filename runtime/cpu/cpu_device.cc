@@ -33,13 +33,16 @@ class CpuDevice final : public Device {
     AddActivationKernels(kernels_);
     AddArithmeticKernels(kernels_);
     AddAttentionKernels(kernels_);
+    AddBatchNormKernels(kernels_);
     AddConversionKernels(kernels_);
+    AddConvolutionKernels(kernels_, threads);
     AddCopyKernels(kernels_);
     AddEmbeddingKernels(kernels_);
     AddIndexingKernels(kernels_);
     AddLossKernels(kernels_);
     AddMatmulKernels(kernels_, threads);
     AddNormalizationKernels(kernels_);
+    AddPoolingKernels(kernels_);
     AddReductionKernels(kernels_);
     AddScalarMathKernels(kernels_);
     AddScanKernels(kernels_);

@@ -1,82 +1,42 @@
-// Matrix products through oneDNN. It caches primitives by shape and thread count, so kernels of one
-// shape share their generated code.
+// Matrix products through oneDNN.
+
+#include "runtime/cpu/matmul.h"
 
 #include <algorithm>
-#include <array>
-#include <memory>
+#include <optional>
 #include <utility>
 
 #include "job/device_kind.h"
-#include "oneapi/dnnl/dnnl.h"
-#include "oneapi/dnnl/dnnl_debug.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
-#include "runtime/cpu/parallel.h"
 #include "runtime/kernels/matmul_plan.h"
 
 namespace troupe {
 namespace {
 
-// oneDNN's C interface returns its errors, where the C++ one throws them.
-absl::Status Check(dnnl_status_t status) {
-  if (status == dnnl_success) return absl::OkStatus();
-  return absl::InternalError(absl::StrCat("oneDNN failed: ", dnnl_status2str(status)));
-}
-
-template <typename T>
-using Handle = std::shared_ptr<T>;
-
-// Calls create(&object, arguments...), and takes charge of the object.
-template <typename T, typename Create, typename... Arguments>
-absl::StatusOr<Handle<T>> Make(Create create, dnnl_status_t (*destroy)(T*),
-                               Arguments... arguments) {
-  T* object = nullptr;
-  TROUPE_RETURN_IF_ERROR(Check(create(&object, arguments...)));
-  return Handle<T>(object, destroy);
-}
-
-// oneDNN fits a primitive to the team of the thread that creates it, not of the one that runs it.
-class ScopedTeamSize {
- public:
-  explicit ScopedTeamSize(int threads) { SetTeamSize(threads); }
-  ScopedTeamSize(const ScopedTeamSize&) = delete;
-  ScopedTeamSize& operator=(const ScopedTeamSize&) = delete;
-  ~ScopedTeamSize() { SetTeamSize(previous_); }
-
- private:
-  int previous_ = TeamSize();
-};
+using onednn::Handle;
 
 // A batch of [rows, columns] matrices. A stride of 0 repeats one matrix.
-absl::StatusOr<Handle<dnnl_memory_desc>> Describe(int64_t batch, int64_t stride, int64_t rows,
-                                                  int64_t columns, bool transposed) {
-  const dnnl_dims_t shape = {stride == 0 ? 1 : batch, rows, columns};
-  const dnnl_dims_t strides = {stride == 0 ? rows * columns : stride, transposed ? 1 : columns,
-                               transposed ? rows : 1};
-  return Make(dnnl_memory_desc_create_with_strides, dnnl_memory_desc_destroy, 3, shape, dnnl_f32,
-              strides);
+absl::StatusOr<onednn::Layout> Matrices(int64_t batch, int64_t stride, int64_t rows,
+                                        int64_t columns, bool transposed) {
+  return onednn::StridedLayout(
+      {stride == 0 ? 1 : batch, rows, columns},
+      {stride == 0 ? rows * columns : stride, transposed ? 1 : columns, transposed ? rows : 1});
 }
 
-absl::StatusOr<Handle<dnnl_primitive_desc>> Describe(dnnl_engine_t engine, const Gemm& gemm,
-                                                     bool accumulate) {
+absl::StatusOr<onednn::Description> Describe(const Handle<dnnl_engine>& engine, const Gemm& gemm,
+                                             bool accumulate) {
   TROUPE_ASSIGN_OR_RETURN(const auto a,
-                          Describe(gemm.batch, gemm.a_stride, gemm.m, gemm.k, gemm.transpose_a));
+                          Matrices(gemm.batch, gemm.a_stride, gemm.m, gemm.k, gemm.transpose_a));
   TROUPE_ASSIGN_OR_RETURN(const auto b,
-                          Describe(gemm.batch, gemm.b_stride, gemm.k, gemm.n, gemm.transpose_b));
-  TROUPE_ASSIGN_OR_RETURN(const auto y, Describe(gemm.batch, gemm.y_stride, gemm.m, gemm.n, false));
-  TROUPE_ASSIGN_OR_RETURN(const auto settings,
-                          Make(dnnl_primitive_attr_create, dnnl_primitive_attr_destroy));
-  TROUPE_RETURN_IF_ERROR(
-      Check(dnnl_primitive_attr_set_scratchpad_mode(settings.get(), dnnl_scratchpad_mode_user)));
-  TROUPE_RETURN_IF_ERROR(
-      Check(dnnl_primitive_attr_set_fpmath_mode(settings.get(), dnnl_fpmath_mode_strict)));
-  if (accumulate) {
-    TROUPE_ASSIGN_OR_RETURN(const auto sum, Make(dnnl_post_ops_create, dnnl_post_ops_destroy));
-    TROUPE_RETURN_IF_ERROR(Check(dnnl_post_ops_append_sum(sum.get(), 1, 0, dnnl_f32)));
-    TROUPE_RETURN_IF_ERROR(Check(dnnl_primitive_attr_set_post_ops(settings.get(), sum.get())));
-  }
-  return Make(dnnl_matmul_primitive_desc_create, dnnl_primitive_desc_destroy, engine, a.get(),
-              b.get(), nullptr, y.get(), settings.get());
+                          Matrices(gemm.batch, gemm.b_stride, gemm.k, gemm.n, gemm.transpose_b));
+  TROUPE_ASSIGN_OR_RETURN(const auto y, Matrices(gemm.batch, gemm.y_stride, gemm.m, gemm.n, false));
+  TROUPE_ASSIGN_OR_RETURN(const auto settings, onednn::Settings(accumulate));
+  TROUPE_ASSIGN_OR_RETURN(
+      const auto handle,
+      onednn::Make(dnnl_matmul_primitive_desc_create, dnnl_primitive_desc_destroy, engine.get(),
+                   a.get(), b.get(), nullptr, y.get(), settings.get()));
+  return onednn::Description{engine, handle};
 }
 
 // The matmul primitive is the default, because it takes its scratch memory from the caller, where
@@ -92,54 +52,33 @@ class Product {
  public:
   static absl::StatusOr<Product> Prepare(const Handle<dnnl_engine>& engine, const Gemm& gemm,
                                          bool accumulate, int threads) {
-    const ScopedTeamSize team(threads);
+    const onednn::ScopedTeamSize team(threads);
     Product product;
     product.gemm_ = gemm;
     product.accumulate_ = accumulate;
     if (PrefersSgemm(gemm)) return product;
 
-    TROUPE_ASSIGN_OR_RETURN(const auto description, Describe(engine.get(), gemm, accumulate));
-    const auto layout = [&](int argument) {
-      return dnnl_primitive_desc_query_md(description.get(), dnnl_query_exec_arg_md, argument);
-    };
-    const auto scratch_bytes =
-        static_cast<int64_t>(dnnl_memory_desc_get_size(layout(DNNL_ARG_SCRATCHPAD)));
+    TROUPE_ASSIGN_OR_RETURN(const auto description, Describe(engine, gemm, accumulate));
     // dnnl_sgemm also takes the shapes that want more scratch memory than the plan sets aside.
-    if (scratch_bytes > WorkspaceBytes(DeviceKind::kCpu, threads)) return product;
-
-    product.engine_ = engine;
-    TROUPE_ASSIGN_OR_RETURN(product.stream_, Make(dnnl_stream_create, dnnl_stream_destroy,
-                                                  engine.get(), dnnl_stream_default_flags));
-    TROUPE_ASSIGN_OR_RETURN(product.primitive_,
-                            Make(dnnl_primitive_create, dnnl_primitive_destroy, description.get()));
-    for (size_t i = 0; i < kArguments.size(); ++i) {
-      TROUPE_ASSIGN_OR_RETURN(product.memories_[i],
-                              Make(dnnl_memory_create, dnnl_memory_destroy, layout(kArguments[i]),
-                                   engine.get(), nullptr));
+    if (description.BytesOf(DNNL_ARG_SCRATCHPAD) > WorkspaceBytes(DeviceKind::kCpu, threads)) {
+      return product;
     }
+    TROUPE_ASSIGN_OR_RETURN(
+        product.primitive_,
+        onednn::Primitive::Prepare(
+            description, {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST, DNNL_ARG_SCRATCHPAD}));
     return product;
   }
 
   absl::Status Run(float* a, float* b, float* y, void* scratch) const {
-    if (primitive_ == nullptr) return RunSgemm(a, b, y);
-    const std::array<void*, kArguments.size()> pointers = {a, b, y, scratch};
-    std::array<dnnl_exec_arg_t, kArguments.size()> arguments;
-    for (size_t i = 0; i < kArguments.size(); ++i) {
-      TROUPE_RETURN_IF_ERROR(Check(dnnl_memory_set_data_handle(memories_[i].get(), pointers[i])));
-      arguments[i] = {kArguments[i], memories_[i].get()};
-    }
-    return Check(dnnl_primitive_execute(primitive_.get(), stream_.get(), arguments.size(),
-                                        arguments.data()));
+    return primitive_.has_value() ? primitive_->Run({a, b, y, scratch}) : RunSgemm(a, b, y);
   }
 
  private:
-  static constexpr std::array kArguments = {DNNL_ARG_SRC, DNNL_ARG_WEIGHTS, DNNL_ARG_DST,
-                                            DNNL_ARG_SCRATCHPAD};
-
   absl::Status RunSgemm(const float* a, const float* b, float* y) const {
     const Gemm& gemm = gemm_;
     for (int64_t i = 0; i < gemm.batch; ++i) {
-      TROUPE_RETURN_IF_ERROR(Check(dnnl_sgemm(
+      TROUPE_RETURN_IF_ERROR(onednn::Check(dnnl_sgemm(
           gemm.transpose_a ? 'T' : 'N', gemm.transpose_b ? 'T' : 'N', gemm.m, gemm.n, gemm.k, 1,
           a + i * gemm.a_stride, gemm.transpose_a ? gemm.m : gemm.k, b + i * gemm.b_stride,
           gemm.transpose_b ? gemm.k : gemm.n, accumulate_ ? 1 : 0, y + i * gemm.y_stride, gemm.n)));
@@ -149,19 +88,20 @@ class Product {
 
   Gemm gemm_;
   bool accumulate_ = false;
-  Handle<dnnl_engine> engine_;
-  Handle<dnnl_stream> stream_;
-  Handle<dnnl_primitive> primitive_;  // Null where dnnl_sgemm does the work.
-  std::array<Handle<dnnl_memory>, kArguments.size()> memories_;
+  std::optional<onednn::Primitive> primitive_;  // Absent where dnnl_sgemm does the work.
 };
+
+}  // namespace
+
+std::unique_ptr<Kernel> NewEmptyProduct(const Operand& result) {
+  return KernelFromBody([count = ElementCount(result.shape)](const Launch& launch) {
+    std::fill_n(launch.Output<float>(0), count, 0.0F);
+  });
+}
 
 KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engine, int threads) {
   MatmulPlan plan = PlanMatmul(spec);
-  if (plan.calls.empty()) {
-    return KernelFromBody([count = ElementCount(spec.outputs[0].shape)](const Launch& launch) {
-      std::fill_n(launch.Output<float>(0), count, 0.0F);
-    });
-  }
+  if (plan.calls.empty()) return NewEmptyProduct(spec.outputs[0]);
   TROUPE_ASSIGN_OR_RETURN(Product write, Product::Prepare(engine, plan.gemm, false, threads));
   Product add;
   if (std::ranges::any_of(plan.calls, &GemmCall::accumulate)) {
@@ -180,10 +120,8 @@ KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engin
   });
 }
 
-}  // namespace
-
 void AddMatmulKernels(KernelTable& table, int threads) {
-  const auto engine = Make(dnnl_engine_create, dnnl_engine_destroy, dnnl_cpu, size_t{0});
+  const auto engine = onednn::NewEngine();
   table.Add("matmul", [=](const KernelSpec& spec) -> KernelOrError {
     TROUPE_RETURN_IF_ERROR(engine.status());
     return NewMatmul(spec, *engine, threads);

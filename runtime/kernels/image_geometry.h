@@ -42,7 +42,9 @@ struct ImageGeometry {
   TROUPE_HOST_DEVICE int64_t output_pixels() const { return height.output * width.output; }
   TROUPE_HOST_DEVICE int64_t taps() const { return height.window * width.window; }
   // Whether x or y has no elements, so that any result is all zeros.
-  bool empty() const { return samples * channels * outputs * input_pixels() * output_pixels() == 0; }
+  bool empty() const {
+    return samples * channels * outputs * input_pixels() * output_pixels() == 0;
+  }
 
   std::strong_ordering operator<=>(const ImageGeometry&) const = default;
 };
