@@ -7,6 +7,7 @@
 
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
+#include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/cases.h"
 
 namespace troupe {
@@ -83,6 +84,35 @@ TEST(CpuKernels, MultiplyLargeMatrices) {
                                          {{"transpose_a", 1}}});
   CheckKernel(*NewCpuDevice(1).value(),
               {"matmul", {pattern({2, 409, 401}), pattern({401, 419})}, {Output({409, 419})}});
+}
+
+// These do not fit the workspace whole.
+TEST(CpuKernels, ConvolveInTiles) {
+  const Sliding same = {.padding = {1, 1}};
+  CaseList cases;
+  AddConvolution(cases, {6, 16, 64, 64}, {16, 16, 1, 2}, {});                    // Cut by samples.
+  AddConvolution(cases, {2, 256, 3, 3}, {256, 256, 3, 3}, same);                 // By channels.
+  AddConvolution(cases, {2, 32, 3, 3}, {128, 16, 10, 10}, {.padding = {4, 4}});  // By groups.
+  AddConvolution(cases, {1, 32, 99, 99}, {32, 1, 3, 3}, same);
+  // Unfolded, in blocks of columns and of rows.
+  AddConvolution(cases, {2, 3, 425, 425}, {2, 3, 3, 3}, {{2, 3}, {1, 1}});
+  AddConvolution(cases, {2, 151, 3, 3}, {149, 151, 3, 3}, same);
+  const std::unique_ptr<Device> device = NewCpuDevice(1).value();
+  for (const KernelCase& test : cases.Take()) CheckKernel(*device, test);
+}
+
+TEST(CpuKernels, UpdateInPlace) {
+  const KernelCase test = {"dynamic_update",
+                           {Output({2, 3}), Output({2, 1}), Output({}, DType::kI64)},
+                           {Output({2, 3})},
+                           {{"axis", 1}}};
+  std::vector<float> cache = {1, 2, 3, 4, 5, 6};
+  std::vector<float> part = {7, 8};
+  int64_t start = 1;
+  const std::vector<void*> pointers = {cache.data(), part.data(), &start};
+  const auto kernel = NewCpuDevice(1).value()->NewKernel(test.Spec()).value();
+  ASSERT_TRUE(kernel->Run({.inputs = pointers, .outputs = std::span(pointers).first(1)}).ok());
+  EXPECT_EQ(cache, (std::vector<float>{1, 7, 3, 4, 8, 6}));
 }
 
 TEST(CpuDevice, RefusesByName) {

@@ -39,10 +39,23 @@ class CaseList {
 // Adds `key` and the attributes that place a case among three micro-batches along `axis`.
 Attributes WithRandomness(Attributes attributes, int64_t axis);
 
+// How a window moves over an image, along the height and the width.
+struct Sliding {
+  Shape stride = {1, 1};
+  Shape padding = {0, 0};
+  Shape dilation = {1, 1};
+};
+
+// Adds `conv2d` and its two backward kinds.
+void AddConvolution(CaseList& cases, const Shape& x_shape, const Shape& weight_shape,
+                    const Sliding& sliding);
+
 void AddMovementCases(CaseList& cases);
+void AddIndexingCases(CaseList& cases);
 void AddElementwiseCases(CaseList& cases);
 void AddReductionCases(CaseList& cases);
 void AddLayerCases(CaseList& cases);
+void AddImageCases(CaseList& cases);
 void AddLossCases(CaseList& cases);
 void AddTrainingCases(CaseList& cases);
 

@@ -47,6 +47,8 @@ std::vector<KernelCase> KernelCases() {
   AddLayerCases(cases);
   AddLossCases(cases);
   AddTrainingCases(cases);
+  AddIndexingCases(cases);
+  AddImageCases(cases);
   return cases.Take();
 }
 

@@ -32,7 +32,12 @@ void AddMovements(CaseList& cases, DType dtype) {
         .micro_batch = 2;
     cases.Add("collect_micro_batches", {in({2, rows, 5})}, {in({2, 3 * rows, 5})}, {{"axis", 1}})
         .micro_batch = 1;
+    const Attributes repeated = {{"axes", Shape{1, 0, 1, 2}}};
+    cases.Add("diagonal", {in({rows, 2, rows, 5})}, {out({2, rows, 5})}, repeated);
+    cases.Add("diagonal_backward", {in({2, rows, 5})}, {out({rows, 2, rows, 5})}, repeated);
   }
+  cases.Add("diagonal", {in({4, 4, 4})}, {out({4})}, {{"axes", Shape{0, 0, 0}}});
+  cases.Add("diagonal_backward", {in({4})}, {out({4, 4, 4})}, {{"axes", Shape{0, 0, 0}}});
   cases.Add("expand", {in({})}, {out({3, 5})});
   const Shape boxes = {0, 1, 1, 2, 0, 1, 2, 3,  //
                        1, 0, 0, 0, 3, 0, 1, 6,  //
@@ -57,7 +62,9 @@ void AddBinary(CaseList& cases, DType dtype) {
   for (const auto& [a, b, y] : shapes) {
     const std::vector<TestTensor> inputs = {cases.Values(a, dtype), cases.Values(b, dtype)};
     for (const char* kind : {"add", "sub", "mul"}) cases.Add(kind, inputs, {Output(y, dtype)});
-    if (dtype == kF32) cases.Add("div", inputs, {Output(y)});
+    if (dtype == kF32) {
+      for (const char* kind : {"div", "pow"}) cases.Add(kind, inputs, {Output(y)});
+    }
     const std::vector<TestTensor> tied = {cases.Integers(a, dtype, -1, 2),
                                           cases.Integers(b, dtype, -1, 2)};
     for (const char* kind : {"less", "equal"}) cases.Add(kind, tied, {Output(y, kBool)});
@@ -95,7 +102,8 @@ void AddConversions(CaseList& cases) {
 void AddFunctions(CaseList& cases) {
   const TestTensor special = Tensor({14}, {kNotANumber, kInfinite, -kInfinite, 0.0, -0.0, 1e-30,
                                            -1e-30, 1e-4, 1, -1, 88.5, 89, -120, 3e38});
-  for (const std::string kind : {"relu", "silu", "tanh", "sigmoid", "exp", "log", "sqrt"}) {
+  for (const std::string kind :
+       {"relu", "silu", "tanh", "sigmoid", "exp", "log", "sqrt", "rsqrt", "sin", "cos"}) {
     for (const TestTensor& x :
          {special, cases.Floats({0}), cases.Floats({1001}, -80, 80), cases.Floats({1001}, -1, 2)}) {
       // A logarithm near 1 is small, and only its absolute error is.
@@ -103,12 +111,13 @@ void AddFunctions(CaseList& cases) {
     }
   }
   cases.Add("log", {Tensor({2}, {1e-40, 0x1p-149})}, {Output({2})});
-  for (const char* kind : {"add", "mul", "div"}) {
+  for (const char* kind : {"add", "mul", "div", "pow"}) {
     cases.Add(kind, {Tensor({14, 1}, special.values), special}, {Output({14, 14})}).slack = 0;
   }
   for (const char* kind : {"less", "equal"}) {
     cases.Add(kind, {Tensor({14, 1}, special.values), special}, {Output({14, 14}, kBool)});
   }
+  cases.Add("pow", {cases.Floats({37}), Tensor({4, 1}, {2, 3, 1, -0.5})}, {Output({4, 37})});
   cases.Add("scale", {cases.Floats({37})}, {Output({37})}, {{"factor", -0.3}});
 
   const auto gradient = [&](const char* kind, const TestTensor& saved,

@@ -54,6 +54,46 @@ void AddMatmuls(CaseList& cases) {
   AddMatmul(cases, {{{4, 33, 1500}, {4, 1500, 17}, {33, 17}}}, 1, 0);
 }
 
+void AddContractions(CaseList& cases) {
+  const auto join = [](Shape first, const Shape& second, const Shape& third, int swapped = 0) {
+    for (const Shape& group : {swapped == 0 ? second : third, swapped == 0 ? third : second}) {
+      first.insert(first.end(), group.begin(), group.end());
+    }
+    return first;
+  };
+  const std::vector<std::array<Shape, 4>> forms = {
+      {{{}, {}, {}, {}}},     {{{2, 3}, {4, 2}, {3, 5}, {7}}}, {{{}, {5}, {}, {2, 3}}},
+      {{{3}, {}, {19}, {}}},  {{{}, {}, {2, 3, 2}, {4, 5}}},   {{{2}, {3}, {0, 2}, {4}}},
+      {{{0}, {3}, {2}, {4}}},
+  };
+  for (const auto& [batch, rows, depth, columns] : forms) {
+    for (const int transpose_a : {0, 1}) {
+      for (const int transpose_b : {0, 1}) {
+        cases.Add("contract",
+                  {cases.Floats(join(batch, rows, depth, transpose_a)),
+                   cases.Floats(join(batch, depth, columns, transpose_b))},
+                  {Output(join(batch, rows, columns))},
+                  {{"batch_axes", std::ssize(batch)},
+                   {"depth_axes", std::ssize(depth)},
+                   {"transpose_a", transpose_a},
+                   {"transpose_b", transpose_b}});
+      }
+    }
+  }
+}
+
+void AddRotaries(CaseList& cases) {
+  for (const int interleaved : {0, 1}) {
+    for (const Shape& x : {Shape{2, 3, 5, 6}, {3, 2, 31, 134}, {0, 2, 3, 4}, {2, 0, 3, 4}}) {
+      Attributes settings = {{"base", 1e4}, {"interleaved", interleaved}};
+      cases.Add("rotary", {cases.Floats(x), cases.Integers({x[2]}, kI32, 0, 100'000)}, {Output(x)},
+                settings);
+      cases.Add("rotary", {cases.Floats(x), cases.Integers({x[0], x[2]}, kI64, -9, 99)},
+                {Output(x)}, settings.Set("inverse", 1));
+    }
+  }
+}
+
 void AddSoftmax(CaseList& cases, const TestTensor& x, int64_t axis) {
   const KernelCase forward =
       RunReference(cases.Add("softmax", {x}, {Output(x.shape)}, {{"axis", axis}}));
@@ -97,6 +137,10 @@ void AddEmbeddings(CaseList& cases) {
     AddEmbedding(cases, cases.Floats({13, 5}), Tensor({3}, {2, 13, 12}, dtype));
     AddEmbedding(cases, cases.Floats({13, 5}), Tensor({3}, {2, -1, 12}, dtype));
   }
+  for (const int padding_index : {0, 6}) {
+    cases.Add("embedding_backward", {cases.Floats({5, 3}), Tensor({5}, {6, 5, 0, 6, 7}, kI64)},
+              {Output({4, 3}).Within({13, 3}, {5, 0})}, {{"padding_index", padding_index}});
+  }
   AddEmbedding(cases, cases.Floats({401, 130}), cases.Integers({389}, kI32, 0, 401));
   AddEmbedding(cases, cases.Floats({3, 5}), Tensor({2}, {0x1p32 + 1, 1}, kI64));
   cases.Add("embedding", {cases.Floats({3, 5}), Tensor({1}, {9}, kI32)}, {Output({1, 5})}).fault = {
@@ -104,7 +148,11 @@ void AddEmbeddings(CaseList& cases) {
 }
 
 void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t keys,
-                  int64_t value_width, const Attributes& attributes) {
+                  int64_t value_width, Attributes attributes,
+                  const std::vector<TestTensor>& masks = {}) {
+  for (const TestTensor& mask : masks) {
+    attributes.Set(mask.dtype == kBool ? "key_mask" : "segment_ids", 1);
+  }
   const auto shard_of_keys = [&](int64_t width) {
     return cases.Floats({q.shape[0], groups, keys, width});
   };
@@ -113,6 +161,7 @@ void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t 
   const Shape rows(q.shape.begin(), q.shape.end() - 1);
   const Shape result = {rows[0], rows[1], rows[2], value_width};
   const auto place = [&](KernelCase& test) -> KernelCase& {
+    test.inputs.insert(test.inputs.end(), masks.begin(), masks.end());
     test.step = 11;
     test.micro_batch = attributes.Has("micro_batches") ? 1 : 0;
     test.slack = 2e-5;  // A score's rounding error becomes a weight's relative error.
@@ -123,6 +172,31 @@ void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t 
   place(cases.Add("attention_backward",
                   {cases.Floats(result), q, k, v, forward.outputs[0], forward.outputs[1]},
                   {Output(q.shape), Output(k.shape), Output(v.shape)}, attributes));
+}
+
+// Rows of [2, keys] in which each value repeats `run` times. The second row is shifted.
+TestTensor Runs(int64_t keys, int64_t run, int64_t distinct, DType dtype) {
+  std::vector<double> values(2 * keys);
+  for (int64_t i = 0; i < 2 * keys; ++i) values[i] = static_cast<double>(i / run % distinct);
+  return Tensor({2, keys}, values, dtype);
+}
+
+void AddMaskedAttentions(CaseList& cases, int causal) {
+  const Attributes plain = {{"causal", causal}, {"scale", 0.3}};
+  const TestTensor q = cases.Floats({2, 2, 150, 8});
+  const TestTensor padding = Runs(150, 70, 2, kBool);  // Hides whole tiles, the first too.
+  const TestTensor holes = cases.Values({2, 150}, kBool);
+  AddAttention(cases, q, 1, 150, 5, plain, {padding});
+  AddAttention(cases, q, 2, 150, 5, plain, {Runs(150, 150, 2, kBool)});  // Hides a whole sample.
+  AddAttention(cases, q, 2, 150, 5, plain, {Runs(150, 41, 9, kI32)});
+  AddAttention(cases, q, 1, 150, 5, plain, {holes, cases.Integers({2, 150}, kI64, -1, 2)});
+  AddAttention(cases, q, 1, 150, 5, WithRandomness(plain, 0).Set("dropout", 0.25),
+               {padding, Runs(150, 41, 9, kI64)});
+  // Decoding.
+  for (const TestTensor& mask : {padding, holes, Runs(150, 150, 2, kBool)}) {
+    AddAttention(cases, cases.Floats({2, 4, 1, 35}), 2, 150, 35, {{"scale", 0.3}}, {mask});
+  }
+  AddAttention(cases, cases.Floats({2, 2, 3, 8}), 2, 3, 8, plain, {Runs(3, 2, 9, kI32)});
 }
 
 void AddAttentions(CaseList& cases) {
@@ -139,6 +213,7 @@ void AddAttentions(CaseList& cases) {
         WithRandomness({{"causal", causal}, {"scale", 0.3}, {"dropout", 0.25}}, 0);
     AddAttention(cases, cases.Floats({2, 2, 75, 8}).Within({5, 6, 75, 8}, {3, 2, 0, 0}), 1, 75, 12,
                  dropping);
+    AddMaskedAttentions(cases, causal);
   }
   const Attributes plain = {{"causal", 1}, {"scale", 0.3}};
   AddAttention(cases, cases.Floats({0, 2, 5, 4}), 2, 5, 4, plain);
@@ -190,6 +265,8 @@ void AddReductionCases(CaseList& cases) {
 
 void AddLayerCases(CaseList& cases) {
   AddMatmuls(cases);
+  AddContractions(cases);
+  AddRotaries(cases);
   for (const int64_t axis : {0, 1, 2}) {
     AddSoftmax(cases, cases.Floats({3, 37, 5}, 95, 105), axis);
     AddSoftmax(cases, cases.Floats({3, 41, 211}), axis);

@@ -17,6 +17,13 @@ void AddCrossEntropy(CaseList& cases, const TestTensor& logits, const TestTensor
   cases.Add("cross_entropy_backward", {Tensor({}, {0.37}), logits, labels, log_sum_exp},
             {Output(logits.shape).Within(logits.logical_shape, logits.start)}, attributes);
   cases.Add("count_labels", {labels}, {Output({}, kI64)}, attributes);
+  for (const double smoothing : {0.0, 0.1}) {
+    const Attributes smoothed = Attributes(attributes).Set("label_smoothing", smoothing);
+    cases.Add("cross_entropy_tokens", {logits, labels, log_sum_exp}, {Output(labels.shape)},
+              smoothed);
+    cases.Add("cross_entropy_backward", {cases.Floats(labels.shape), logits, labels, log_sum_exp},
+              {Output(logits.shape).Within(logits.logical_shape, logits.start)}, smoothed);
+  }
 }
 
 void AddFactors(CaseList& cases) {
@@ -72,6 +79,9 @@ void AddLossCases(CaseList& cases) {
     }
   }
   AddCrossEntropy(cases, cases.Floats({7, 4001}), cases.Integers({7}, kI64, 0, 4001), -100);
+  cases.Add("cross_entropy_tokens",
+            {Tensor({1, 3}, {-kInfinite, 1, 2}), Tensor({1}, {1}, kI64), Tensor({1, 1}, {3})},
+            {Output({1})}, {{"ignore_index", -100}});
   for (const double count : {0, 768}) {
     cases.Add("mean_divisor", {Tensor({}, {count}, kI64)}, {Output({})});
   }

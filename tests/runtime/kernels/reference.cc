@@ -6,8 +6,9 @@ namespace troupe {
 
 KernelCase RunReference(KernelCase test) {
   reference::Table table;
-  for (const auto family : {reference::Movements, reference::Elementwise, reference::Reductions,
-                            reference::Layers, reference::Losses, reference::Training}) {
+  for (const auto family :
+       {reference::Movements, reference::Indexing, reference::Images, reference::Elementwise,
+        reference::Reductions, reference::Layers, reference::Losses, reference::Training}) {
     table.merge(family());
   }
   for (TestTensor& output : test.outputs) output.values.resize(ElementCount(output.shape));
@@ -39,7 +40,7 @@ int64_t IndexOf(const Shape& shape, const Shape& position) {
   return index;
 }
 
-double DropoutFactor(const KernelCase& test, double rate, const Operand& shard, Shape position) {
+uint32_t RandomWord(const KernelCase& test, const Operand& shard, Shape position) {
   Shape whole = shard.logical_shape;
   for (size_t axis = 0; axis < whole.size(); ++axis) position[axis] += shard.start[axis];
   if (test.attributes.Has("micro_batches")) {
@@ -48,8 +49,12 @@ double DropoutFactor(const KernelCase& test, double rate, const Operand& shard, 
     whole[axis] *= test.attributes.Integer("micro_batches");
   }
   const int64_t index = IndexOf(whole, position);
-  const RandomWords words = Philox(test.attributes.Integer("key"), index / 4, test.step);
-  return words.word[index % 4] < DropThreshold(rate) ? 0 : 1 / (1 - rate);
+  return Philox(test.attributes.Integer("key"), index / 4, test.step).word[index % 4];
+}
+
+double DropoutFactor(const KernelCase& test, double rate, const Operand& shard,
+                     const Shape& position) {
+  return RandomWord(test, shard, position) < DropThreshold(rate) ? 0 : 1 / (1 - rate);
 }
 
 double Wrap(uint64_t bits, DType dtype) {

@@ -19,9 +19,11 @@ namespace reference {
 using Table = std::map<std::string, std::function<void(KernelCase&)>>;
 
 Table Movements();
+Table Indexing();
 Table Elementwise();
 Table Reductions();
 Table Layers();
+Table Images();
 Table Losses();
 Table Training();
 
@@ -36,8 +38,11 @@ inline double& At(TestTensor& tensor, const Shape& position) {
   return tensor.values.at(IndexOf(tensor.shape, position));
 }
 
-// 0 or 1 / (1 - rate), for the element at `position` in `shard`.
-double DropoutFactor(const KernelCase& test, double rate, const Operand& shard, Shape position);
+// The random word of the element at `position` in `shard`.
+uint32_t RandomWord(const KernelCase& test, const Operand& shard, Shape position);
+// 0 or 1 / (1 - rate), for that element.
+double DropoutFactor(const KernelCase& test, double rate, const Operand& shard,
+                     const Shape& position);
 
 // Wraps an integer result to the range of `dtype`.
 double Wrap(uint64_t bits, DType dtype);

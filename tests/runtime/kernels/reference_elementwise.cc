@@ -42,6 +42,24 @@ void Transpose(KernelCase& test) {
   });
 }
 
+// Calls visit(element of `whole`, element of `diagonal`) for each element of the diagonal.
+void ForEachOnDiagonal(const KernelCase& test, TestTensor& whole, TestTensor& diagonal,
+                       const std::function<void(double&, double&)>& visit) {
+  ForEachPosition(diagonal.shape, [&](const Shape& at) {
+    Shape position;
+    for (const int64_t axis : test.attributes.Integers("axes")) position.push_back(at[axis]);
+    visit(At(whole, position), At(diagonal, at));
+  });
+}
+
+void Diagonal(KernelCase& test) {
+  ForEachOnDiagonal(test, test.inputs[0], test.outputs[0], [](double x, double& y) { y = x; });
+}
+
+void DiagonalBackward(KernelCase& test) {
+  ForEachOnDiagonal(test, test.outputs[0], test.inputs[0], [](double& dx, double dy) { dx = dy; });
+}
+
 void Concat(KernelCase& test) {
   int64_t start = 0;
   for (TestTensor& part : test.inputs) {
@@ -172,6 +190,8 @@ Table Movements() {
        [](KernelCase& test) { Insert(test, test.inputs[0], test.attributes.Integer("start")); }},
       {"concat", Concat},
       {"expand", Unary([](double x) { return x; })},
+      {"diagonal", Diagonal},
+      {"diagonal_backward", DiagonalBackward},
       {"take_micro_batch",
        [](KernelCase& test) { Extract(test, test.micro_batch * Length(test, test.outputs[0])); }},
       {"collect_micro_batches",
@@ -201,6 +221,10 @@ Table Elementwise() {
       {"exp", Unary([](double x) { return std::exp(x); })},
       {"log", Unary([](double x) { return std::log(x); })},
       {"sqrt", Unary([](double x) { return std::sqrt(x); })},
+      {"rsqrt", Unary([](double x) { return 1 / std::sqrt(x); })},
+      {"sin", Unary([](double x) { return std::sin(x); })},
+      {"cos", Unary([](double x) { return std::cos(x); })},
+      {"pow", Binary([](double a, double b) { return std::pow(a, b); })},
       {"gelu", Gelu},
       {"relu_backward", Binary([](double dy, double y) { return y > 0 ? dy : 0; })},
       {"tanh_backward", Binary([](double dy, double y) { return dy * (1 - y * y); })},

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <complex>
 #include <limits>
 #include <numeric>
 #include <span>
@@ -89,6 +90,47 @@ void Matmul(KernelCase& test) {
         }
       }
     }
+  });
+}
+
+void Contract(KernelCase& test) {
+  TestTensor& a = test.inputs[0];
+  TestTensor& b = test.inputs[1];
+  const bool transpose_a = test.attributes.Flag("transpose_a");
+  const bool transpose_b = test.attributes.Flag("transpose_b");
+  const int64_t batch = test.attributes.Integer("batch_axes");
+  const int64_t depth = test.attributes.Integer("depth_axes");
+  const int64_t rows = std::ssize(a.shape) - batch - depth;
+  const auto depths = a.shape.begin() + batch + (transpose_a ? 0 : rows);
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    ForEachPosition(Shape(depths, depths + depth), [&](const Shape& term) {
+      Shape in_a(at.begin(), at.begin() + batch + rows);
+      Shape in_b = at;
+      in_b.erase(in_b.begin() + batch, in_b.begin() + batch + rows);
+      in_a.insert(transpose_a ? in_a.begin() + batch : in_a.end(), term.begin(), term.end());
+      in_b.insert(transpose_b ? in_b.end() : in_b.begin() + batch, term.begin(), term.end());
+      At(test.outputs[0], at) += At(a, in_a) * At(b, in_b);
+    });
+  });
+}
+
+void Rotary(KernelCase& test) {
+  TestTensor& x = test.inputs[0];
+  const int64_t pairs = x.shape[3] / 2;
+  const bool interleaved = test.attributes.Flag("interleaved");
+  ForEachPosition({x.shape[0], x.shape[1], x.shape[2], pairs}, [&](const Shape& at) {
+    Shape first = at;
+    Shape second = at;
+    first[3] = interleaved ? 2 * at[3] : at[3];
+    second[3] = first[3] + (interleaved ? 1 : pairs);
+    const double exponent = -static_cast<double>(at[3]) / static_cast<double>(pairs);
+    const double angle =
+        At(test.inputs[1], {at[0], at[2]}) * std::pow(test.attributes.Real("base"), exponent);
+    const std::complex<double> turned =
+        std::complex(At(x, first), At(x, second)) *
+        std::polar(1.0, test.attributes.Flag("inverse") ? -angle : angle);
+    At(test.outputs[0], first) = turned.real();
+    At(test.outputs[0], second) = turned.imag();
   });
 }
 
@@ -184,6 +226,7 @@ void Embedding(KernelCase& test) {
 
 void EmbeddingBackward(KernelCase& test) {
   ForEachLookup(test.outputs[0], test.inputs[1], [&](int64_t i, int64_t row) {
+    if (row + test.outputs[0].start[0] == test.attributes.Integer("padding_index", -1)) return;
     AddScaled(Row(test.inputs[0], i), 1, Row(test.outputs[0], row));
   });
 }
@@ -197,7 +240,15 @@ struct Query {
   std::vector<double> dropout;
 };
 
-void ForEachQuery(const KernelCase& test, TestTensor& q, TestTensor& k,
+// Whether the optional operands hide a key from the query at logical position `query`.
+bool IsHidden(KernelCase& test, int64_t sample, int64_t query, int64_t key) {
+  size_t input = test.kind == "attention" ? 3 : 6;
+  if (test.attributes.Flag("key_mask") && At(test.inputs[input++], {sample, key}) == 0) return true;
+  return test.attributes.Flag("segment_ids") &&
+         At(test.inputs[input], {sample, key}) != At(test.inputs[input], {sample, query});
+}
+
+void ForEachQuery(KernelCase& test, TestTensor& q, TestTensor& k,
                   const std::function<void(const Query&)>& visit) {
   const int64_t keys = k.shape[2];
   Operand scores = {q.dtype, q.shape, q.start, q.logical_shape};
@@ -209,13 +260,17 @@ void ForEachQuery(const KernelCase& test, TestTensor& q, TestTensor& k,
     const double rate = test.attributes.Real("dropout");
     const int64_t last_key = test.attributes.Flag("causal") ? q.start[2] + at[2] : keys;
     for (int64_t key = 0; key < keys && key <= last_key; ++key) {
-      query.probabilities.push_back(test.attributes.Real("scale") *
-                                    Dot(Row(q, query.row), Row(k, query.first_key_row + key)));
+      const double score =
+          test.attributes.Real("scale") * Dot(Row(q, query.row), Row(k, query.first_key_row + key));
+      const bool hidden = IsHidden(test, at[0], q.start[2] + at[2], key);
+      query.probabilities.push_back(hidden ? -kInfinity : score);
       query.dropout.push_back(
           rate == 0 ? 1 : DropoutFactor(test, rate, scores, {at[0], at[1], at[2], key}));
     }
     query.log_sum_exp = LogSumExp(query.probabilities);
-    for (double& score : query.probabilities) score = std::exp(score - query.log_sum_exp);
+    for (double& score : query.probabilities) {
+      score = score == -kInfinity ? 0 : std::exp(score - query.log_sum_exp);
+    }
     visit(query);
   });
 }
@@ -259,6 +314,8 @@ Table Reductions() { return {{"sum", Sum}, {"max", Max}, {"log_sum_exp", LogSumE
 Table Layers() {
   return {
       {"matmul", Matmul},
+      {"contract", Contract},
+      {"rotary", Rotary},
       {"softmax", Softmax},
       {"softmax_backward", SoftmaxBackward},
       {"layer_norm", Normalize},

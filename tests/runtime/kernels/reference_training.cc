@@ -20,16 +20,27 @@ void ForEachLabel(const KernelCase& test, size_t input,
   }
 }
 
-void CrossEntropySum(KernelCase& test) {
+// The probability that a row with `label` should give to the shard's class `column`.
+double Target(const KernelCase& test, const Operand& logits, int64_t label, int64_t column) {
+  const double smoothing = test.attributes.Real("label_smoothing");
+  const double floor = smoothing / static_cast<double>(logits.logical_shape.back());
+  return floor + (column + logits.start.back() == label ? 1 - smoothing : 0);
+}
+
+void CrossEntropy(KernelCase& test) {
   const TestTensor& logits = test.inputs[0];
   const int64_t classes = logits.shape.back();
   ForEachLabel(test, 1, [&](int64_t row, int64_t label) {
-    if (test.fault.kernel == 0 && (label < 0 || label >= logits.logical_shape.back())) {
-      test.fault = {KernelCase::kId, label};
+    if (label < 0 || label >= logits.logical_shape.back()) {
+      if (test.fault.kernel == 0) test.fault = {KernelCase::kId, label};
+      return;
     }
-    const int64_t column = label - logits.start.back();
-    if (column < 0 || column >= classes) return;
-    test.outputs[0].values[0] += test.inputs[2].values[row] - logits.values[row * classes + column];
+    double& loss = test.outputs[0].values[test.kind == "cross_entropy_sum" ? 0 : row];
+    for (int64_t column = 0; column < classes; ++column) {
+      const double target = Target(test, logits, label, column);
+      if (target == 0) continue;
+      loss += target * (test.inputs[2].values[row] - logits.values[row * classes + column]);
+    }
   });
 }
 
@@ -38,11 +49,11 @@ void CrossEntropyBackward(KernelCase& test) {
   const int64_t classes = logits.shape.back();
   ForEachLabel(test, 2, [&](int64_t row, int64_t label) {
     if (label < 0 || label >= logits.logical_shape.back()) return;
+    const double dy = test.inputs[0].values[test.inputs[0].shape.empty() ? 0 : row];
     for (int64_t column = 0; column < classes; ++column) {
       const int64_t i = row * classes + column;
       const double probability = std::exp(logits.values[i] - test.inputs[3].values[row]);
-      const double target = column + logits.start.back() == label ? 1 : 0;
-      test.outputs[0].values[i] = test.inputs[0].values[0] * (probability - target);
+      test.outputs[0].values[i] = dy * (probability - Target(test, logits, label, column));
     }
   });
 }
@@ -128,7 +139,8 @@ void AdamW(KernelCase& test) {
 }  // namespace
 
 Table Losses() {
-  return {{"cross_entropy_sum", CrossEntropySum},
+  return {{"cross_entropy_sum", CrossEntropy},
+          {"cross_entropy_tokens", CrossEntropy},
           {"cross_entropy_backward", CrossEntropyBackward},
           {"count_labels", CountLabels},
           {"count_correct", CountCorrect},

@@ -1,0 +1,152 @@
+// The kinds that index, choose or scan.
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <vector>
+
+#include "tests/runtime/kernels/reference.h"
+
+namespace troupe::reference {
+namespace {
+
+int64_t Axis(const KernelCase& test) { return test.attributes.Integer("axis"); }
+
+// Clamps an index to [0, highest], and records the first that was not there.
+int64_t Checked(KernelCase& test, double value, int64_t highest) {
+  const auto index = static_cast<int64_t>(value);
+  if (test.fault.kernel == 0 && (index < 0 || index > highest)) {
+    test.fault = {KernelCase::kId, index};
+  }
+  return std::clamp<int64_t>(index, 0, highest);
+}
+
+using PairVisitor = std::function<void(double& in_part, double& in_whole)>;
+
+void ForEachInWindow(KernelCase& test, TestTensor& part, TestTensor& whole,
+                     const PairVisitor& visit) {
+  const int64_t axis = Axis(test);
+  const int64_t start =
+      Checked(test, test.inputs.back().values[0], whole.shape[axis] - part.shape[axis]);
+  ForEachPosition(part.shape, [&](const Shape& at) {
+    Shape moved = at;
+    moved[axis] += start;
+    visit(At(part, at), At(whole, moved));
+  });
+}
+
+void DynamicSlice(KernelCase& test) {
+  ForEachInWindow(test, test.outputs[0], test.inputs[0], [](double& y, double x) { y = x; });
+}
+
+void DynamicUpdate(KernelCase& test) {
+  test.outputs[0].values = test.inputs[0].values;
+  ForEachInWindow(test, test.inputs[1], test.outputs[0], [](double part, double& y) { y = part; });
+}
+
+void ForEachGathered(KernelCase& test, TestTensor& part, TestTensor& whole,
+                     const PairVisitor& visit) {
+  ForEachPosition(part.shape, [&](const Shape& at) {
+    Shape source = at;
+    source[Axis(test)] = Checked(test, At(test.inputs[1], at), whole.shape[Axis(test)] - 1);
+    visit(At(part, at), At(whole, source));
+  });
+}
+
+void Gather(KernelCase& test) {
+  ForEachGathered(test, test.outputs[0], test.inputs[0], [](double& y, double x) { y = x; });
+}
+
+void GatherBackward(KernelCase& test) {
+  ForEachGathered(test, test.inputs[0], test.outputs[0], [](double dy, double& dx) { dx += dy; });
+}
+
+void Arange(KernelCase& test) {
+  TestTensor& y = test.outputs[0];
+  for (int64_t i = 0; i < y.shape[0]; ++i) {
+    y.values[i] = test.attributes.Real("start") +
+                  test.attributes.Real("step") * static_cast<double>(y.start[0] + i);
+  }
+}
+
+void Where(KernelCase& test) {
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    At(test.outputs[0], at) = At(test.inputs[At(test.inputs[0], at) != 0 ? 1 : 2], at);
+  });
+}
+
+// The elements of x along `axis`, through `position`.
+std::vector<double> Line(TestTensor& x, Shape position, int64_t axis) {
+  std::vector<double> line;
+  for (position[axis] = 0; position[axis] < x.shape[axis]; ++position[axis]) {
+    line.push_back(At(x, position));
+  }
+  return line;
+}
+
+double FirstLargest(const std::vector<double>& values) {
+  auto found = std::ranges::find_if(values, [](double value) { return std::isnan(value); });
+  if (found == values.end()) found = std::ranges::max_element(values);
+  return static_cast<double>(found - values.begin());
+}
+
+void Argmax(KernelCase& test) {
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    At(test.outputs[0], at) = FirstLargest(Line(test.inputs[0], at, Axis(test)));
+  });
+}
+
+void CumulativeSum(KernelCase& test) {
+  TestTensor& y = test.outputs[0];
+  const int64_t axis = Axis(test);
+  const bool reverse = test.attributes.Flag("reverse");
+  Shape lines = y.shape;
+  lines[axis] = 1;
+  ForEachPosition(lines, [&](Shape at) {
+    double sum = 0;
+    for (int64_t i = 0; i < y.shape[axis]; ++i) {
+      at[axis] = reverse ? y.shape[axis] - 1 - i : i;
+      sum += At(test.inputs[0], at);
+      At(y, at) = IsFloat(y.dtype) ? sum : Wrap(Bits(sum), y.dtype);
+    }
+  });
+}
+
+void Sample(KernelCase& test) {
+  TestTensor& logits = test.inputs[0];
+  const int64_t classes = logits.shape.back();
+  const int64_t top_k = test.attributes.Integer("top_k");
+  ForEachPosition(test.outputs[0].shape, [&](Shape at) {
+    std::vector<double> scores = Line(logits, at, std::ssize(at) - 1);
+    std::vector<double> sorted = scores;
+    std::ranges::sort(sorted, std::greater());
+    const double least = sorted[(top_k == 0 ? classes : std::min(top_k, classes)) - 1];
+    for (at.back() = 0; at.back() < classes; ++at.back()) {
+      const double uniform = ((RandomWord(test, logits, at) >> 9U) + 0.5) * 0x1p-23;
+      double& score = scores[at.back()];
+      score = score < least
+                  ? -std::numeric_limits<double>::infinity()
+                  : score / test.attributes.Real("temperature") - std::log(-std::log(uniform));
+    }
+    At(test.outputs[0], at) = FirstLargest(scores);
+  });
+}
+
+}  // namespace
+
+Table Indexing() {
+  return {
+      {"dynamic_slice", DynamicSlice},
+      {"dynamic_update", DynamicUpdate},
+      {"gather", Gather},
+      {"gather_backward", GatherBackward},
+      {"arange", Arange},
+      {"where", Where},
+      {"argmax", Argmax},
+      {"cumsum", CumulativeSum},
+      {"sample", Sample},
+  };
+}
+
+}  // namespace troupe::reference
