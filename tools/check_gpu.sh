@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Trains the example GPT for a few steps on the CPU and in each way on GPUs, and compares the losses.
+# Trains two examples for a few steps on the CPU and in each way on GPUs, and compares the losses.
 # Run it from the unpacked `./dev dist` tarball. It needs mpirun, and one GPU is enough.
 #
 #   tools/check_gpu.sh [STEPS]
@@ -18,7 +18,21 @@ fi
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+
+# Made-up data: numbers as text, and 256 images whose pixels are those numbers compressed.
 seq 100000 >"$work/input.txt"
+gzip -n <"$work/input.txt" >"$work/pixels"
+tr -d '\n' <"$work/input.txt" | tr 0-9 '\000-\011' >"$work/labels"
+for part in train t10k; do
+  {
+    printf '\0\0\10\3\0\0\1\0\0\0\0\34\0\0\0\34'
+    head -c $((256 * 28 * 28)) "$work/pixels"
+  } | gzip >"$work/$part-images-idx3-ubyte.gz"
+  {
+    printf '\0\0\10\1\0\0\1\0'
+    head -c 256 "$work/labels"
+  } | gzip >"$work/$part-labels-idx1-ubyte.gz"
+done
 
 # Hosts with a GPU are often containers that run as root.
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
@@ -66,12 +80,15 @@ check() {
   fi
 }
 
-run=("$root/bin/troupe" run "$root/examples/gpt.txtpb")
-train cpu "${run[@]}" --device=cpu
-check cuda cpu "$tolerance" "${run[@]}" --device=cuda
-check cuda-again cuda 0 "${run[@]}" --device=cuda
-check cuda-threads cpu "$tolerance" "${run[@]}" --device=cuda --ranks=2
-check cuda-mpirun cpu "$tolerance" mpirun -n 2 --oversubscribe "${run[@]}" --device=cuda
+for job in gpt convolutional; do
+  run=("$root/bin/troupe" run "$root/examples/$job.txtpb")
+  train "$job-cpu" "${run[@]}" --device=cpu
+  run+=(--device=cuda)
+  check "$job-cuda" "$job-cpu" "$tolerance" "${run[@]}"
+  check "$job-cuda-again" "$job-cuda" 0 "${run[@]}"
+  check "$job-cuda-threads" "$job-cpu" "$tolerance" "${run[@]}" --ranks=2
+  check "$job-cuda-mpirun" "$job-cpu" "$tolerance" mpirun -n 2 --oversubscribe "${run[@]}"
+done
 
 echo "$passed passed, $failed failed"
 ((failed == 0))
