@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Trains gpt.txtpb on two ranks. `./dev demo` runs this with troupe and mpirun on the PATH.
+# Trains gpt.txtpb on two ranks and samples from it. `./dev demo` runs this with troupe and mpirun
+# on the PATH.
 #
 #   demo.sh [TEXT_FILE]    The default text is Troupe's own source code.
 set -euo pipefail
@@ -46,4 +47,7 @@ export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 # One host needs only shared memory, and probing for networks is slow.
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=^tcp
 # By default mpirun binds each of two ranks to one core. Unbound, each takes half of the cores.
-mpirun -n 2 --oversubscribe --bind-to none troupe run "$folder/gpt.txtpb"
+on_two_ranks() { mpirun -n 2 --oversubscribe --bind-to none troupe "$@"; }
+on_two_ranks run "$folder/gpt.txtpb" --save="$folder/weights.safetensors"
+printf '\nA sample from the trained model:\n'
+on_two_ranks generate "$folder/gpt.txtpb" --load="$folder/weights.safetensors" --top_k=20

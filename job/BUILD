@@ -60,6 +60,8 @@ cc_library(
         "//job/passes:autograd",
         "//job/passes:buckets",
         "//job/passes:choose_layouts",
+        "//job/passes:decode",
+        "//job/passes:expand",
         "//job/passes:import",
         "//job/passes:micro_batch",
         "//job/passes:optimizer",

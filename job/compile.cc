@@ -10,6 +10,7 @@
 #include "job/passes/autograd.h"
 #include "job/passes/buckets.h"
 #include "job/passes/choose_layouts.h"
+#include "job/passes/expand.h"
 #include "job/passes/import.h"
 #include "job/passes/micro_batch.h"
 #include "job/passes/optimizer.h"
@@ -48,6 +49,14 @@ class Passes {
   absl::StatusOr<Graph> graph_;
 };
 
+// For a job that is sound with its own batch.
+absl::StatusOr<Graph> ImportForward(const JobFile& file, int ranks, int64_t rows) {
+  absl::StatusOr<Graph> graph = Import(file, {.ranks = ranks, .evaluation_rows = rows});
+  if (graph.ok()) return graph;
+  return Refusal(graph.status().message(), " (to evaluate or generate with a batch of ", rows,
+                 "; write the batch axis as -1)");
+}
+
 void StoreVariablesAsUpdated(Graph& graph) {
   std::vector<Layout> stored;
   stored.reserve(graph.variables.size());
@@ -79,6 +88,7 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks) {
   }
   passes.Run("prune", Prune);
   passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches());
+  passes.Run("expand", ExpandOps);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
   passes.Run("outputs", AddOutputs);
@@ -98,16 +108,22 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks) {
 
 absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows) {
   const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
-  absl::StatusOr<Graph> imported = Import(file, {.ranks = ranks, .evaluation_rows = rows});
-  if (!imported.ok()) {
-    return Refusal(imported.status().message(), " (to evaluate a batch of ", rows,
-                   " held-out samples; write the batch axis as -1)");
-  }
-  Passes passes(std::move(imported));
+  Passes passes(ImportForward(file, ranks, rows));
   passes.Run("prune", Prune);
   passes.Run("accuracy", AddAccuracy);
   passes.Run("choose layouts", ChooseLayouts);
   passes.Run("shard variables", StoreVariablesAs, training);
+  passes.Run("summary", AddSummary);
+  passes.Run("schedule", Schedule);
+  return std::move(passes).Finish();
+}
+
+absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling) {
+  Passes passes(ImportForward(file, ranks, 1));
+  passes.Run("decode", MakeDecoder, sampling);
+  passes.Run("prune", Prune);
+  passes.Run("choose layouts", ChooseLayouts);
+  passes.Run("outputs", AddOutputs);
   passes.Run("summary", AddSummary);
   passes.Run("schedule", Schedule);
   return std::move(passes).Finish();

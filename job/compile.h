@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "job/graph/graph.h"
 #include "job/job_file.h"
+#include "job/passes/decode.h"
 
 namespace troupe {
 
@@ -15,6 +16,9 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks);
 
 // A step that measures `rows` held-out samples, with the variables as `training` stores them.
 absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows);
+
+// A step that continues a sequence with the language model that the job trains.
+absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling);
 
 // The samples that one evaluation step takes: a micro-batch, so that it fits where training does.
 absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file);

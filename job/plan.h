@@ -22,14 +22,28 @@ struct PlannedFiring {
 };
 std::vector<PlannedFiring> FiringsOf(const proto::Plan& plan);
 
+// Calls visit(instruction) for each in turn, and for a loop for those of one iteration.
+template <typename Visit>
+void ForEachInstruction(const google::protobuf::RepeatedPtrField<proto::Instruction>& instructions,
+                        const Visit& visit) {
+  for (const proto::Instruction& instruction : instructions) {
+    if (instruction.has_loop()) {
+      ForEachInstruction(instruction.loop().condition(), visit);
+      ForEachInstruction(instruction.loop().body(), visit);
+    } else {
+      visit(instruction);
+    }
+  }
+}
+
 // Calls visit(collective, times in a step) for each of the plan's collectives.
 template <typename Visit>
 void ForEachCollective(const proto::Plan& plan, Visit visit) {
   for (const proto::Actor& actor : plan.actor()) {
-    for (const proto::Instruction& instruction : actor.instruction()) {
-      if (!instruction.has_collective()) continue;
+    ForEachInstruction(actor.instruction(), [&](const proto::Instruction& instruction) {
+      if (!instruction.has_collective()) return;
       visit(instruction.collective(), actor.per_micro_batch() ? plan.micro_batches() : 1);
-    }
+    });
   }
 }
 

@@ -14,6 +14,33 @@ cc_library(
     ],
 )
 
+cc_binary(
+    name = "troupe",
+    srcs = [
+        "generate.cc",
+        "main.cc",
+        "plan.cc",
+        "run.cc",
+    ],
+    visibility = ["//visibility:public"],
+    deps = [
+        ":command",
+        ":job_flags",
+        ":ranks",
+        "//base:nearest",
+        "//job/passes:import",
+        "//job/report:forecast",
+        "//job/report:format",
+        "//runtime:generate",
+        "//runtime:run",
+        "//runtime:tokenizer",
+        "//runtime/cuda:backend",
+        "//third_party:abseil",
+        "//third_party:gflags",
+        "//third_party:glog",
+    ],
+)
+
 cc_library(
     name = "job_flags",
     srcs = ["job_flags.cc"],
@@ -35,26 +62,20 @@ cc_library(
     ],
 )
 
-cc_binary(
-    name = "troupe",
-    srcs = [
-        "main.cc",
-        "plan.cc",
-        "run.cc",
-    ],
-    visibility = ["//visibility:public"],
+cc_library(
+    name = "ranks",
+    srcs = ["ranks.cc"],
+    hdrs = ["ranks.h"],
     deps = [
         ":command",
         ":job_flags",
-        "//base:nearest",
+        "//base",
         "//comm:host_collectives",
         "//comm:mpi_transport",
-        "//job/report:forecast",
-        "//job/report:format",
+        "//comm:transport",
+        "//job:job_file",
+        "//runtime:options_proto",
         "//runtime:run",
-        "//runtime/cuda:backend",
-        "//third_party:abseil",
         "//third_party:gflags",
-        "//third_party:glog",
     ],
 )

@@ -43,11 +43,10 @@ absl::Status SetFlag(const Command& command, std::string_view argument,
     value = rest[0];
     rest = rest.subspan(1);
   }
-  if (!value || value->empty()) return Refusal("--", name, " needs a value");
+  if (!value) return Refusal("--", name, " needs a value");
   if (gflags::SetCommandLineOption(name.c_str(), value->c_str()).empty()) {
-    return Refusal("--", name, " takes ",
-                   IsSwitch(command, name) ? "true or false" : "a whole number", ", not '", *value,
-                   "'");
+    return Refusal("--", name, " takes ", IsSwitch(command, name) ? "true or false" : "a number",
+                   ", not '", *value, "'");
   }
   return absl::OkStatus();
 }
@@ -79,7 +78,7 @@ std::string HelpOf(const Command& command) {
   std::string text =
       absl::StrCat("Usage: troupe ", command.name, " JOB [FLAG...]\n\n", command.summary, "\n\n");
   for (const std::string& name : command.flags) {
-    absl::StrAppendFormat(&text, "  --%-18s%s\n", name,
+    absl::StrAppendFormat(&text, "  --%-22s%s\n", name,
                           gflags::GetCommandLineFlagInfoOrDie(name.c_str()).description);
   }
   return text;

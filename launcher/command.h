@@ -20,6 +20,7 @@ struct Command {
 
 Command RunCommand();
 Command PlanCommand();
+Command GenerateCommand();
 
 // Sets the command's flags, and returns the job's path. gflags' own parser would exit, once for
 // each rank, and would accept the flags of other commands.

@@ -14,7 +14,7 @@
 #include "job/search/strategy.h"
 #include "launcher/command.h"
 
-DEFINE_int32(ranks, 1, "N ranks, which `run` starts as threads of this process");
+DEFINE_int32(ranks, 1, "N ranks, which run as threads of this process");
 DEFINE_string(device, "auto", "auto, cpu or cuda; auto takes CUDA where there is a GPU");
 DEFINE_string(layout, "",
               "as in data=2,tensor=2,pipeline=-1, or auto; the default is data parallel");
@@ -35,8 +35,8 @@ absl::StatusOr<int64_t> MemoryLimit() {
   return bytes.ok() ? bytes : Annotate(bytes.status(), "--memory_limit");
 }
 
-absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, const Target& target,
-                                           std::string& notice) {
+absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, DefaultLayout layout,
+                                           const Target& target, std::string& notice) {
   Strategy strategy;
   if (IsGiven("zero")) strategy.zero = FLAGS_zero;
   if (IsGiven("micro_batches")) strategy.micro_batches = FLAGS_micro_batches;
@@ -54,7 +54,10 @@ absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, const
     return chosen.strategy;
   }
   if (FLAGS_layout.empty()) {
-    if (file.job.placement().empty() && !HasAnySbp(file.job)) strategy.mesh = Mesh{.data = ranks};
+    if (file.job.placement().empty() && !HasAnySbp(file.job)) {
+      strategy.mesh =
+          layout == DefaultLayout::kDataParallel ? Mesh{.data = ranks} : Mesh{.tensor = ranks};
+    }
     return strategy;
   }
   TROUPE_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(FLAGS_layout, ranks));
@@ -110,10 +113,11 @@ absl::StatusOr<Target> TargetOn(DeviceKind device) {
                 .one_op_per_actor = FLAGS_one_op_per_actor};
 }
 
-absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, const Target& target,
+absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, DefaultLayout layout, const Target& target,
                                std::ostream* notices) {
   std::string notice;
-  TROUPE_ASSIGN_OR_RETURN(const Strategy strategy, StrategyFromFlags(file, ranks, target, notice));
+  TROUPE_ASSIGN_OR_RETURN(const Strategy strategy,
+                          StrategyFromFlags(file, ranks, layout, target, notice));
   if (notices != nullptr && !notice.empty()) *notices << "troupe: note: " << notice << '\n';
   return WithStrategy(std::move(file), strategy, HardwareOf(target.device));
 }

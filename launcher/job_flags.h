@@ -25,9 +25,12 @@ absl::StatusOr<std::optional<DeviceKind>> WantedDevice(const JobFile& file);
 // With --threads and --one_op_per_actor.
 absl::StatusOr<Target> TargetOn(DeviceKind device);
 
+// For a job with no annotation, without --layout.
+enum class DefaultLayout : uint8_t { kDataParallel, kTensorParallel };
+
 // Applies --layout and the flags that go with it. What the user should know goes to `notices`,
 // unless that is null.
-absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, const Target& target,
+absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, DefaultLayout layout, const Target& target,
                                std::ostream* notices);
 
 // Refuses a plan that takes more than --memory_limit.

@@ -18,14 +18,14 @@ bool IsHelp(std::string_view argument) { return argument == "--help" || argument
 int Dispatch(std::span<const std::string> arguments) {
   std::string usage = "Usage: troupe COMMAND JOB [FLAG...]\n\n";
   std::vector<std::string> names;
-  for (const Command& command : {RunCommand(), PlanCommand()}) {
+  for (const Command& command : {RunCommand(), PlanCommand(), GenerateCommand()}) {
     if (!arguments.empty() && arguments[0] == command.name) {
       if (std::ranges::none_of(arguments, IsHelp))
         return command.main(command, arguments.subspan(1));
       std::cout << HelpOf(command);
       return 0;
     }
-    absl::StrAppendFormat(&usage, "  %-6s%s\n", command.name, command.summary);
+    absl::StrAppendFormat(&usage, "  %-10s%s\n", command.name, command.summary);
     names.emplace_back(command.name);
   }
   usage += "\n'troupe COMMAND --help' lists a command's flags.\n";

@@ -25,8 +25,9 @@ absl::Status Plan(const Command& command, std::span<const std::string> arguments
   TROUPE_ASSIGN_OR_RETURN(std::optional<DeviceKind> device, WantedDevice(written));
   if (!device) device = LoadCudaBackend().ok() ? DeviceKind::kCuda : DeviceKind::kCpu;
   TROUPE_ASSIGN_OR_RETURN(const Target target, TargetOn(*device));
-  TROUPE_ASSIGN_OR_RETURN(const JobFile file,
-                          LayOut(std::move(written), ranks, target, &std::cerr));
+  TROUPE_ASSIGN_OR_RETURN(
+      const JobFile file,
+      LayOut(std::move(written), ranks, DefaultLayout::kDataParallel, target, &std::cerr));
   TROUPE_ASSIGN_OR_RETURN(const Forecast forecast, MakeForecast(file, ranks, target));
   TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
   const auto format = FLAGS_json ? FormatJson : FLAGS_dot ? FormatDot : FormatText;

@@ -34,6 +34,22 @@ cc_library(
 )
 
 cc_library(
+    name = "bound_plan",
+    srcs = ["bound_plan.cc"],
+    hdrs = ["bound_plan.h"],
+    deps = [
+        ":arena",
+        ":fault_watch",
+        ":rank",
+        ":trace",
+        "//actor:runner",
+        "//base",
+        "//job:plan",
+        "//job:plan_proto",
+    ],
+)
+
+cc_library(
     name = "evaluator",
     srcs = ["evaluator.cc"],
     hdrs = ["evaluator.h"],
@@ -49,15 +65,11 @@ cc_library(
     srcs = ["executor.cc"],
     hdrs = ["executor.h"],
     deps = [
-        ":arena",
-        ":fault_watch",
-        ":rank",
-        ":trace",
+        ":bound_plan",
         "//actor:runner",
         "//base",
         "//comm:host_collectives",
         "//job:plan",
-        "//job:plan_proto",
     ],
 )
 
@@ -84,6 +96,25 @@ cc_library(
         "//runtime/data:safetensors",
         "//runtime/device",
         "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "generate",
+    srcs = ["generate.cc"],
+    hdrs = ["generate.h"],
+    deps = [
+        ":executor",
+        ":first_values",
+        ":options_proto",
+        ":run",
+        "//base",
+        "//comm:host_collectives",
+        "//comm:transport",
+        "//job:compile",
+        "//job:job_file",
+        "//job/lower",
+        "//job/passes:decode",
     ],
 )
 
@@ -120,6 +151,7 @@ cc_library(
     srcs = ["rank.cc"],
     hdrs = ["rank.h"],
     deps = [
+        ":options_proto",
         "//base",
         "//base:host_stream",
         "//comm:host_collectives",
@@ -137,8 +169,8 @@ cc_library(
     srcs = ["run.cc"],
     hdrs = ["run.h"],
     deps = [
+        ":bound_plan",
         ":evaluator",
-        ":executor",
         ":first_values",
         ":options_proto",
         ":preflight",
@@ -175,10 +207,23 @@ cc_library(
 )
 
 cc_library(
+    name = "tokenizer",
+    srcs = ["tokenizer.cc"],
+    hdrs = ["tokenizer.h"],
+    deps = [
+        "//base",
+        "//job:job_proto",
+        "//runtime/data:dataset",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
     name = "trace",
     srcs = ["trace.cc"],
     hdrs = ["trace.h"],
     deps = [
+        "//actor:runner",
         "//base",
         "//comm:host_collectives",
         "//comm:transport",

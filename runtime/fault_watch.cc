@@ -3,7 +3,7 @@
 namespace troupe {
 namespace {
 
-constexpr int64_t kLoader = -1;
+constexpr int64_t kOnHost = -1;
 
 }  // namespace
 
@@ -11,7 +11,7 @@ absl::StatusOr<std::unique_ptr<FaultWatch>> FaultWatch::Create(Device& device) {
   auto watch = std::make_unique<FaultWatch>();
   TROUPE_ASSIGN_OR_RETURN(watch->device_, device.Allocate(sizeof(Fault)));
   TROUPE_ASSIGN_OR_RETURN(watch->host_, device.AllocateHost(sizeof(HostCopies)));
-  watch->copies().unreadable.kernel = kLoader;
+  watch->copies().on_host.kernel = kOnHost;
   return watch;
 }
 
@@ -20,16 +20,16 @@ int64_t FaultWatch::AddKernel(const std::string& description) {
   return std::ssize(descriptions_);
 }
 
-void FaultWatch::NoteUnreadable(int64_t step, const absl::Status& error) {
+void FaultWatch::Note(int64_t step, const absl::Status& error) {
   const std::scoped_lock lock(mutex_);
-  if (step >= unreadable_step_) return;
-  unreadable_step_ = step;
-  unreadable_ = error;
+  if (step >= on_host_step_) return;
+  on_host_step_ = step;
+  on_host_ = error;
 }
 
 absl::Status FaultWatch::Collect(int64_t step, Stream& stream) {
-  if (const std::scoped_lock lock(mutex_); unreadable_step_ <= step) {
-    TROUPE_RETURN_IF_ERROR(stream.Copy(fault(), &copies().unreadable, sizeof(Fault)));
+  if (const std::scoped_lock lock(mutex_); on_host_step_ <= step) {
+    TROUPE_RETURN_IF_ERROR(stream.Copy(fault(), &copies().on_host, sizeof(Fault)));
   }
   return stream.Copy(&copies().by_step[step % 2], fault(), sizeof(Fault));
 }
@@ -37,7 +37,7 @@ absl::Status FaultWatch::Collect(int64_t step, Stream& stream) {
 absl::Status FaultWatch::StatusAfter(int64_t step) {
   const Fault& seen = copies().by_step[step % 2];
   if (seen.kernel == 0) return absl::OkStatus();
-  if (const std::scoped_lock lock(mutex_); seen.kernel == kLoader) return unreadable_;
+  if (const std::scoped_lock lock(mutex_); seen.kernel == kOnHost) return on_host_;
   return absl::OutOfRangeError(
       absl::StrCat(descriptions_[seen.kernel - 1], ", but got ", seen.value));
 }

@@ -25,8 +25,8 @@ class FaultWatch {
   // Returns the id of a kernel that takes only the values that `description` names.
   int64_t AddKernel(const std::string& description);
 
-  // From the loader's thread.
-  void NoteUnreadable(int64_t step, const absl::Status& error);
+  // For what the host finds, such as an unreadable row or a runaway loop. From any thread.
+  void Note(int64_t step, const absl::Status& error);
   // On the compute stream, before the step's summary is taken.
   absl::Status Collect(int64_t step, Stream& stream);
   // This rank's fault, if it had one by the end of `step`.
@@ -35,7 +35,7 @@ class FaultWatch {
  private:
   // In pinned memory.
   struct HostCopies {
-    Fault unreadable;
+    Fault on_host;
     std::array<Fault, 2> by_step;  // The next step runs while the host looks at this one.
   };
   HostCopies& copies() const { return *reinterpret_cast<HostCopies*>(host_.get()); }
@@ -45,8 +45,8 @@ class FaultWatch {
   std::vector<std::string> descriptions_;
 
   std::mutex mutex_;
-  int64_t unreadable_step_ = INT64_MAX;
-  absl::Status unreadable_;
+  int64_t on_host_step_ = INT64_MAX;
+  absl::Status on_host_;
 };
 
 }  // namespace troupe

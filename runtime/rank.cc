@@ -15,6 +15,7 @@
 #include "comm/host_collectives.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/threads.h"
+#include "runtime/options.pb.h"
 
 namespace troupe {
 namespace {
@@ -49,7 +50,7 @@ absl::Status AddStreams(Rank& rank, bool communicates_apart) {
   return add(rank.device->NewStream(Device::StreamRole::kTransfer));
 }
 
-absl::Status OpenCpu(Rank& rank, int local_rank, int threads) {
+absl::Status OpenCpu(Rank& rank, int local_rank, const proto::RunOptions& options) {
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> all_masks,
                           AllGatherStrings(*rank.host, absl::StrJoin(AffinityCores(), ",")));
   std::vector<std::vector<int>> masks;
@@ -62,11 +63,12 @@ absl::Status OpenCpu(Rank& rank, int local_rank, int threads) {
   CoreShare share = ShareCores(masks, local_rank, HostCores());
   const bool alone = rank.host->size() == 1;
   const int cores = share.threads + (share.spare_core ? 1 : 0);
-  rank.threads = threads > 0 ? threads : alone ? cores : share.threads;
+  rank.threads = options.threads() > 0 ? options.threads() : alone ? cores : share.threads;
   rank.notice = std::move(share.notice);
   TROUPE_ASSIGN_OR_RETURN(rank.device, NewCpuDevice(rank.threads));
   // MPI spins while it waits, so a communication thread needs a core that compute leaves free.
-  return AddStreams(rank, rank.threads < cores);
+  return AddStreams(rank, options.has_communication_thread() ? options.communication_thread()
+                                                             : rank.threads < cores);
 }
 
 absl::Status OpenCuda(Rank& rank, int local_rank, CudaBackend& cuda) {
@@ -94,7 +96,8 @@ absl::Status OpenCuda(Rank& rank, int local_rank, CudaBackend& cuda) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* cuda, int threads) {
+absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* cuda,
+                                                 const proto::RunOptions& options) {
   auto rank = std::make_unique<Rank>();
   rank->host = &host;
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, AllGatherStrings(host, HostName()));
@@ -102,7 +105,7 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* c
   const auto local_rank =
       static_cast<int>(std::ranges::find(rank->sharers, host.rank()) - rank->sharers.begin());
   TROUPE_RETURN_IF_ERROR(AgreeOn(host, cuda != nullptr ? OpenCuda(*rank, local_rank, *cuda)
-                                                       : OpenCpu(*rank, local_rank, threads)));
+                                                       : OpenCpu(*rank, local_rank, options)));
   return rank;
 }
 

@@ -11,12 +11,15 @@
 
 namespace troupe {
 
+namespace proto {
+class RunOptions;
+}  // namespace proto
+
 // One rank's device, streams and connections.
 struct Rank {
-  // Every rank calls it, and all fail together. With `cuda` the device is a GPU. `threads` is 0 for
-  // a fair share of the host's cores.
+  // Every rank calls it, and all fail together. With `cuda` the device is a GPU.
   static absl::StatusOr<std::unique_ptr<Rank>> Open(Transport& host, CudaBackend* cuda,
-                                                    int threads);
+                                                    const proto::RunOptions& options);
 
   int index() const { return host->rank(); }
   Transport& device_transport() const { return nccl != nullptr ? *nccl : *host; }

@@ -63,8 +63,7 @@ class RankRun {
   absl::Status Agree(const absl::Status& mine) const { return AgreeOn(*rank_.host, mine); }
 
   void Notify(const std::string& notice) const {
-    if (!leads() || notice.empty() || process_.notices == nullptr) return;
-    *process_.notices << "troupe: note: " << notice << '\n';
+    if (leads()) process_.Notify(notice);
   }
 
   absl::Status Compile() {
@@ -73,10 +72,7 @@ class RankRun {
     TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file_, rank_.host->size()));
     TROUPE_ASSIGN_OR_RETURN(plans_.emplace_back(), Lower(graph, job_, target));
     TROUPE_ASSIGN_OR_RETURN(steps_, StepsToRun(file_, options_));
-    const std::filesystem::path folder = options_.data_dir().empty()
-                                             ? std::filesystem::path(file_.name).parent_path()
-                                             : std::filesystem::path(options_.data_dir());
-    TROUPE_ASSIGN_OR_RETURN(dataset_, Dataset::Open(job_, folder));
+    TROUPE_ASSIGN_OR_RETURN(dataset_, Dataset::Open(job_, DataFolder(file_, options_)));
     TROUPE_RETURN_IF_ERROR(CheckVocabularies(graph, job_, *dataset_));
     if (!job_.has_evaluation()) return absl::OkStatus();
     TROUPE_ASSIGN_OR_RETURN(const int64_t batch, EvaluationBatch(file_));
@@ -181,23 +177,30 @@ class RankRun {
 
 }  // namespace
 
+void Process::Notify(const std::string& notice) const {
+  if (notices != nullptr && !notice.empty()) *notices << "troupe: note: " << notice << '\n';
+}
+
+std::filesystem::path DataFolder(const JobFile& file, const proto::RunOptions& options) {
+  if (!options.data_dir().empty()) return options.data_dir();
+  return std::filesystem::path(file.name).parent_path();
+}
+
 absl::Status RunRank(const JobFile& file, const proto::RunOptions& options, const Process& process,
                      Transport& host) {
   TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Rank> rank,
-                          Rank::Open(host, process.cuda, options.threads()));
+                          Rank::Open(host, process.cuda, options));
   return RankRun(file, options, process, *rank).Run();
 }
 
-absl::Status RunOnThreads(const JobFile& file, const proto::RunOptions& options,
-                          const Process& process, int ranks) {
+absl::Status RunOnThreads(int ranks, const std::function<absl::Status(Transport&)>& main) {
   const std::vector<std::unique_ptr<Transport>> transports = NewThreadTransports(ranks);
   std::vector<absl::Status> statuses(ranks);
   {
     std::vector<std::jthread> threads;
     threads.reserve(ranks);
     for (int rank = 0; rank < ranks; ++rank) {
-      threads.emplace_back(
-          [&, rank] { statuses[rank] = RunRank(file, options, process, *transports[rank]); });
+      threads.emplace_back([&, rank] { statuses[rank] = main(*transports[rank]); });
     }
   }
   // The rank that failed knows why; the others were only aborted.

@@ -1,13 +1,16 @@
 // Runs a job from start to end.
 #pragma once
 
+#include <filesystem>
+#include <functional>
 #include <ostream>
+#include <string>
 
 #include "base/status.h"
 #include "comm/transport.h"
 #include "job/job_file.h"
+#include "runtime/bound_plan.h"
 #include "runtime/cuda/cuda_backend.h"
-#include "runtime/executor.h"
 #include "runtime/options.pb.h"
 
 namespace troupe {
@@ -17,7 +20,10 @@ struct Process {
   CudaBackend* cuda = nullptr;  // Null: the ranks compute on the CPU.
   std::ostream* progress = nullptr;
   std::ostream* notices = nullptr;
-  Executor::FiringHook before_firing;
+  BoundPlan::FiringHook before_firing;
+
+  // Prints a notice, unless it is empty.
+  void Notify(const std::string& notice) const;
 };
 
 // One rank's part. All ranks return the same status, unless a device or the transport fails: the
@@ -25,8 +31,10 @@ struct Process {
 absl::Status RunRank(const JobFile& file, const proto::RunOptions& options, const Process& process,
                      Transport& host);
 
-// All ranks, as threads of this process.
-absl::Status RunOnThreads(const JobFile& file, const proto::RunOptions& options,
-                          const Process& process, int ranks);
+// Runs `main` for every rank, on threads of this process.
+absl::Status RunOnThreads(int ranks, const std::function<absl::Status(Transport& host)>& main);
+
+// Where the job's relative file names start.
+std::filesystem::path DataFolder(const JobFile& file, const proto::RunOptions& options);
 
 }  // namespace troupe

@@ -20,9 +20,9 @@ Json Name(std::string_view what, int rank, int stream, const std::string& name) 
 }
 
 Json Describe(const proto::Actor& actor, const Trace::Span& span) {
-  Json event = {{"ph", "X"}, {"tid", actor.stream()}, {"args", {{"step", span.step + 1}}}};
+  Json event = {{"ph", "X"}, {"tid", actor.stream()}, {"args", {{"step", span.firing.step + 1}}}};
   Json& arguments = event["args"];
-  if (actor.per_micro_batch()) arguments["micro_batch"] = span.micro_batch;
+  if (actor.per_micro_batch()) arguments["micro_batch"] = span.firing.index;
   if (span.collective == nullptr) {
     arguments["role"] = absl::AsciiStrToLower(proto::Actor::Role_Name(actor.role()));
     event["cat"] = "actor";
@@ -42,9 +42,10 @@ Json Describe(const proto::Actor& actor, const Trace::Span& span) {
 
 }  // namespace
 
-void Trace::Record(const Span& span) {
-  auto& spans = spans_[plan_.actor(span.actor).stream()];
-  if (spans.size() < kMostSpansOnAStream) spans.emplace_back(span, Clock::now());
+void Trace::Record(Span span) {
+  span.end = Clock::now();
+  auto& spans = spans_[plan_.actor(span.firing.actor).stream()];
+  if (spans.size() < kMostSpansOnAStream) spans.push_back(span);
 }
 
 bool Trace::truncated() const {
@@ -63,11 +64,11 @@ std::string Trace::Events() const {
     if (spans_[stream].empty()) continue;
     append(Name("thread_name", rank, stream,
                 absl::AsciiStrToLower(proto::Actor::Stream_Name(stream))));
-    for (const auto& [span, end] : spans_[stream]) {
-      Json event = Describe(plan_.actor(span.actor), span);
+    for (const Span& span : spans_[stream]) {
+      Json event = Describe(plan_.actor(span.firing.actor), span);
       event["pid"] = rank;
       event["ts"] = Microseconds(span.start - origin_).count();
-      event["dur"] = Microseconds(end - span.start).count();
+      event["dur"] = Microseconds(span.end - span.start).count();
       append(event);
     }
   }

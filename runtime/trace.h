@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "actor/firing.h"
 #include "base/status.h"
 #include "comm/transport.h"
 #include "job/plan.pb.h"
@@ -19,18 +20,32 @@ class Trace {
   using Clock = std::chrono::steady_clock;
 
   struct Span {
-    int actor = 0;
-    const proto::Collective* collective = nullptr;  // Null for the actor's whole firing.
-    int64_t step = 0;
-    int64_t micro_batch = 0;
+    Firing firing;
+    const proto::Collective* collective = nullptr;  // Null for the whole firing.
     Clock::time_point start;
+    Clock::time_point end;
+  };
+
+  // Records its own lifetime, on the thread of the actor's stream. Without a trace it does nothing.
+  class Scope {
+   public:
+    Scope(Trace* trace, const Firing& firing, const proto::Collective* collective)
+        : trace_(trace),
+          span_{firing, collective, trace != nullptr ? Clock::now() : Clock::time_point()} {}
+    ~Scope() {
+      if (trace_ != nullptr) trace_->Record(span_);
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    Trace* trace_;
+    Span span_;
   };
 
   // Time counts from here, so ranks make theirs as they leave a collective.
   explicit Trace(const proto::Plan& plan) : plan_(plan) {}
 
-  // Ends a span now. Called on the thread of the actor's stream.
-  void Record(const Span& span);
   // Whether a stream filled up, so that later spans are missing.
   bool truncated() const;
 
@@ -38,12 +53,12 @@ class Trace {
   absl::Status Write(Transport& host, AtomicFile* file) const;
 
  private:
+  void Record(Span span);
   std::string Events() const;
 
   const proto::Plan& plan_;
   const Clock::time_point origin_ = Clock::now();
-  std::array<std::vector<std::pair<Span, Clock::time_point>>, proto::Actor::Stream_ARRAYSIZE>
-      spans_;
+  std::array<std::vector<Span>, proto::Actor::Stream_ARRAYSIZE> spans_;
 };
 
 }  // namespace troupe

@@ -7,6 +7,7 @@ cc_library(
     srcs = ["graph.cc"],
     hdrs = [
         "graph.h",
+        "loop.h",
         "op_definition.h",
     ],
     deps = [

@@ -17,6 +17,7 @@
 
 namespace troupe {
 
+struct Loop;
 struct OpDefinition;
 
 using ValueId = int;
@@ -53,6 +54,7 @@ struct Node {
   const Placement* placement = nullptr;
   int origin = 0;  // In Graph::origins.
   Role role = Role::kForward;
+  std::shared_ptr<const Loop> loop;  // Of a while_loop; see loop.h.
 
   // What the job asks of the first output. Empty: nothing.
   std::vector<Sbp> required_sbp;
@@ -95,6 +97,8 @@ struct Graph {
   std::vector<NamedValue> outputs;
   // Scalars that every rank learns after each step. The loss, where there is one, is the first.
   std::vector<NamedValue> metrics;
+  // The results of nodes that change a variable in place, such as a running mean.
+  std::vector<ValueId> effects;
   int64_t micro_batches = 1;
 
   const TensorType& type(ValueId value) const { return values[value].type; }
@@ -111,6 +115,7 @@ struct Graph {
   void ForEachResult(Visit visit) {
     for (NamedValue& output : outputs) visit(output.value);
     for (NamedValue& metric : metrics) visit(metric.value);
+    for (ValueId& effect : effects) visit(effect);
     for (Variable& variable : variables) {
       if (variable.gradient != kNoValue) visit(variable.gradient);
     }

@@ -20,8 +20,9 @@ class Backward;
 struct OpDefinition {
   enum class Storage : uint8_t {
     kFresh,
-    kView,     // The output is the input's memory.
-    kInPlace,  // The outputs are the memory of as many last inputs.
+    kView,          // The output is the input's memory.
+    kInPlace,       // The outputs are the memory of as many last inputs.
+    kMayOverwrite,  // The kernel also works with the output in the first input's memory.
   };
 
   std::string_view name;
@@ -32,6 +33,9 @@ struct OpDefinition {
   std::function<absl::StatusOr<ValueId>(Builder&, std::span<const ValueId>, Attributes)> build;
 
   std::function<ShardingRule(const Graph&, const Node&)> sharding;
+  // For an op that is one node until micro-batches are cut, and several from then on: emits those,
+  // and returns what stands for each of the node's outputs.
+  std::function<std::vector<ValueId>(Builder&, const Node&)> expand;
   // Unset: no gradient flows through.
   std::function<void(Backward&)> gradient;
   // From one rank's operand shapes, inputs first. Unset: memory traffic is what takes the time.

@@ -54,11 +54,22 @@ cc_library(
 )
 
 cc_library(
+    name = "lower_loop",
+    srcs = ["lower_loop.cc"],
+    hdrs = ["lower_loop.h"],
+    deps = [
+        ":emitter",
+        "//job/graph",
+    ],
+)
+
+cc_library(
     name = "lower_nodes",
     srcs = ["lower_nodes.cc"],
     hdrs = ["lower_nodes.h"],
     deps = [
         ":emitter",
+        ":lower_loop",
         ":lower_reshard",
         "//base",
         "//job:attributes",

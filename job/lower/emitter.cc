@@ -1,5 +1,6 @@
 #include "job/lower/emitter.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "base/buffer.h"
@@ -17,6 +18,19 @@ void Shard::WriteTo(proto::Operand& operand) const {
   operand.mutable_logical_shape()->Assign(logical.shape.begin(), logical.shape.end());
 }
 
+Emitter Emitter::ForBlock(const Graph& block, int number) const {
+  // Scatters the blocks' ranges of ids, so that they meet neither one another's nor the graph's.
+  constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
+  Emitter emitter(block, plan_);
+  emitter.first_id_ = (IdOf(number) + 1) * kOdd;
+  emitter.in_micro_batch_ = in_micro_batch_ || node_->per_micro_batch;
+  return emitter;
+}
+
+uint64_t Emitter::IdOf(int step) const {
+  return first_id_ + (node_ - graph_.nodes.data()) * (kMaxMeshAxes + 1) + step;
+}
+
 int Emitter::NewBuffer(const std::string& name, int64_t bytes, bool per_micro_batch,
                        proto::PlannedBuffer::Space space) {
   proto::PlannedBuffer& buffer = *plan_.add_buffer();
@@ -24,7 +38,7 @@ int Emitter::NewBuffer(const std::string& name, int64_t bytes, bool per_micro_ba
   buffer.set_space(space);
   buffer.set_bytes(RoundUp(bytes, kBufferAlignment));
   buffer.set_slots(1);
-  buffer.set_per_micro_batch(per_micro_batch);
+  buffer.set_per_micro_batch(per_micro_batch || in_micro_batch_);
   return plan_.buffer_size() - 1;
 }
 
@@ -55,8 +69,8 @@ proto::KernelCall& Emitter::AddKernel(std::string_view kind, const Attributes& a
   return kernel;
 }
 
-void Emitter::AddCopy(const Shard& from, const Shard& to, proto::Actor::Stream stream) {
-  Add({&from, 1}, {&to, 1}, stream).mutable_copy();
+proto::Copy& Emitter::AddCopy(const Shard& from, const Shard& to, proto::Actor::Stream stream) {
+  return *Add({&from, 1}, {&to, 1}, stream).mutable_copy();
 }
 
 proto::Collective& Emitter::AddCollective(proto::Collective::Kind kind, int step,
@@ -65,7 +79,7 @@ proto::Collective& Emitter::AddCollective(proto::Collective::Kind kind, int step
   proto::Collective& collective =
       *Add(inputs, outputs, proto::Actor::COMMUNICATION).mutable_collective();
   collective.set_kind(kind);
-  collective.set_id((node_ - graph_.nodes.data()) * (kMaxMeshAxes + 1) + step);
+  collective.set_id(static_cast<int64_t>(IdOf(step)));
   collective.set_cause(node_->cause);
   if (kind == proto::Collective::ALL_REDUCE || kind == proto::Collective::REDUCE_SCATTER) {
     collective.mutable_gradients()->Assign(node_->gradients.begin(), node_->gradients.end());
@@ -74,9 +88,11 @@ proto::Collective& Emitter::AddCollective(proto::Collective::Kind kind, int step
 }
 
 int Emitter::GroupIndex(const std::vector<int>& ranks) {
-  const auto [entry, added] = groups_.emplace(ranks, plan_.group_size());
-  if (added) plan_.add_group()->mutable_rank()->Assign(ranks.begin(), ranks.end());
-  return entry->second;
+  for (int index = 0; index < plan_.group_size(); ++index) {
+    if (std::ranges::equal(plan_.group(index).rank(), ranks)) return index;
+  }
+  plan_.add_group()->mutable_rank()->Assign(ranks.begin(), ranks.end());
+  return plan_.group_size() - 1;
 }
 
 }  // namespace troupe

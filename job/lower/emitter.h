@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -35,6 +34,10 @@ class Emitter {
  public:
   Emitter(const Graph& graph, proto::Plan& plan) : graph_(graph), plan_(plan) {}
 
+  // For a block of the current node's loop. `number` tells its blocks apart.
+  Emitter ForBlock(const Graph& block, int number) const;
+
+  proto::Plan& plan() const { return plan_; }
   const Graph& graph() const { return graph_; }
   int rank() const { return plan_.rank(); }
   std::vector<Task>& tasks() { return tasks_; }
@@ -53,19 +56,22 @@ class Emitter {
                           proto::Actor::Stream stream = proto::Actor::COMPUTE);
   proto::KernelCall& AddKernel(std::string_view kind, const Attributes& attributes,
                                std::span<const Shard> inputs, std::span<const Shard> outputs);
-  void AddCopy(const Shard& from, const Shard& to,
-               proto::Actor::Stream stream = proto::Actor::COMPUTE);
+  proto::Copy& AddCopy(const Shard& from, const Shard& to,
+                       proto::Actor::Stream stream = proto::Actor::COMPUTE);
   // `step` numbers the collectives of one node.
   proto::Collective& AddCollective(proto::Collective::Kind kind, int step,
                                    std::span<const Shard> inputs, std::span<const Shard> outputs);
   int GroupIndex(const std::vector<int>& ranks);
 
  private:
+  uint64_t IdOf(int step) const;
+
   const Graph& graph_;
   proto::Plan& plan_;
   const Node* node_ = nullptr;
+  uint64_t first_id_ = 0;
+  bool in_micro_batch_ = false;  // All of a loop is, if its node is.
   std::vector<Task> tasks_;
-  std::map<std::vector<int>, int> groups_;
 };
 
 }  // namespace troupe

@@ -5,8 +5,10 @@
 #include <utility>
 
 #include "base/buffer.h"
+#include "job/graph/loop.h"
 #include "job/graph/op_definition.h"
 #include "job/layout/reshard.h"
+#include "job/lower/lower_loop.h"
 #include "job/lower/lower_reshard.h"
 
 namespace troupe {
@@ -17,10 +19,19 @@ using Storage = OpDefinition::Storage;
 
 class NodeLowering {
  public:
-  NodeLowering(const Graph& graph, DeviceKind device, proto::Plan& plan)
-      : graph_(graph), device_(device), plan_(plan), emitter_(graph, plan) {}
+  NodeLowering(Emitter& emitter, DeviceKind device)
+      : graph_(emitter.graph()), device_(device), plan_(emitter.plan()), emitter_(emitter) {}
 
-  std::vector<Task> Run(const proto::Job& job) && {
+  std::vector<Shard> RunBlock(const std::map<ValueId, Shard>& placed) {
+    shards_.insert(placed.begin(), placed.end());
+    for (const Node& node : graph_.nodes) Lower(node);
+    std::vector<Shard> results;
+    results.reserve(graph_.outputs.size());
+    for (const NamedValue& output : graph_.outputs) results.push_back(shards_[output.value]);
+    return results;
+  }
+
+  void RunStep(const proto::Job& job) {
     // Variables come first in every plan of a job, so that its plans can share them.
     for (const Variable& variable : graph_.variables) {
       if (Holds(variable.value)) Allocate(variable.value, Planned::STATE, Planned::VARIABLE);
@@ -33,7 +44,6 @@ class NodeLowering {
     for (const Node& node : graph_.nodes) {
       const bool sends = node.Is("reshard") && Holds(node.inputs[0]);
       if (!sends && !node.placement->Contains(plan_.rank())) continue;
-      emitter_.Begin(node);
       Lower(node);
       if (node.gradients.empty()) continue;
       for (const ValueId input : node.inputs) MarkAsGradient(input);
@@ -43,7 +53,6 @@ class NodeLowering {
       Describe(output.value, *plan_.add_output()).add_name(output.name);
     }
     for (const NamedValue& metric : graph_.metrics) plan_.add_metric(metric.name);
-    return std::move(emitter_.tasks());
   }
 
  private:
@@ -108,8 +117,13 @@ class NodeLowering {
   }
 
   void Lower(const Node& node) {
-    if (node.Is("variable")) return;
-    if (node.Is("optimizer_state")) {
+    emitter_.Begin(node);
+    if (node.Is("variable") || node.Is("parameter")) return;
+    if (node.loop) {
+      LowerWhile(node);
+    } else if (node.Is("keep")) {
+      emitter_.AddCopy(shards_[node.inputs[0]], Allocate(node.outputs[0]));
+    } else if (node.Is("optimizer_state")) {
       Allocate(node.outputs[0], Planned::STATE, Planned::OPTIMIZER);
     } else if (node.Is("input")) {
       LowerInput(node);
@@ -142,6 +156,21 @@ class NodeLowering {
     load.set_input(static_cast<int>(node.attributes.Integer("index")));
     load.set_rows_per_micro_batch(node.per_micro_batch ? graph_.shape(value)[0] : 0);
     if (uploads) emitter_.AddCopy(loaded, shard, proto::Actor::UPLOAD);
+  }
+
+  void LowerWhile(const Node& node) {
+    // The host counts the iterations.
+    Allocate(node.outputs[node.loop->states], Planned::HOST);
+    std::vector<Shard> inputs;
+    std::vector<Shard> outputs;
+    inputs.reserve(node.inputs.size());
+    outputs.reserve(node.outputs.size());
+    for (const ValueId input : node.inputs) inputs.push_back(shards_[input]);
+    for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
+    LowerLoop(emitter_, inputs, outputs,
+              [&](Emitter& inner, const std::map<ValueId, Shard>& placed) {
+                return NodeLowering(inner, device_).RunBlock(placed);
+              });
   }
 
   void LowerBucket(const Node& node) {
@@ -203,7 +232,7 @@ class NodeLowering {
   const Graph& graph_;
   const DeviceKind device_;
   proto::Plan& plan_;
-  Emitter emitter_;
+  Emitter& emitter_;
   std::unordered_map<ValueId, Shard> shards_;
 };
 
@@ -211,7 +240,9 @@ class NodeLowering {
 
 std::vector<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
                              proto::Plan& plan) {
-  return NodeLowering(graph, device, plan).Run(job);
+  Emitter emitter(graph, plan);
+  NodeLowering(emitter, device).RunStep(job);
+  return std::move(emitter.tasks());
 }
 
 }  // namespace troupe

@@ -13,6 +13,14 @@ std::vector<OpDefinition> StepOps() {
       {.name = "variable"},
       {.name = "optimizer_state"},
 
+      // Its blocks are graphs, so the passes handle it themselves.
+      {.name = "while_loop"},
+      {.name = "parameter"},
+      // Copies a value that is the same in every micro-batch to the step.
+      {.name = "keep",
+       .sharding = [](const Graph& graph,
+                      const Node& node) { return ShardingRule{ElementwiseFactors(graph, node)}; }},
+
       {.name = "accumulate",
        .sharding =
            [](const Graph& graph, const Node& node) {

@@ -7,6 +7,8 @@ cc_library(
     srcs = ["autograd.cc"],
     hdrs = ["autograd.h"],
     deps = [
+        ":prune",
+        "//base",
         "//job/graph",
         "//job/ops",
     ],
@@ -39,9 +41,34 @@ cc_library(
     srcs = ["choose_layouts.cc"],
     hdrs = ["choose_layouts.h"],
     deps = [
+        ":loop_layouts",
         "//job/graph",
         "//job/layout:choose_signature",
         "//job/layout:reshard",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "decode",
+    srcs = ["decode.cc"],
+    hdrs = ["decode.h"],
+    deps = [
+        ":prune",
+        ":results",
+        ":time_split",
+        "//base",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "expand",
+    srcs = ["expand.cc"],
+    hdrs = ["expand.h"],
+    deps = [
+        "//job/graph",
         "//job/ops",
     ],
 )
@@ -53,8 +80,8 @@ cc_library(
     deps = [
         ":check_settings",
         ":import_layouts",
+        ":import_ops",
         "//base",
-        "//base:nearest",
         "//job:job_file",
         "//job/graph",
         "//job/ops",
@@ -75,10 +102,36 @@ cc_library(
 )
 
 cc_library(
+    name = "import_ops",
+    srcs = ["import_ops.cc"],
+    hdrs = ["import_ops.h"],
+    deps = [
+        ":import_layouts",
+        ":prune",
+        "//base",
+        "//base:nearest",
+        "//job:job_proto",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "loop_layouts",
+    srcs = ["loop_layouts.cc"],
+    hdrs = ["loop_layouts.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
     name = "micro_batch",
     srcs = ["micro_batch.cc"],
     hdrs = ["micro_batch.h"],
     deps = [
+        ":time_split",
         "//base",
         "//job/graph",
         "//job/ops",
@@ -143,6 +196,17 @@ cc_library(
     srcs = ["shard_variables.cc"],
     hdrs = ["shard_variables.h"],
     deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "time_split",
+    srcs = ["time_split.cc"],
+    hdrs = ["time_split.h"],
+    deps = [
+        "//base",
         "//job/graph",
         "//job/ops",
     ],

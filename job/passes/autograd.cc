@@ -1,82 +1,67 @@
 #include "job/passes/autograd.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 #include <vector>
 
+#include "job/graph/loop.h"
 #include "job/graph/op_definition.h"
 #include "job/ops/builder.h"
+#include "job/ops/checks.h"
+#include "job/passes/prune.h"
 
 namespace troupe {
 namespace {
 
 class Autograd {
  public:
-  explicit Autograd(Graph& graph)
+  // The marks are those of the graph's sources: which vary with a trained variable, and which with
+  // the data.
+  Autograd(Graph& graph, std::vector<bool> varies, std::vector<bool> from_data)
       : graph_(graph),
-        varies_(graph.values.size()),
-        from_data_(DependsOn(graph, "input")),
+        producers_(Producers(graph)),
+        forward_nodes_(static_cast<int>(graph.nodes.size())),
+        varies_(std::move(varies)),
+        from_data_(std::move(from_data)),
         terms_(graph.values.size()) {
-    for (const Variable& variable : graph.variables) varies_[variable.value] = variable.trained;
     for (const Node& node : graph.nodes) {
-      if (!node.op->gradient || !IsFloat(graph.type(node.outputs[0]).dtype)) continue;
-      varies_[node.outputs[0]] = AnyMarked(node.inputs, varies_);
-    }
-  }
-
-  void Run() {
-    const ValueId loss = graph_.metrics[0].value;
-    if (!varies_[loss]) return;
-    const std::vector<int> producers = Producers(graph_);
-    Builder seed(graph_, graph_.nodes[producers[loss]], Role::kBackward);
-    terms_[loss].push_back(seed.Constant(graph_.type(loss), 1));
-    for (int index = producers[loss]; index >= 0; --index) {
-      if (!graph_.nodes[index].op->gradient) continue;
-      // A copy, because the list grows.
-      const Node forward = graph_.nodes[index];
-      if (!terms_[forward.outputs[0]].empty()) Differentiate(forward);
-    }
-    for (Variable& variable : graph_.variables) {
-      if (terms_[variable.value].empty()) continue;
-      variable.gradient = Total(graph_.nodes[producers[variable.value]]);
-    }
-  }
-
- private:
-  void Differentiate(const Node& forward) {
-    std::vector<bool> wanted;
-    wanted.reserve(forward.inputs.size());
-    for (const ValueId input : forward.inputs) wanted.push_back(varies_[input]);
-    Backward back(graph_, forward, Total(forward), std::move(wanted));
-    const size_t first_new = graph_.nodes.size();
-    forward.op->gradient(back);
-    for (size_t index = first_new; index < graph_.nodes.size(); ++index) {
-      const auto given = std::ranges::find(back.gradients(), graph_.nodes[index].outputs[0]);
-      if (given == back.gradients().end()) continue;
-      graph_.nodes[index].gradient_of = forward.inputs[given - back.gradients().begin()];
-    }
-    for (size_t input = 0; input < forward.inputs.size(); ++input) {
-      if (const ValueId term = back.gradients()[input]; term != kNoValue) {
-        AddTerm(back, forward.inputs[input], term);
+      if (node.inputs.empty()) continue;
+      const bool passes = AnyMarked(node.inputs, varies_) && (node.op->gradient || node.loop);
+      for (const ValueId output : node.outputs) {
+        from_data_[output] = AnyMarked(node.inputs, from_data_);
+        varies_[output] =
+            passes && IsFloat(graph.type(output).dtype) && (node.loop || output == node.outputs[0]);
       }
     }
   }
 
-  // Terms are added as they come, so that each is freed early.
-  void AddTerm(Builder& builder, ValueId value, ValueId term) {
-    for (ValueId& sum : terms_[value]) {
-      if (graph_.layout(sum).placement != builder.context().placement) continue;
-      sum = builder.Binary("add", sum, term);
-      builder.last_node().gradient_of = value;
-      return;
-    }
-    terms_[value].push_back(term);
+  Builder BuilderAt(ValueId value) const {
+    return {graph_, graph_.nodes[producers_[value]], Role::kBackward};
   }
 
-  // The whole gradient of a node's first output, on that node's placement.
-  ValueId Total(const Node& forward) {
-    const ValueId value = forward.outputs[0];
-    Builder builder(graph_, forward, Role::kBackward);
+  void Seed(ValueId value, ValueId gradient) {
+    if (varies_[value]) AddTerm(BuilderAt(value), value, gradient);
+  }
+
+  absl::Status Propagate() {
+    for (int index = forward_nodes_ - 1; index >= 0; --index) {
+      const Node& node = graph_.nodes[index];
+      const auto has_terms = [&](ValueId output) { return !terms_[output].empty(); };
+      if (node.inputs.empty() || std::ranges::none_of(node.outputs, has_terms)) continue;
+      if (node.loop) {
+        TROUPE_RETURN_IF_ERROR(DifferentiateLoop(index));
+      } else {
+        Differentiate(Node(node));  // A copy, because the list grows.
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  // The whole gradient of a value, on the value's placement, or kNoValue if it has none.
+  ValueId Total(ValueId value) {
+    if (terms_[value].empty()) return kNoValue;
+    Builder builder = BuilderAt(value);
     for (const ValueId term : std::exchange(terms_[value], {})) {
       const bool moves = graph_.layout(term).placement != builder.context().placement;
       AddTerm(builder, value, moves ? builder.Map("identity", {term}) : term);
@@ -92,14 +77,146 @@ class Autograd {
     return total;
   }
 
+ private:
+  // Terms are added as they come, so that each is freed early.
+  void AddTerm(Builder builder, ValueId value, ValueId term) {
+    for (ValueId& sum : terms_[value]) {
+      if (graph_.layout(sum).placement != builder.context().placement) continue;
+      sum = builder.Binary("add", sum, term);
+      builder.last_node().gradient_of = value;
+      return;
+    }
+    terms_[value].push_back(term);
+  }
+
+  void Differentiate(const Node& forward) {
+    std::vector<bool> wanted;
+    wanted.reserve(forward.inputs.size());
+    for (const ValueId input : forward.inputs) wanted.push_back(varies_[input]);
+    Backward back(graph_, forward, Total(forward.outputs[0]), std::move(wanted));
+    const size_t first_new = graph_.nodes.size();
+    forward.op->gradient(back);
+    for (size_t index = first_new; index < graph_.nodes.size(); ++index) {
+      const auto given = std::ranges::find(back.gradients(), graph_.nodes[index].outputs[0]);
+      if (given == back.gradients().end()) continue;
+      graph_.nodes[index].gradient_of = forward.inputs[given - back.gradients().begin()];
+    }
+    for (size_t input = 0; input < forward.inputs.size(); ++input) {
+      if (const ValueId term = back.gradients()[input]; term != kNoValue) {
+        AddTerm({graph_, forward, Role::kBackward}, forward.inputs[input], term);
+      }
+    }
+  }
+
+  // The reverse loop's states are gradients: first those of the forward loop's states, and then a
+  // sum over the iterations for each captured tensor. Sets `sources` to the forward input of each.
+  absl::StatusOr<Graph> ReverseBody(const Node& forward, std::vector<int>& sources) const {
+    const Loop& loop = *forward.loop;
+    Graph body = loop.body;
+    std::vector<ValueId> parameters(forward.inputs.size(), kNoValue);
+    std::vector<bool> varies(body.values.size());
+    std::vector<bool> from_data(body.values.size());
+    for (const Node& node : body.nodes) {
+      if (!node.Is("parameter")) continue;
+      const int index = ParameterIndex(node);
+      parameters[index] = node.outputs[0];
+      from_data[node.outputs[0]] = index < loop.states;
+      varies[node.outputs[0]] =
+          varies_[index < loop.states ? forward.outputs[index] : forward.inputs[index]];
+    }
+    Autograd inner(body, std::move(varies), std::move(from_data));
+    Builder builder(body, {.placement = forward.placement, .role = Role::kBackward});
+    const auto add_state = [&](int source) {
+      sources.push_back(source);
+      return builder.Emit("parameter", {}, {graph_.type(forward.inputs[source])},
+                          {{"index", std::ssize(sources) - 1}});
+    };
+    const std::vector<NamedValue> next_states = std::exchange(body.outputs, {});
+    for (int state = 0; state < loop.states; ++state) {
+      if (varies_[forward.outputs[state]]) inner.Seed(next_states[state].value, add_state(state));
+    }
+    TROUPE_RETURN_IF_ERROR(inner.Propagate());
+    for (int index = 0; index < parameters.size(); ++index) {
+      const ValueId gradient =
+          parameters[index] == kNoValue ? kNoValue : inner.Total(parameters[index]);
+      if (index < loop.states && varies_[forward.outputs[index]]) {
+        body.outputs.push_back({"", gradient != kNoValue
+                                        ? gradient
+                                        : builder.Constant(graph_.type(forward.inputs[index]), 0)});
+      } else if (gradient != kNoValue) {
+        body.outputs.push_back({"", builder.Binary("add", add_state(index), gradient)});
+      }
+    }
+    Prune(body);
+    return body;
+  }
+
+  absl::Status DifferentiateLoop(int index) {
+    Node forward = graph_.nodes[index];
+    Loop loop = *forward.loop;
+    std::vector<int> sources;
+    Loop reverse{.max_iterations = loop.max_iterations, .reverse = true};
+    TROUPE_ASSIGN_OR_RETURN(reverse.body, ReverseBody(forward, sources));
+    reverse.states = static_cast<int>(sources.size());
+
+    Builder builder(graph_, forward, Role::kBackward);
+    std::vector<ValueId> inputs;
+    std::vector<TensorType> outputs;
+    for (const int source : sources) {
+      outputs.push_back(graph_.type(forward.inputs[source]));
+      const ValueId last = source < loop.states ? Total(forward.outputs[source]) : kNoValue;
+      inputs.push_back(last != kNoValue ? last : builder.Constant(outputs.back(), 0));
+    }
+    // Of the forward states, only those that the reverse body still reads are stacked.
+    for (Node& node : reverse.body.nodes) {
+      if (!node.Is("parameter") || node.outputs[0] >= loop.body.values.size()) continue;
+      const int source = ParameterIndex(node);
+      node.attributes.Set("index", std::ssize(inputs));
+      inputs.push_back(forward.inputs[source]);
+      if (source >= loop.states) continue;
+      Value stack = graph_.values[forward.outputs[source]];
+      stack.name += "/stack";
+      stack.type.shape.insert(stack.type.shape.begin(), loop.max_iterations);
+      TROUPE_RETURN_IF_ERROR(
+          Annotate(CheckShape(stack.type.shape),
+                   graph_.origins[forward.origin].description +
+                       ": its gradient keeps a state for each of max_iterations"));
+      inputs.back() = forward.outputs.emplace_back(graph_.AddValue(std::move(stack)));
+      loop.body.outputs.push_back({"", node.outputs[0]});
+      node.attributes.Set("stacked", int64_t{1});
+    }
+    inputs.push_back(forward.outputs[loop.states]);
+    outputs.push_back({DType::kI64});
+    const ValueId first = builder.Emit("while_loop", std::move(inputs), std::move(outputs));
+    builder.last_node().loop = std::make_shared<const Loop>(std::move(reverse));
+    for (int state = 0; state < sources.size(); ++state) {
+      const ValueId input = forward.inputs[sources[state]];
+      if (varies_[input]) AddTerm(builder, input, first + state);
+    }
+    forward.loop = std::make_shared<const Loop>(std::move(loop));
+    graph_.nodes[index] = std::move(forward);
+    return absl::OkStatus();
+  }
+
   Graph& graph_;
-  std::vector<bool> varies_;  // With a trained variable.
+  const std::vector<int> producers_;
+  const int forward_nodes_;
+  std::vector<bool> varies_;
   std::vector<bool> from_data_;
   std::vector<std::vector<ValueId>> terms_;  // Of each value's gradient: one for each placement.
 };
 
 }  // namespace
 
-void AddGradients(Graph& graph) { Autograd(graph).Run(); }
+absl::Status AddGradients(Graph& graph) {
+  std::vector<bool> trained(graph.values.size());
+  for (const Variable& variable : graph.variables) trained[variable.value] = variable.trained;
+  Autograd autograd(graph, std::move(trained), DependsOn(graph, "input"));
+  const ValueId loss = graph.metrics[0].value;
+  autograd.Seed(loss, autograd.BuilderAt(loss).Constant(graph.type(loss), 1));
+  TROUPE_RETURN_IF_ERROR(autograd.Propagate());
+  for (Variable& variable : graph.variables) variable.gradient = autograd.Total(variable.value);
+  return absl::OkStatus();
+}
 
 }  // namespace troupe

@@ -8,6 +8,7 @@
 #include "job/layout/choose_signature.h"
 #include "job/layout/reshard.h"
 #include "job/ops/builder.h"
+#include "job/passes/loop_layouts.h"
 
 namespace troupe {
 namespace {
@@ -25,6 +26,10 @@ class LayoutChooser {
 
  private:
   void Place(Node node) {
+    if (node.loop || node.op->storage == OpDefinition::Storage::kInPlace) {
+      PlaceAsDictated(std::move(node));
+      return;
+    }
     if (!node.op->sharding) {  // Inputs and variables come with their layouts.
       versions_[node.outputs[0]] = {node.outputs[0]};
       graph_.nodes.push_back(std::move(node));
@@ -34,27 +39,55 @@ class LayoutChooser {
     ChosenSignature chosen = ChooseSignature(request);
     const ValueId result = node.outputs[0];
     Builder builder(graph_, node, node.role);
-    const std::string needer = absl::StrCat(node.op->name, " '", graph_.values[result].name, "'");
 
     if (node.Is("identity")) {
       const Layout layout =
           request.required ? Layout{node.placement, request.wanted} : std::move(chosen.operands[0]);
-      versions_[result] = {Convert(builder, node.inputs[0], layout, needer)};
+      versions_[result] = {Convert(builder, node.inputs[0], layout, NameOf(node))};
       return;
     }
-    for (size_t input = 0; input < node.inputs.size(); ++input) {
-      node.inputs[input] = Convert(builder, node.inputs[input], chosen.operands[input], needer);
-    }
-    for (size_t output = 0; output < node.outputs.size(); ++output) {
-      graph_.values[node.outputs[output]].layout = chosen.operands[node.inputs.size() + output];
-      versions_[node.outputs[output]] = {node.outputs[output]};
-    }
+    Apply(node, chosen.operands);
     if (!chosen.twice_axes.empty()) ReduceShardsFirst(builder, node, chosen.twice_axes);
     graph_.nodes.push_back(std::move(node));
     if (request.required) {
       versions_[result] = {
           Convert(builder, result, {request.placement, request.wanted}, "its sbp in the job")};
     }
+  }
+
+  std::string NameOf(const Node& node) const {
+    return absl::StrCat(node.op->name, " '", graph_.values[node.outputs[0]].name, "'");
+  }
+
+  // `layouts` are for the node's inputs, then its outputs.
+  void Apply(Node& node, const std::vector<Layout>& layouts) {
+    Builder builder(graph_, node, node.role);
+    const std::string needer = NameOf(node);
+    for (size_t input = 0; input < node.inputs.size(); ++input) {
+      node.inputs[input] = Convert(builder, node.inputs[input], layouts[input], needer);
+    }
+    for (size_t output = 0; output < node.outputs.size(); ++output) {
+      graph_.values[node.outputs[output]].layout = layouts[node.inputs.size() + output];
+      versions_[node.outputs[output]] = {node.outputs[output]};
+    }
+  }
+
+  // A loop's layouts follow from its body, and an op that changes a variable goes where that is.
+  void PlaceAsDictated(Node node) {
+    std::vector<Layout> layouts;
+    if (node.loop) {
+      for (const ValueId input : node.inputs) {
+        const Layout& has = graph_.layout(versions_[input][0]);
+        layouts.push_back(
+            Canonical({node.placement, SbpOnArrival(has, node.placement)}, graph_.shape(input)));
+      }
+      node.loop = PlaceLoop(*node.loop, layouts, ChooseLayouts);
+    } else {
+      layouts.assign(node.inputs.size() + node.outputs.size(), graph_.layout(node.inputs.back()));
+      node.placement = layouts[0].placement;
+    }
+    Apply(node, layouts);
+    graph_.nodes.push_back(std::move(node));
   }
 
   SignatureRequest RequestFor(const Node& node) const {
@@ -74,7 +107,8 @@ class LayoutChooser {
       });
     }
     for (const ValueId output : node.outputs) request.bytes.push_back(graph_.type(output).bytes());
-    if (node.gradient_of != kNoValue) {
+    // A reverse loop's body may not compute again the value that a gradient is of.
+    if (node.gradient_of != kNoValue && !versions_[node.gradient_of].empty()) {
       const Layout& forward = graph_.layout(versions_[node.gradient_of][0]);
       request.wanted = SbpOnArrival(WithoutPartial(forward), node.placement);
       request.required = node.Is("identity");

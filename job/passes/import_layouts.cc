@@ -88,7 +88,8 @@ absl::StatusOr<const Placement*> PlacementTable::Find(const std::string& name,
 }
 
 absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* placement,
-                                    const Shape& shape) {
+                                    const TensorType& type, bool may_be_partial) {
+  const Shape& shape = type.shape;
   if (sbp.empty()) return Layout::Uniform(placement, Sbp::Broadcast());
   TROUPE_ASSIGN_OR_RETURN(std::vector<Sbp> entries, ParseSbp(sbp));
   if (entries.size() != placement->axes()) {
@@ -96,6 +97,9 @@ absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* place
                    ToString(placement->mesh()), " of placement '", placement->name(), "'");
   }
   for (Sbp& entry : entries) {
+    if (entry.is_partial() && (!may_be_partial || type.dtype == DType::kBool)) {
+      return Refusal("sbp \"", sbp, "\": a variable or a BOOL tensor cannot be P");
+    }
     if (!entry.is_split()) continue;
     const absl::StatusOr<int64_t> axis = ResolveAxis(entry.axis, shape);
     if (!axis.ok()) return Annotate(axis.status(), absl::StrCat("sbp \"", sbp, "\""));

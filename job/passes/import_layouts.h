@@ -26,8 +26,8 @@ class PlacementTable {
   std::map<std::string, const Placement*> by_name_;
 };
 
-// The canonical layout that `sbp` names for a tensor of this shape. With no text, broadcast.
+// The canonical layout that `sbp` names for a tensor of this type. With no text, broadcast.
 absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* placement,
-                                    const Shape& shape);
+                                    const TensorType& type, bool may_be_partial);
 
 }  // namespace troupe

@@ -27,10 +27,13 @@ Builder StepBuilder(Graph& graph, std::string_view name) {
            .role = Role::kUpdate}};
 }
 
+bool IsCrossEntropy(const Node& node) {
+  return node.Is("cross_entropy_sum") || node.Is("cross_entropy_tokens");
+}
+
 void AddAccuracy(Graph& graph) {
-  const auto is_cross_entropy = [](const Node& node) { return node.Is("cross_entropy_sum"); };
-  if (std::ranges::count_if(graph.nodes, is_cross_entropy) != 1) return;
-  const Node sum = *std::ranges::find_if(graph.nodes, is_cross_entropy);
+  if (std::ranges::count_if(graph.nodes, IsCrossEntropy) != 1) return;
+  const Node sum = *std::ranges::find_if(graph.nodes, IsCrossEntropy);
   const bool is_loss = graph.nodes[Producers(graph)[graph.metrics[0].value]].origin == sum.origin;
   Builder builder(graph, sum, Role::kForward);
   const auto count = [&](std::string_view kind, std::vector<ValueId> inputs) {

@@ -8,6 +8,9 @@
 
 namespace troupe {
 
+// Whether the node is the part of a cross-entropy that takes the logits and the labels.
+bool IsCrossEntropy(const Node& node);
+
 // Before layouts are chosen. Adds the metrics "labels" and "correct" if the loss has one
 // cross-entropy, and "weight" if it is that cross-entropy, whose mean is over labels, not samples.
 void AddAccuracy(Graph& graph);

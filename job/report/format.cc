@@ -169,15 +169,16 @@ std::string FormatJson(const Forecast& forecast) {
   Json collectives = Json::array();
   const proto::Plan& first = forecast.plans[0];
   for (const int actor : first.order()) {
-    for (const proto::Instruction& instruction : first.actor(actor).instruction()) {
-      if (!instruction.has_collective()) continue;
-      const proto::Collective& collective = instruction.collective();
-      collectives.push_back(
-          {{"kind", KindName(collective)},
-           {"bytes", collective.bytes()},
-           {"gradients", std::vector(collective.gradients().begin(), collective.gradients().end())},
-           {"cause", collective.cause()}});
-    }
+    ForEachInstruction(
+        first.actor(actor).instruction(), [&](const proto::Instruction& instruction) {
+          if (!instruction.has_collective()) return;
+          const proto::Collective& collective = instruction.collective();
+          collectives.push_back({{"kind", KindName(collective)},
+                                 {"bytes", collective.bytes()},
+                                 {"gradients", std::vector(collective.gradients().begin(),
+                                                           collective.gradients().end())},
+                                 {"cause", collective.cause()}});
+        });
   }
   json["collectives"] = std::move(collectives);
   json["micro_batches"] = first.micro_batches();

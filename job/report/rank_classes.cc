@@ -6,6 +6,7 @@
 #include <tuple>
 #include <utility>
 
+#include "job/graph/loop.h"
 #include "job/layout/reshard.h"
 
 namespace troupe {
@@ -15,6 +16,17 @@ using Cut = std::tuple<const Placement*, std::vector<Sbp>, Shape>;
 
 Cut CutOf(const Value& value) {
   return {value.layout.placement, value.layout.sbp, value.type.shape};
+}
+
+void CollectSplits(const Graph& graph, std::set<Cut>& cuts) {
+  for (const Value& value : graph.values) {
+    if (std::ranges::any_of(value.layout.sbp, &Sbp::is_split)) cuts.insert(CutOf(value));
+  }
+  for (const Node& node : graph.nodes) {
+    if (!node.loop) continue;
+    CollectSplits(node.loop->condition, cuts);
+    CollectSplits(node.loop->body, cuts);
+  }
 }
 
 // Placements with a reshard in which a rank's part depends on just where it is in the mesh.
@@ -44,9 +56,7 @@ std::set<const Placement*> IrregularPlacements(const Graph& graph) {
 
 std::vector<std::vector<int>> RankClasses(const Graph& graph) {
   std::set<Cut> cuts;
-  for (const Value& value : graph.values) {
-    if (std::ranges::any_of(value.layout.sbp, &Sbp::is_split)) cuts.insert(CutOf(value));
-  }
+  CollectSplits(graph, cuts);
   const std::set<const Placement*> irregular = IrregularPlacements(graph);
   std::map<Shape, int> class_of_traits;
   std::vector<std::vector<int>> classes;

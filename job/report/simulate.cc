@@ -70,29 +70,29 @@ class Simulation {
     for (int index = 0; index < plan.actor_size(); ++index) {
       const proto::Actor& actor = plan.actor(index);
       std::vector<Leg>& legs = rank.legs.emplace_back(1);
-      for (const proto::Instruction& instruction : actor.instruction()) {
+      const auto times = static_cast<double>(actor.per_micro_batch() ? plan.micro_batches() : 1);
+      ForEachInstruction(actor.instruction(), [&](const proto::Instruction& instruction) {
         // Inputs are taken to arrive in time.
-        if (actor.stream() == proto::Actor::LOADER || actor.stream() == proto::Actor::UPLOAD) break;
+        if (actor.stream() == proto::Actor::LOADER || actor.stream() == proto::Actor::UPLOAD)
+          return;
         const double seconds = SecondsOf(plan, instruction, hardware);
         if (!instruction.has_collective()) {
           legs.back().before += seconds;
-          continue;
+          busy += times * seconds;
+          return;
         }
         legs.back() = {legs.back().before, &instruction.collective(), seconds};
         legs.emplace_back();
         ++members_[instruction.collective().id()];
-      }
-      if (actor.stream() == proto::Actor::COMPUTE) {
-        busy += legs[0].before *
-                static_cast<double>(actor.per_micro_batch() ? plan.micro_batches() : 1);
-      }
+      });
       auto& ports = rank.arrivals.emplace_back();
       for (const PortState& port : rank.actors[index].ports())
         ports.emplace_back(port.awaited.size());
     }
     for (const PlannedFiring& firing : FiringsOf(plan)) {
       const proto::Actor::Stream stream = plan.actor(firing.actor).stream();
-      const bool merged = stream == proto::Actor::COMMUNICATION && !overlaps;
+      const bool merged =
+          stream == proto::Actor::COMMUNICATION && (!overlaps || plan.loops_communicate());
       rank.lanes[merged ? proto::Actor::COMPUTE : stream].firings.push_back(firing);
     }
     return absl::OkStatus();

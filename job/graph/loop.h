@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "job/graph/graph.h"
+
+namespace troupe {
+
+// What a while_loop node runs. Its blocks are graphs of their own, all on the node's placement,
+// whose sources are `parameter` nodes: each has the `index` of one of the loop node's inputs.
+//
+// The node's inputs are the first states, then all else that the blocks read. Its outputs are the
+// last states, the number of iterations, and then a stack for each further output of the body, with
+// a row for each iteration.
+//
+// The gradient of a loop is a reverse loop. It has no condition, but counts down from its last
+// input. Its body runs the forward body again from `stacked` parameters, which are rows of the
+// forward loop's stacks of states, and then that body's backward pass.
+struct Loop {
+  Graph condition;
+  Graph body;
+  int states = 0;
+  int64_t max_iterations = 0;
+  bool reverse = false;
+};
+
+inline int ParameterIndex(const Node& node) {
+  return static_cast<int>(node.attributes.Integer("index"));
+}
+
+// The SBP of a stack whose rows have `row`, and back.
+inline Sbp OfStack(Sbp row) {
+  if (row.is_split()) ++row.axis;
+  return row;
+}
+inline Sbp OfRow(Sbp stack) {
+  if (stack.is_split()) --stack.axis;
+  return stack;
+}
+
+}  // namespace troupe

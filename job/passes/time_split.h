@@ -1,0 +1,49 @@
+// How ops split along time, for the micro-batch pass and for the blocks of loops.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "base/status.h"
+#include "job/graph/graph.h"
+#include "job/ops/builder.h"
+
+namespace troupe {
+
+// The time SBP of a node's inputs, then of its outputs.
+using TimeSignature = std::vector<Sbp>;
+
+class TimeSplitter {
+ public:
+  explicit TimeSplitter(int64_t micro_batches) : count_(micro_batches) {}
+
+  // A micro-batch cannot see the others, so inputs that are not B must be taken just as they are.
+  // `output`, if split, is what the first output must be.
+  std::optional<TimeSignature> Match(const Graph& graph, const Node& node,
+                                     const std::vector<Sbp>& current, const Sbp& output = {}) const;
+
+  // The signature of a loop node, and the loop that runs one micro-batch of it.
+  struct SplitLoop {
+    TimeSignature signature;
+    std::shared_ptr<const Loop> loop;
+  };
+  absl::StatusOr<SplitLoop> Split(const Graph& graph, const Node& node,
+                                  std::vector<Sbp> current) const;
+
+  // One micro-batch's rows, or its term, of a value that is B. The shape is still the whole step's.
+  ValueId Adapt(Builder& builder, ValueId value, const Sbp& needed) const;
+  // Tells a random op where its micro-batch lies.
+  void Locate(Node& node, const Sbp& output) const;
+
+  absl::Status Refuse(const Graph& graph, const Node& node, std::string_view why) const;
+
+ private:
+  absl::StatusOr<std::vector<Sbp>> SplitBlock(Graph& block, const std::vector<Sbp>& inputs,
+                                              int states) const;
+
+  int64_t count_;
+};
+
+}  // namespace troupe

@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "actor/firing.h"
+#include "base/status.h"
+#include "job/plan.pb.h"
+#include "runtime/arena.h"
+#include "runtime/fault_watch.h"
+#include "runtime/rank.h"
+#include "runtime/trace.h"
+
+namespace troupe {
+
+// A Plan's instructions, bound once to kernels, transports and addresses. A firing then allocates
+// nothing and looks nothing up by name, inside loops too.
+class BoundPlan {
+ public:
+  // Writes `region` of an input's tensor for step number `step`. It may change region.start[0].
+  using Reader = std::function<absl::Status(int input, int64_t step, Region& region, void* out)>;
+  // Called on an actor's thread before each of its firings. Tests delay actors with it.
+  using FiringHook = std::function<void(int rank, const proto::Actor& actor)>;
+
+  // What this points to outlives the bound plan.
+  struct Setup {
+    const proto::Plan* plan = nullptr;
+    Rank* rank = nullptr;
+    const Arena* arena = nullptr;
+    Reader read;
+    Trace* trace = nullptr;
+    FiringHook before_firing;
+  };
+
+  explicit BoundPlan(Setup setup);
+  ~BoundPlan();
+
+  // Prepares every kernel.
+  absl::Status Bind();
+  // Every rank calls it, after Bind.
+  absl::Status Connect();
+
+  // By proto::Actor::Stream.
+  const std::vector<Stream*>& streams() const { return streams_; }
+  FaultWatch& faults() const { return *faults_; }
+  const float* ReportOf(int64_t step) const;
+
+  absl::Status Fire(const Firing& firing);
+
+ private:
+  struct Address;
+  struct Bound;
+  struct Cursor;
+  using Instructions = google::protobuf::RepeatedPtrField<proto::Instruction>;
+
+  Address AddressOf(const proto::Operand& operand) const;
+  absl::StatusOr<std::vector<Bound>> BindAll(const Instructions& instructions);
+  absl::Status BindOne(const proto::Instruction& instruction, Bound& bound);
+
+  absl::Status RunAll(std::vector<Bound>& instructions, Cursor& cursor);
+  absl::Status RunLoop(Bound& bound, Cursor cursor);
+  void Load(Bound& bound, const Cursor& cursor);
+  absl::Status Communicate(Bound& bound, const Launch& launch);
+
+  const Setup setup_;
+  const proto::Plan& plan_;
+  std::vector<Stream*> streams_;
+  Buffer host_memory_;
+  std::unique_ptr<FaultWatch> faults_;
+  std::vector<Transport::GroupId> groups_;
+  std::vector<std::vector<Bound>> actors_;
+};
+
+}  // namespace troupe
