@@ -1,0 +1,13 @@
+load("@environment//:paths.bzl", "PREFIX")
+load("@rules_python//python:defs.bzl", "py_test")
+
+py_test(
+    name = "examples_test",
+    size = "medium",
+    srcs = ["examples_test.py"],
+    data = [
+        "//examples",
+        "//launcher:troupe",
+    ],
+    env = {"PATH": PREFIX + "/bin:/usr/bin:/bin"},
+)
