@@ -34,7 +34,7 @@ cc_library(
     name = "models",
     srcs = ["models.cc"],
     hdrs = ["models.h"],
-    copts = ["-O0"],
+    copts = ["-Og"],
     deps = [
         ":test_job",
         "//job:plan",
