@@ -95,7 +95,7 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks) {
   if (trains) {
     passes.Run("reduce gradients", ReduceGradients, train.zero());
     if (train.zero() == 3) passes.Run("shard variables", StoreVariablesAsUpdated);
-    if (train.clip_norm() > 0) passes.Run("gradient norm", AddGradientNorm);
+    passes.Run("gradient norms", AddGradientNorms);
   }
   passes.Run("summary and updates", [&](Graph& graph) {
     const ValueId summary = AddSummary(graph);

@@ -17,23 +17,29 @@ cc_library(
 cc_binary(
     name = "troupe",
     srcs = [
+        "export.cc",
         "generate.cc",
         "main.cc",
         "plan.cc",
         "run.cc",
+        "serve.cc",
+        "trace.cc",
     ],
     visibility = ["//visibility:public"],
     deps = [
         ":command",
         ":job_flags",
         ":ranks",
+        ":signals",
         "//base:nearest",
+        "//inspect",
         "//job/passes:import",
         "//job/report:forecast",
         "//job/report:format",
         "//runtime:generate",
         "//runtime:run",
         "//runtime:tokenizer",
+        "//runtime/checkpoint:export",
         "//runtime/cuda:backend",
         "//third_party:abseil",
         "//third_party:gflags",
@@ -78,4 +84,10 @@ cc_library(
         "//runtime:run",
         "//third_party:gflags",
     ],
+)
+
+cc_library(
+    name = "signals",
+    srcs = ["signals.cc"],
+    hdrs = ["signals.h"],
 )

@@ -7,6 +7,7 @@
 #include <optional>
 
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/nearest.h"
 
@@ -53,30 +54,32 @@ absl::Status SetFlag(const Command& command, std::string_view argument,
 
 }  // namespace
 
-absl::StatusOr<std::string> ParseArguments(const Command& command,
-                                           std::span<const std::string> arguments) {
-  std::optional<std::string> job;
+absl::StatusOr<std::vector<std::string>> ParseArguments(const Command& command,
+                                                        std::span<const std::string> arguments) {
+  std::vector<std::string> operands;
   while (!arguments.empty()) {
     const std::string& argument = arguments[0];
     arguments = arguments.subspan(1);
     if (argument.starts_with('-')) {
       TROUPE_RETURN_IF_ERROR(SetFlag(command, argument, arguments));
-    } else if (job) {
-      return Refusal("'troupe ", command.name, "' takes one job, but got ", *job, " and ",
-                     argument);
     } else {
-      job = argument;
+      operands.push_back(argument);
     }
   }
-  if (!job) return Refusal("'troupe ", command.name, "' needs a job file; see --help");
-  return *job;
+  const int64_t most = command.operands.empty() ? 0 : 1 + std::ranges::count(command.operands, ' ');
+  const int64_t least = most - std::ranges::count(command.operands, '[');
+  if (std::ssize(operands) >= least && std::ssize(operands) <= most) return operands;
+  return Refusal("'troupe ", command.name, "' takes ", most == 0 ? "only flags" : command.operands,
+                 ", but got ", operands.empty() ? "nothing" : absl::StrJoin(operands, " and "),
+                 "; see --help");
 }
 
 bool IsGiven(const char* flag) { return !gflags::GetCommandLineFlagInfoOrDie(flag).is_default; }
 
 std::string HelpOf(const Command& command) {
   std::string text =
-      absl::StrCat("Usage: troupe ", command.name, " JOB [FLAG...]\n\n", command.summary, "\n\n");
+      absl::StrCat("Usage: troupe ", command.name, command.operands.empty() ? "" : " ",
+                   command.operands, " [FLAG...]\n\n", command.summary, "\n\n");
   for (const std::string& name : command.flags) {
     absl::StrAppendFormat(&text, "  --%-22s%s\n", name,
                           gflags::GetCommandLineFlagInfoOrDie(name.c_str()).description);

@@ -16,16 +16,21 @@ struct Command {
   std::vector<std::string> flags;
   // Gets the arguments after the name, and returns the exit status.
   int (*main)(const Command& command, std::span<const std::string> arguments);
+  // What it takes besides flags, as in "TRACE [OTHER]". Brackets mark those that may be left out.
+  std::string_view operands = "JOB";
 };
 
 Command RunCommand();
 Command PlanCommand();
 Command GenerateCommand();
+Command ExportCommand();
+Command TraceCommand();
+std::vector<Command> ServeCommands();
 
-// Sets the command's flags, and returns the job's path. gflags' own parser would exit, once for
+// Sets the command's flags, and returns its operands. gflags' own parser would exit, once for
 // each rank, and would accept the flags of other commands.
-absl::StatusOr<std::string> ParseArguments(const Command& command,
-                                           std::span<const std::string> arguments);
+absl::StatusOr<std::vector<std::string>> ParseArguments(const Command& command,
+                                                        std::span<const std::string> arguments);
 
 bool IsGiven(const char* flag);
 std::string HelpOf(const Command& command);

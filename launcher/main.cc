@@ -16,9 +16,12 @@ namespace {
 bool IsHelp(std::string_view argument) { return argument == "--help" || argument == "-h"; }
 
 int Dispatch(std::span<const std::string> arguments) {
-  std::string usage = "Usage: troupe COMMAND JOB [FLAG...]\n\n";
+  std::string usage = "Usage: troupe COMMAND [ARGUMENT...]\n\n";
   std::vector<std::string> names;
-  for (const Command& command : {RunCommand(), PlanCommand(), GenerateCommand()}) {
+  std::vector<Command> commands = {RunCommand(), PlanCommand(), GenerateCommand(), ExportCommand(),
+                                   TraceCommand()};
+  for (const Command& command : ServeCommands()) commands.push_back(command);
+  for (const Command& command : commands) {
     if (!arguments.empty() && arguments[0] == command.name) {
       if (std::ranges::none_of(arguments, IsHelp))
         return command.main(command, arguments.subspan(1));

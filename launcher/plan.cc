@@ -18,10 +18,11 @@ namespace troupe {
 namespace {
 
 absl::Status Plan(const Command& command, std::span<const std::string> arguments) {
-  TROUPE_ASSIGN_OR_RETURN(const std::string path, ParseArguments(command, arguments));
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> operands,
+                          ParseArguments(command, arguments));
   if (FLAGS_json && FLAGS_dot) return Refusal("give --json or --dot, not both");
   TROUPE_ASSIGN_OR_RETURN(const int ranks, RanksFlag());
-  TROUPE_ASSIGN_OR_RETURN(JobFile written, ReadJob(path));
+  TROUPE_ASSIGN_OR_RETURN(JobFile written, ReadJob(operands[0]));
   TROUPE_ASSIGN_OR_RETURN(std::optional<DeviceKind> device, WantedDevice(written));
   if (!device) device = LoadCudaBackend().ok() ? DeviceKind::kCuda : DeviceKind::kCpu;
   TROUPE_ASSIGN_OR_RETURN(const Target target, TargetOn(*device));

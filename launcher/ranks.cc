@@ -26,7 +26,7 @@ class Launcher {
   }
 
   absl::Status Run(const Command& command, std::span<const std::string> arguments,
-                   DefaultLayout layout, PrepareRanks prepare) {
+                   DefaultLayout layout, const PrepareRanks& prepare) {
     const absl::Status read = Read(command, arguments, layout);
     const absl::StatusOr<RankMain> main = read.ok() ? prepare(launched_) : read;
     if (world_ == nullptr) return main.ok() ? RunOnThreads(launched_.ranks, *main) : main.status();
@@ -64,9 +64,10 @@ class Launcher {
 
   absl::Status Read(const Command& command, std::span<const std::string> arguments,
                     DefaultLayout layout) {
-    TROUPE_ASSIGN_OR_RETURN(const std::string path, ParseArguments(command, arguments));
+    TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> operands,
+                            ParseArguments(command, arguments));
     TROUPE_RETURN_IF_ERROR(CountRanks());
-    TROUPE_ASSIGN_OR_RETURN(JobFile written, ReadJob(path));
+    TROUPE_ASSIGN_OR_RETURN(JobFile written, ReadJob(operands[0]));
     TROUPE_ASSIGN_OR_RETURN(const std::optional<DeviceKind> wanted, WantedDevice(written));
     TROUPE_RETURN_IF_ERROR(OpenCuda(wanted));
     TROUPE_ASSIGN_OR_RETURN(launched_.target,
@@ -87,7 +88,7 @@ class Launcher {
 }  // namespace
 
 int LaunchRanks(const Command& command, std::span<const std::string> arguments,
-                DefaultLayout layout, PrepareRanks prepare) {
+                DefaultLayout layout, const PrepareRanks& prepare) {
   // MPI starts first, so that even a bad flag is reported once. Its end waits for all ranks, so no
   // rank exits before rank 0 has said why.
   const absl::StatusOr<std::unique_ptr<Transport>> mpi =

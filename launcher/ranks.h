@@ -27,10 +27,10 @@ struct Launched {
 
 using RankMain = std::function<absl::Status(Transport& host)>;
 // Called once in each process. The result may refer to `launched`.
-using PrepareRanks = absl::StatusOr<RankMain> (*)(Launched& launched);
+using PrepareRanks = std::function<absl::StatusOr<RankMain>(Launched& launched)>;
 
 // Returns the exit status, having said once what went wrong.
 int LaunchRanks(const Command& command, std::span<const std::string> arguments,
-                DefaultLayout layout, PrepareRanks prepare);
+                DefaultLayout layout, const PrepareRanks& prepare);
 
 }  // namespace troupe

@@ -11,6 +11,7 @@
 #include "launcher/command.h"
 #include "launcher/job_flags.h"
 #include "launcher/ranks.h"
+#include "launcher/signals.h"
 
 DEFINE_int64(steps, 0, "stop after step N, whatever the job says");
 DEFINE_string(save, "", "write every variable's final value to this safetensors file");
@@ -20,6 +21,17 @@ DEFINE_string(trace, "", "write every rank's actors and collectives to this Chro
 DEFINE_bool(
     communication_thread, false,
     "overlap a CPU rank's collectives with its compute; the default if it has a spare core");
+
+DEFINE_string(checkpoint_dir, "", "resume from this folder's newest checkpoint, and write to it");
+DEFINE_int64(checkpoint_every, 0, "write a checkpoint every N steps, and not only at the end");
+DEFINE_int32(checkpoint_keep, 0, "how many checkpoints to keep; the default is 3");
+DEFINE_int32(most_skipped_steps, 0,
+             "fail after N steps in a row whose gradients are not finite; the default is 10");
+DEFINE_double(stall_timeout, 0, "seconds after which a silent rank ends the run");
+DEFINE_string(trace_steps, "", "A:B traces only the steps from A to B");
+DEFINE_bool(trace_ops, false, "time each op in the trace");
+DEFINE_string(crash_dir, "", "where each rank writes its last firings on a stall or a failure");
+DEFINE_string(tensorboard, "", "write TensorBoard's event files into this folder");
 
 namespace troupe {
 namespace {
@@ -66,13 +78,29 @@ absl::StatusOr<RankMain> Prepare(Launched& launched) {
   options.set_metrics(FLAGS_metrics);
   options.set_trace(FLAGS_trace);
   options.set_one_op_per_actor(launched.target.one_op_per_actor);
+  options.set_checkpoint_dir(FLAGS_checkpoint_dir);
+  options.set_checkpoint_every(FLAGS_checkpoint_every);
+  options.set_checkpoint_keep(FLAGS_checkpoint_keep);
+  options.set_most_skipped_steps(FLAGS_most_skipped_steps);
+  if (IsGiven("stall_timeout")) options.set_stall_timeout(FLAGS_stall_timeout);
+  options.set_trace_steps(FLAGS_trace_steps);
+  options.set_trace_ops(FLAGS_trace_ops);
+  options.set_crash_dir(FLAGS_crash_dir);
+  options.set_tensorboard(FLAGS_tensorboard);
   return [&](Transport& host) {
-    return RunRank(launched.file, launched.options, launched.process, host);
+    absl::Status status = RunRank(launched.file, launched.options, launched.process, host);
+    if (!absl::IsCancelled(status)) return status;
+    if (host.rank() == 0) launched.process.Notify(std::string(status.message()));
+    return absl::OkStatus();
   };
 }
 
 int Main(const Command& command, std::span<const std::string> arguments) {
-  return LaunchRanks(command, arguments, DefaultLayout::kDataParallel, Prepare);
+  const StopSignals signals;
+  return LaunchRanks(command, arguments, DefaultLayout::kDataParallel, [&](Launched& launched) {
+    launched.process.stop = &signals.stop();
+    return Prepare(launched);
+  });
 }
 
 }  // namespace
@@ -80,6 +108,8 @@ int Main(const Command& command, std::span<const std::string> arguments) {
 Command RunCommand() {
   return {"run", "Runs a job: a rank for each process under mpirun, or --ranks threads without it.",
           JobFlagsAnd({"steps", "data_dir", "load", "save", "outputs", "metrics", "trace",
+                       "trace_steps", "trace_ops", "crash_dir", "tensorboard", "checkpoint_dir",
+                       "checkpoint_every", "checkpoint_keep", "most_skipped_steps", "stall_timeout",
                        "communication_thread"}),
           Main};
 }

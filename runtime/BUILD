@@ -6,6 +6,7 @@ package(default_visibility = [":users"])
 package_group(
     name = "users",
     packages = [
+        "//api/...",
         "//bench/...",
         "//launcher/...",
         "//runtime/...",
@@ -41,11 +42,11 @@ cc_library(
         ":arena",
         ":fault_watch",
         ":rank",
-        ":trace",
         "//actor:runner",
         "//base",
         "//job:plan",
         "//job:plan_proto",
+        "//runtime/observe:trace",
     ],
 )
 
@@ -136,20 +137,12 @@ cc_library(
 )
 
 cc_library(
-    name = "progress",
-    srcs = ["progress.cc"],
-    hdrs = ["progress.h"],
-    deps = [
-        ":evaluator",
-        "//base",
-        "//third_party:abseil",
-    ],
-)
-
-cc_library(
     name = "rank",
     srcs = ["rank.cc"],
-    hdrs = ["rank.h"],
+    hdrs = [
+        "diagnostics.h",
+        "rank.h",
+    ],
     deps = [
         ":options_proto",
         "//base",
@@ -172,9 +165,9 @@ cc_library(
         ":bound_plan",
         ":evaluator",
         ":first_values",
+        ":gradient_watch",
         ":options_proto",
         ":preflight",
-        ":progress",
         ":tensor_file",
         "//base",
         "//base:byte_size",
@@ -185,7 +178,9 @@ cc_library(
         "//job:job_file",
         "//job:plan",
         "//job/lower",
+        "//runtime/checkpoint:checkpointer",
         "//runtime/cuda:backend",
+        "//runtime/observe:progress",
         "//third_party:abseil",
     ],
 )
@@ -219,18 +214,12 @@ cc_library(
 )
 
 cc_library(
-    name = "trace",
-    srcs = ["trace.cc"],
-    hdrs = ["trace.h"],
+    name = "gradient_watch",
+    srcs = ["gradient_watch.cc"],
+    hdrs = ["gradient_watch.h"],
     deps = [
-        "//actor:runner",
         "//base",
-        "//comm:host_collectives",
-        "//comm:transport",
-        "//job:plan",
         "//job:plan_proto",
-        "//runtime/data:atomic_file",
-        "//third_party:abseil",
-        "//third_party:json",
+        "//job/passes:results",
     ],
 )

@@ -52,6 +52,7 @@ struct BoundPlan::Bound {
 
   std::unique_ptr<Kernel> kernel;
   bool collects_faults = false;
+  bool reads_stop = false;
   std::vector<Transport::Message> messages;  // Of an exchange, in the order of the operands.
   Region region;                             // Of a load.
   std::vector<Bound> condition;
@@ -130,7 +131,9 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
     bound.addresses.push_back(AddressOf(input));
   for (const proto::Operand& output : instruction.output())
     bound.addresses.push_back(AddressOf(output));
-  if (instruction.has_kernel()) {
+  if (instruction.kernel().kind() == "read_stop") {
+    bound.reads_stop = true;
+  } else if (instruction.has_kernel()) {
     const proto::KernelCall& call = instruction.kernel();
     KernelSpec spec{call.kind(), ReadAttributes(call), OperandsOf(instruction.input()),
                     OperandsOf(instruction.output())};
@@ -154,6 +157,13 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
   return absl::OkStatus();
 }
 
+Runner::Callbacks BoundPlan::Callbacks() {
+  return {
+      .fire = [this](const Firing& firing) { return Fire(firing); },
+      .on_failure =
+          [this](const absl::Status& status) { setup_.rank->device_transport().Abort(status); }};
+}
+
 absl::Status BoundPlan::Fire(const Firing& firing) {
   const proto::Actor& actor = plan_.actor(firing.actor);
   const Trace::Scope traced(setup_.trace, firing, nullptr);
@@ -161,7 +171,7 @@ absl::Status BoundPlan::Fire(const Firing& firing) {
   Cursor cursor{firing,
                 {.stream = streams_[actor.stream()],
                  .fault = faults_->fault(),
-                 .step = firing.step,
+                 .step = setup_.first_step + firing.step,
                  .micro_batch = firing.index}};
   if (actor.stream() == proto::Actor::COMPUTE) cursor.launch.workspace = setup_.arena->workspace();
   return RunAll(actors_[firing.actor], cursor);
@@ -185,6 +195,9 @@ absl::Status BoundPlan::RunAll(std::vector<Bound>& instructions, Cursor& cursor)
       if (bound.collects_faults)
         TROUPE_RETURN_IF_ERROR(faults_->Collect(firing.step, *launch.stream));
       TROUPE_RETURN_IF_ERROR(bound.kernel->Run(launch));
+    } else if (bound.reads_stop) {
+      const bool stop = setup_.wants_stop && setup_.wants_stop();
+      TROUPE_RETURN_IF_ERROR(faults_->WriteStop(stop, launch.outputs[0], *launch.stream));
     } else if (instruction.has_copy()) {
       const int64_t row = cursor.iteration * bound.bytes;
       TROUPE_RETURN_IF_ERROR(launch.stream->Copy(
@@ -235,7 +248,7 @@ void BoundPlan::Load(Bound& bound, const Cursor& cursor) {
   bound.region.start[0] =
       bound.instruction->output(0).start(0) + firing.index * load.rows_per_micro_batch();
   const absl::Status status =
-      setup_.read(load.input(), firing.step, bound.region, bound.pointers[0]);
+      setup_.read(load.input(), setup_.first_step + firing.step, bound.region, bound.pointers[0]);
   if (!status.ok()) {
     std::memset(bound.pointers[0], 0, bound.bytes);
     faults_->Note(firing.step, status);

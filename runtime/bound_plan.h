@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "actor/firing.h"
+#include "actor/runner.h"
 #include "base/status.h"
 #include "job/plan.pb.h"
 #include "runtime/arena.h"
 #include "runtime/fault_watch.h"
+#include "runtime/observe/trace.h"
 #include "runtime/rank.h"
-#include "runtime/trace.h"
 
 namespace troupe {
 
@@ -33,6 +34,9 @@ class BoundPlan {
     Reader read;
     Trace* trace = nullptr;
     FiringHook before_firing;
+    int64_t first_step = 0;  // Firings count steps from here; data and kernels from 0.
+    // Optional: whether this rank wants the run to stop. Asked once a step, on the compute thread.
+    std::function<bool()> wants_stop;
   };
 
   explicit BoundPlan(Setup setup);
@@ -48,7 +52,7 @@ class BoundPlan {
   FaultWatch& faults() const { return *faults_; }
   const float* ReportOf(int64_t step) const;
 
-  absl::Status Fire(const Firing& firing);
+  Runner::Callbacks Callbacks();
 
  private:
   struct Address;
@@ -60,6 +64,7 @@ class BoundPlan {
   absl::StatusOr<std::vector<Bound>> BindAll(const Instructions& instructions);
   absl::Status BindOne(const proto::Instruction& instruction, Bound& bound);
 
+  absl::Status Fire(const Firing& firing);
   absl::Status RunAll(std::vector<Bound>& instructions, Cursor& cursor);
   absl::Status RunLoop(Bound& bound, Cursor cursor);
   void Load(Bound& bound, const Cursor& cursor);

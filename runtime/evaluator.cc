@@ -13,17 +13,16 @@ std::vector<Evaluator::Part> Evaluator::PartsOf(int64_t rows, int64_t batch) {
 
 absl::StatusOr<Evaluator> Evaluator::Create(std::vector<Part> parts,
                                             std::span<const proto::Plan> plans,
-                                            const Dataset& dataset, Rank& rank,
-                                            const Arena& arena) {
+                                            const Dataset& dataset, BoundPlan::Setup setup) {
   Evaluator evaluator;
   for (size_t index = 0; index < parts.size(); ++index) {
-    const auto read = [&dataset, part = parts[index]](int input, int64_t step, Region& region,
-                                                      void* out) {
+    setup.plan = &plans[index];
+    setup.read = [&dataset, part = parts[index]](int input, int64_t step, Region& region,
+                                                 void* out) {
       region.start[0] += part.first_row + step % part.batches * part.batch;
       return dataset.ReadHeldOut(input, region, out);
     };
-    TROUPE_ASSIGN_OR_RETURN(evaluator.executors_.emplace_back(),
-                            Executor::Create({&plans[index], &rank, &arena, read}));
+    TROUPE_ASSIGN_OR_RETURN(evaluator.executors_.emplace_back(), Executor::Create(setup));
   }
   evaluator.parts_ = std::move(parts);
   return evaluator;

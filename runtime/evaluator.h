@@ -30,10 +30,10 @@ class Evaluator {
   };
   static std::vector<Part> PartsOf(int64_t rows, int64_t batch);
 
-  // Every rank calls it, with a plan for each part.
+  // Every rank calls it, with a plan for each part. `setup` has neither a plan nor a reader.
   static absl::StatusOr<Evaluator> Create(std::vector<Part> parts,
                                           std::span<const proto::Plan> plans,
-                                          const Dataset& dataset, Rank& rank, const Arena& arena);
+                                          const Dataset& dataset, BoundPlan::Setup setup);
 
   // Every rank calls it, while no training step runs.
   absl::StatusOr<EvaluationResult> Run();

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
 #include "comm/host_collectives.h"
 #include "job/plan.h"
 
@@ -24,16 +25,17 @@ absl::StatusOr<std::unique_ptr<Executor>> Executor::Create(const BoundPlan::Setu
 }
 
 absl::Status Executor::Start() {
-  Runner::Callbacks callbacks = {
-      .fire = [this](const Firing& firing) { return bound_.Fire(firing); },
-      .on_failure = [this](const absl::Status& status) { rank_.device_transport().Abort(status); }};
   TROUPE_ASSIGN_OR_RETURN(runner_,
-                          Runner::Start(ProgramOf(plan_), bound_.streams(), std::move(callbacks)));
+                          Runner::Start(ProgramOf(plan_), bound_.streams(), bound_.Callbacks()));
+  waits_ = rank_.diagnostics.Add([this] { return running_ ? runner_->DescribeWaits() : ""; });
   return absl::OkStatus();
 }
 
 absl::Status Executor::Run(int64_t count, const std::function<void(int64_t)>& after_step) {
-  const int64_t end = finished_steps_ + count;
+  int64_t end = finished_steps_ + count;
+  stopping_ = false;
+  running_ = true;
+  const absl::Cleanup idle = [this] { running_ = false; };
   while (finished_steps_ < end) {
     const int64_t step = finished_steps_;
     const int64_t admitted = step + std::min(kStepsInFlight, end - step);
@@ -45,9 +47,15 @@ absl::Status Executor::Run(int64_t count, const std::function<void(int64_t)>& af
       TROUPE_RETURN_IF_ERROR(runner_->Await(admitted));
       return AgreeOn(*rank_.host, mine);
     }
-    after_step(step);
+    after_step(first_step_ + step);
+    if (Metric("stops") != 0) Stop();
+    if (stopping_) end = admitted;
   }
-  return absl::OkStatus();
+  return stopping_ ? absl::CancelledError("stopped on request") : absl::OkStatus();
+}
+
+std::span<const float> Executor::Metrics() const {
+  return {bound_.ReportOf(finished_steps_ - 1), static_cast<size_t>(plan_.metric_size())};
 }
 
 bool Executor::HasMetric(std::string_view name) const {
@@ -55,8 +63,7 @@ bool Executor::HasMetric(std::string_view name) const {
 }
 
 double Executor::Metric(std::string_view name) const {
-  return bound_.ReportOf(finished_steps_ -
-                         1)[std::ranges::find(plan_.metric(), name) - plan_.metric().begin()];
+  return Metrics()[std::ranges::find(plan_.metric(), name) - plan_.metric().begin()];
 }
 
 }  // namespace troupe

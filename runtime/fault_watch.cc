@@ -12,6 +12,7 @@ absl::StatusOr<std::unique_ptr<FaultWatch>> FaultWatch::Create(Device& device) {
   TROUPE_ASSIGN_OR_RETURN(watch->device_, device.Allocate(sizeof(Fault)));
   TROUPE_ASSIGN_OR_RETURN(watch->host_, device.AllocateHost(sizeof(HostCopies)));
   watch->copies().on_host.kernel = kOnHost;
+  watch->copies().stop_values = {0, 1};
   return watch;
 }
 

@@ -32,10 +32,16 @@ class FaultWatch {
   // This rank's fault, if it had one by the end of `step`.
   absl::Status StatusAfter(int64_t step);
 
+  // Writes a float to the device: 1 if `stop`, else 0.
+  absl::Status WriteStop(bool stop, void* to, Stream& stream) const {
+    return stream.Copy(to, &copies().stop_values[stop ? 1 : 0], sizeof(float));
+  }
+
  private:
   // In pinned memory.
   struct HostCopies {
     Fault on_host;
+    std::array<float, 2> stop_values;
     std::array<Fault, 2> by_step;  // The next step runs while the host looks at this one.
   };
   HostCopies& copies() const { return *reinterpret_cast<HostCopies*>(host_.get()); }

@@ -20,6 +20,14 @@ absl::StatusOr<int64_t> StepsToRun(const JobFile& file, const proto::RunOptions&
                         : job.has_train()   ? job.train().steps()
                                             : 1;
   if (steps < 0) return Refusal("--steps must be 0 or more, not ", steps);
+  if (options.checkpoint_every() < 0 || options.checkpoint_keep() < 0 ||
+      options.most_skipped_steps() < 0) {
+    return Refusal(
+        "--checkpoint_every, --checkpoint_keep and --most_skipped_steps must be 0 or more");
+  }
+  if (options.checkpoint_dir().empty() && options.checkpoint_every() > 0) {
+    return Refusal("--checkpoint_every needs --checkpoint_dir");
+  }
   if (!options.outputs().empty() && (job.output().empty() || steps == 0)) {
     return Refusal("--outputs has nothing to write: ",
                    steps == 0 ? "no step runs" : "the job names no `output`");

@@ -8,6 +8,7 @@
 #include "comm/transport.h"
 #include "runtime/cuda/cuda_backend.h"
 #include "runtime/device/device.h"
+#include "runtime/diagnostics.h"
 
 namespace troupe {
 
@@ -33,6 +34,7 @@ struct Rank {
   std::vector<std::unique_ptr<Stream>> owned_streams;
   std::vector<Stream*> streams;  // By proto::Actor::Stream.
   std::unique_ptr<Transport> nccl;
+  Diagnostics diagnostics;
 };
 
 }  // namespace troupe

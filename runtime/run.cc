@@ -15,10 +15,12 @@
 #include "job/compile.h"
 #include "job/lower/lower.h"
 #include "job/plan.h"
+#include "runtime/checkpoint/checkpointer.h"
 #include "runtime/evaluator.h"
 #include "runtime/first_values.h"
+#include "runtime/gradient_watch.h"
+#include "runtime/observe/progress.h"
 #include "runtime/preflight.h"
-#include "runtime/progress.h"
 #include "runtime/tensor_file.h"
 
 namespace troupe {
@@ -36,25 +38,24 @@ class RankRun {
     TROUPE_RETURN_IF_ERROR(
         CheckRanksAgree(*rank_.host, job_, options_, *dataset_, rank_.device->kind()));
     TROUPE_ASSIGN_OR_RETURN(arena_, Arena::Allocate(rank_, plans_));
-    const absl::StatusOr<std::string> notice = SetFirstValues(
-        plan(), job_.seed(), options_.load(), arena_, *rank_.streams[proto::Actor::COMPUTE]);
-    TROUPE_RETURN_IF_ERROR(Agree(notice.status()));
-    Notify(*notice);
+    TROUPE_RETURN_IF_ERROR(SetState());
     TROUPE_RETURN_IF_ERROR(Agree(OpenFiles()));
-    if (!options_.trace().empty()) trace_.emplace(plan());
+    TROUPE_ASSIGN_OR_RETURN(trace_, Trace::Open(plan(), options_, rank_, done_));
     TROUPE_RETURN_IF_ERROR(Start());
 
-    Progress progress(leads() ? process_.progress : nullptr, steps_);
-    const bool has_metrics = leads() && !options_.metrics().empty();
-    TROUPE_RETURN_IF_ERROR(
-        Agree(has_metrics ? progress.OpenMetrics(options_.metrics()) : absl::OkStatus()));
-    TROUPE_RETURN_IF_ERROR(Train(progress));
+    const absl::Status trained = Train();
+    bool stopped = absl::IsCancelled(trained);
+    absl::Status status = stopped ? absl::OkStatus() : trained;
     // The weights are safe before anything else can fail.
-    absl::Status status = WriteTensors();
-    if (status.ok() && evaluator_) status = Evaluate(steps_, progress);
-    if (trace_) status.Update(WriteTrace());
-    status.Update(Agree(progress.Finish()));
-    return status;
+    if (status.ok()) status = Save();
+    if (status.ok() && evaluator_ && !stopped) {
+      const absl::Status evaluated = Evaluate();
+      stopped = absl::IsCancelled(evaluated);
+      if (!stopped) status = evaluated;
+    }
+    TROUPE_RETURN_IF_ERROR(Finish(status));
+    return stopped ? absl::CancelledError(absl::StrCat("stopped after step ", done_))
+                   : absl::OkStatus();
   }
 
  private:
@@ -84,18 +85,36 @@ class RankRun {
     return absl::OkStatus();
   }
 
+  // From the newest checkpoint, if there is one.
+  absl::Status SetState() {
+    if (!options_.checkpoint_dir().empty()) {
+      TROUPE_ASSIGN_OR_RETURN(
+          checkpointer_,
+          Checkpointer::Open({&job_, &options_, &plan(), &rank_, &arena_, dataset_->batches(),
+                              [this](const std::string& notice) { Notify(notice); }}));
+      TROUPE_ASSIGN_OR_RETURN(const std::optional<int64_t> step, checkpointer_->Resume(steps_));
+      done_ = step.value_or(0);
+      if (step) return absl::OkStatus();
+    }
+    const absl::StatusOr<std::string> notice = SetFirstValues(
+        plan(), job_.seed(), options_.load(), arena_, *rank_.streams[proto::Actor::COMPUTE]);
+    TROUPE_RETURN_IF_ERROR(Agree(notice.status()));
+    Notify(*notice);
+    return absl::OkStatus();
+  }
+
   absl::Status OpenFiles() {
     if (!options_.save().empty()) {
       TROUPE_ASSIGN_OR_RETURN(tensor_files_.emplace_back(),
                               TensorFile::Open(options_.save(), plan(), plan().variable()));
     }
-    if (!options_.outputs().empty()) {
-      TROUPE_ASSIGN_OR_RETURN(tensor_files_.emplace_back(),
-                              TensorFile::Open(options_.outputs(), plan(), plan().output()));
+    if (options_.outputs().empty()) return absl::OkStatus();
+    if (done_ == steps_) {
+      Notify("--outputs is not written, because no step is left to run");
+      return absl::OkStatus();
     }
-    if (leads() && !options_.trace().empty()) {
-      TROUPE_ASSIGN_OR_RETURN(trace_file_, AtomicFile::Create(options_.trace()));
-    }
+    TROUPE_ASSIGN_OR_RETURN(tensor_files_.emplace_back(),
+                            TensorFile::Open(options_.outputs(), plan(), plan().output()));
     return absl::OkStatus();
   }
 
@@ -103,13 +122,18 @@ class RankRun {
     const auto read = [this](int input, int64_t step, Region& region, void* out) {
       return dataset_->ReadTraining(input, step, region, out);
     };
-    TROUPE_ASSIGN_OR_RETURN(
-        executor_, Executor::Create({&plan(), &rank_, &arena_, read, trace_ ? &*trace_ : nullptr,
-                                     process_.before_firing}));
+    const auto wants_stop = [this] {
+      return (process_.stop != nullptr && *process_.stop) ||
+             (checkpointer_ != nullptr && checkpointer_->failed());
+    };
+    TROUPE_ASSIGN_OR_RETURN(executor_,
+                            Executor::Create({&plan(), &rank_, &arena_, read, trace_.get(),
+                                              process_.before_firing, done_, wants_stop}));
     if (job_.has_evaluation()) {
       TROUPE_ASSIGN_OR_RETURN(
-          evaluator_, Evaluator::Create(evaluation_parts_, std::span(plans_).subspan(1), *dataset_,
-                                        rank_, arena_));
+          evaluator_,
+          Evaluator::Create(evaluation_parts_, std::span(plans_).subspan(1), *dataset_,
+                            {.rank = &rank_, .arena = &arena_, .wants_stop = wants_stop}));
     }
     if (leads() && process_.progress != nullptr) {
       const int ranks = rank_.host->size();
@@ -118,43 +142,70 @@ class RankRun {
           job_.name().empty() ? file_.name : job_.name(), ranks, ranks == 1 ? "rank" : "ranks",
           rank_.device->description(), FormatBytes(PeakBytes(plan())));
     }
+    absl::StatusOr<std::unique_ptr<Progress>> progress =
+        Progress::Open({leads() ? process_.progress : nullptr, &job_, leads() ? &options_ : nullptr,
+                        done_, steps_});
+    TROUPE_RETURN_IF_ERROR(Agree(progress.status()));
+    progress_ = *std::move(progress);
     return absl::OkStatus();
   }
 
-  absl::Status Train(Progress& progress) {
-    const int64_t every = job_.evaluation().every() > 0 ? job_.evaluation().every() : steps_;
-    int64_t done = 0;
-    while (done < steps_) {
-      if (done > 0) TROUPE_RETURN_IF_ERROR(Evaluate(done, progress));
-      const absl::Status status = executor_->Run(std::min(every, steps_ - done), [&](int64_t step) {
-        done = step + 1;
-        if (!job_.has_train()) return;
-        std::optional<double> norm;
-        if (executor_->HasMetric("squared_norm"))
-          norm = std::sqrt(executor_->Metric("squared_norm"));
-        progress.StepEnded(done, executor_->Metric("loss"), norm);
-      });
-      TROUPE_RETURN_IF_ERROR(Annotate(status, absl::StrCat("step ", done + 1)));
+  absl::Status Train() {
+    GradientWatch gradients(plan(), options_.most_skipped_steps());
+    const auto after_step = [&](int64_t step) {
+      done_ = step + 1;
+      if (!job_.has_train()) return;
+      const GradientWatch::Verdict verdict = gradients.Observe(done_, executor_->Metrics());
+      Notify(verdict.notice);
+      if (!gradients.status().ok()) executor_->Stop();
+      progress_->StepEnded(
+          done_, executor_->Metric("loss"),
+          job_.train().clip_norm() > 0 ? std::optional(verdict.norm) : std::nullopt);
+    };
+    const auto steps_until = [&](int64_t every) {
+      return every > 0 ? every - done_ % every : INT64_MAX;
+    };
+    while (done_ < steps_) {
+      const int64_t to_checkpoint = steps_until(options_.checkpoint_every());
+      const int64_t to_evaluation = steps_until(job_.evaluation().every());
+      const int64_t count = std::min({steps_ - done_, to_checkpoint, to_evaluation});
+      const absl::Status status = executor_->Run(count, after_step);
+      TROUPE_RETURN_IF_ERROR(gradients.status());
+      TROUPE_RETURN_IF_ERROR(Annotate(status, absl::StrCat("step ", done_ + 1)));
+      if (done_ == steps_) break;
+      // A failure stays with the checkpointer, which gives it again once --save is written.
+      if (count == to_checkpoint && !checkpointer_->Begin(done_).ok())
+        return absl::CancelledError();
+      if (count == to_evaluation) TROUPE_RETURN_IF_ERROR(Evaluate());
     }
     return absl::OkStatus();
   }
 
-  absl::Status Evaluate(int64_t step, Progress& progress) {
+  absl::Status Evaluate() {
     const absl::StatusOr<EvaluationResult> result = evaluator_->Run();
     if (!result.ok()) return Annotate(result.status(), "in the held-out data");
-    progress.Evaluated(step, *result);
+    progress_->Evaluated(done_, *result);
     return absl::OkStatus();
   }
 
-  absl::Status WriteTensors() {
+  absl::Status Save() {
     absl::Status status;
+    if (checkpointer_ != nullptr) {
+      status.Update(checkpointer_->Begin(done_));
+      status.Update(checkpointer_->Finish());
+    }
     for (TensorFile& file : tensor_files_) status.Update(file.Write(rank_, arena_));
     return status;
   }
 
-  absl::Status WriteTrace() {
-    if (trace_->truncated()) Notify("the trace is full, and lacks the later steps");
-    return Agree(trace_->Write(*rank_.host, trace_file_.get()));
+  absl::Status Finish(absl::Status status) {
+    if (trace_ != nullptr) {
+      const absl::StatusOr<std::string> notice = trace_->Finish(status);
+      if (notice.ok()) process_.Notify(*notice);
+      status.Update(notice.status());
+    }
+    const absl::Status reported = progress_->Finish();
+    return status.ok() ? Agree(reported) : status;
   }
 
   const JobFile& file_;
@@ -164,13 +215,15 @@ class RankRun {
   Rank& rank_;
 
   int64_t steps_ = 0;
+  int64_t done_ = 0;                // Of those, in earlier runs too.
   std::vector<proto::Plan> plans_;  // The step's, then one for each part of the evaluation.
   std::unique_ptr<Dataset> dataset_;
   std::vector<Evaluator::Part> evaluation_parts_;
   Arena arena_;
   std::vector<TensorFile> tensor_files_;
-  std::unique_ptr<AtomicFile> trace_file_;
-  std::optional<Trace> trace_;
+  std::unique_ptr<Checkpointer> checkpointer_;
+  std::unique_ptr<Trace> trace_;
+  std::unique_ptr<Progress> progress_;
   std::unique_ptr<Executor> executor_;
   std::optional<Evaluator> evaluator_;
 };

@@ -1,6 +1,7 @@
 // Runs a job from start to end.
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <functional>
 #include <ostream>
@@ -21,6 +22,9 @@ struct Process {
   std::ostream* progress = nullptr;
   std::ostream* notices = nullptr;
   BoundPlan::FiringHook before_firing;
+  // Optional. Once it is set in any process, all ranks finish the same step, write their checkpoint
+  // and their files, and return kCancelled.
+  const std::atomic<bool>* stop = nullptr;
 
   // Prints a notice, unless it is empty.
   void Notify(const std::string& notice) const;

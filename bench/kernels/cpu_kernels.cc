@@ -120,7 +120,7 @@ class Model {
 
   void Optimizer(int64_t parameters) const {
     const Operand x = Floats({parameters});
-    Add({"squared_norm", {}, {x}, {Floats({})}});
+    Add({"squared_norm", {}, {x}, {Floats({1})}});
     Add({"adamw_update",
          {{"beta1", 0.9}, {"beta2", 0.95}, {"eps", 1e-8}, {"weight_decay", 0.1}},
          {Floats({5}), x},

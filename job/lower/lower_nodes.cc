@@ -52,6 +52,11 @@ class NodeLowering {
     for (const NamedValue& output : graph_.outputs) {
       Describe(output.value, *plan_.add_output()).add_name(output.name);
     }
+    for (const Node& node : graph_.nodes) {
+      if (!node.Is("optimizer_state")) continue;
+      const ValueId state = node.outputs[0];
+      Describe(state, *plan_.add_optimizer_state()).add_name(graph_.values[state].name);
+    }
     for (const NamedValue& metric : graph_.metrics) plan_.add_metric(metric.name);
   }
 

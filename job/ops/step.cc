@@ -33,6 +33,8 @@ std::vector<OpDefinition> StepOps() {
       {.name = "bucket"},
 
       {.name = "read_fault"},
+      // 1 if this rank has been asked to stop. The host copies it in.
+      {.name = "read_stop"},
       {.name = "squared_norm"},
       {.name = "update_factors"},
       {.name = "sgd_update", .storage = kInPlace},

@@ -43,14 +43,15 @@ ValueId AddFactors(Graph& graph, const proto::Train& train, const Optimizer& opt
   constexpr int64_t kFactors = 5;
   Builder builder = StepBuilder(graph, "optimizer");
   const Layout& everywhere = graph.layout(summary);
-  const TensorType number = {DType::kF32, {1}};
-  const auto metric = [&](std::string_view name) {
-    const auto found = std::ranges::find(graph.metrics, name, &NamedValue::name);
-    if (found == graph.metrics.end())
-      return builder.Placed(builder.Constant(number, 0), everywhere);
-    const Attributes place = {{"axis", int64_t{0}}, {"start", found - graph.metrics.begin()}};
-    return builder.Placed(builder.Emit("slice", {summary}, {number}, place), everywhere);
+  const auto metrics = [&](std::string_view prefix) {
+    const auto matches = [&](const NamedValue& metric) { return metric.name.starts_with(prefix); };
+    const int64_t first = std::ranges::find_if(graph.metrics, matches) - graph.metrics.begin();
+    const TensorType type = {DType::kF32, {std::ranges::count_if(graph.metrics, matches)}};
+    const Attributes place = {{"axis", int64_t{0}}, {"start", first}};
+    return builder.Placed(builder.Emit("slice", {summary}, {type}, place), everywhere);
   };
+  const ValueId squared_norm =
+      builder.Placed(builder.Reduce("sum", metrics(kSquaredNormOf), {0}), everywhere);
   const proto::Schedule& schedule = train.schedule();
   const Attributes settings = {
       {"lr", optimizer.lr},
@@ -61,7 +62,7 @@ ValueId AddFactors(Graph& graph, const proto::Train& train, const Optimizer& opt
       {"clip_norm", train.clip_norm()},
       {"beta1", optimizer.settings.Real("beta1")},
       {"beta2", optimizer.settings.Real("beta2")}};
-  return builder.Placed(builder.Emit("update_factors", {metric("squared_norm"), metric("faults")},
+  return builder.Placed(builder.Emit("update_factors", {squared_norm, metrics("faults")},
                                      {{DType::kF32, {kFactors}}}, settings),
                         everywhere);
 }

@@ -11,10 +11,11 @@ Layout OnAllRanks(const Graph& graph, Sbp entry) {
   return Canonical(Layout::Uniform(graph.all_ranks, entry), {});
 }
 
-// Any rank's share of a number can be its term of a sum over all ranks, with no communication.
-ValueId AsTerm(Builder& builder, ValueId number) {
+// Any rank's share of some numbers can be its term of a sum over all ranks, with no communication.
+ValueId AsTerm(Builder& builder, ValueId numbers) {
   const Layout terms = OnAllRanks(builder.graph(), Sbp::Partial());
-  return builder.Placed(builder.Reshape(builder.Reshard(number, terms, ""), {1}), terms);
+  const Shape flat = {ElementCount(builder.shape(numbers))};
+  return builder.Placed(builder.Reshape(builder.Reshard(numbers, terms, ""), flat), terms);
 }
 
 }  // namespace
@@ -57,37 +58,42 @@ void AddOutputs(Graph& graph) {
   }
 }
 
-void AddGradientNorm(Graph& graph) {
+void AddGradientNorms(Graph& graph) {
   // Gradients that are split along the same mesh axes share a kernel.
-  std::vector<std::pair<Layout, std::vector<ValueId>>> groups;
+  std::vector<std::pair<Layout, std::vector<const Variable*>>> groups;
   for (const Variable& variable : graph.variables) {
     if (!variable.trained) continue;
     Layout layout = graph.layout(variable.gradient);
     std::ranges::replace_if(layout.sbp, &Sbp::is_split, Sbp::Partial());
     auto group = std::ranges::find(groups, layout, &decltype(groups)::value_type::first);
     if (group == groups.end()) group = groups.insert(group, {std::move(layout), {}});
-    group->second.push_back(variable.gradient);
+    group->second.push_back(&variable);
   }
-  Builder builder = StepBuilder(graph, "gradient norm");
-  const Layout terms = OnAllRanks(graph, Sbp::Partial());
-  ValueId total = builder.Placed(builder.Constant({DType::kF32, {1}}, 0), terms);
-  for (auto& [layout, gradients] : groups) {
-    const ValueId part =
-        builder.Placed(builder.Emit("squared_norm", std::move(gradients), {{DType::kF32}}), layout);
-    total = builder.Placed(builder.Binary("add", total, AsTerm(builder, part)), terms);
+  Builder builder = StepBuilder(graph, "gradient norms");
+  for (const auto& [layout, variables] : groups) {
+    std::vector<ValueId> gradients;
+    gradients.reserve(variables.size());
+    for (const Variable* variable : variables) gradients.push_back(variable->gradient);
+    const TensorType type = {DType::kF32, {std::ssize(variables)}};
+    const ValueId norms =
+        builder.Placed(builder.Emit("squared_norm", std::move(gradients), {type}), layout);
+    for (const Variable* variable : variables) {
+      graph.metrics.push_back({absl::StrCat(kSquaredNormOf, variable->names[0]), norms});
+    }
   }
-  graph.metrics.push_back({"squared_norm", total});
 }
 
 ValueId AddSummary(Graph& graph) {
   Builder builder = StepBuilder(graph, "summary");
   const Layout terms = OnAllRanks(graph, Sbp::Partial());
-  graph.metrics.push_back(
-      {"faults", builder.Placed(builder.Emit("read_fault", {}, {{DType::kF32}}), terms)});
+  for (const auto& [name, kind] : {std::pair("faults", "read_fault"), {"stops", "read_stop"}}) {
+    graph.metrics.push_back({name, builder.Placed(builder.Emit(kind, {}, {{DType::kF32}}), terms)});
+  }
   std::vector<ValueId> parts;
-  parts.reserve(graph.metrics.size());
-  for (const NamedValue& metric : graph.metrics) parts.push_back(AsTerm(builder, metric.value));
-  const TensorType type = {DType::kF32, {std::ssize(parts)}};
+  for (size_t index = 0; index < graph.metrics.size(); index += builder.shape(parts.back())[0]) {
+    parts.push_back(AsTerm(builder, graph.metrics[index].value));
+  }
+  const TensorType type = {DType::kF32, {std::ssize(graph.metrics)}};
   const ValueId joined = builder.Placed(
       builder.Emit("concat", std::move(parts), {type}, {{"axis", int64_t{0}}}), terms);
   const ValueId summary = builder.Reshard(joined, OnAllRanks(graph, Sbp::Broadcast()),

@@ -8,6 +8,8 @@
 
 namespace troupe {
 
+inline constexpr std::string_view kSquaredNormOf = "squared norm of ";
+
 // Whether the node is the part of a cross-entropy that takes the logits and the labels.
 bool IsCrossEntropy(const Node& node);
 
@@ -18,11 +20,13 @@ void AddAccuracy(Graph& graph);
 // Copies each output, as a sum if it is partial, to memory that outlives the step.
 void AddOutputs(Graph& graph);
 
-// Adds the metric "squared_norm" of the reduced gradients, to which each element counts once.
-void AddGradientNorm(Graph& graph);
+// Adds a metric for each trained variable: the squared norm of its reduced gradient, to which each
+// element counts once. They follow one another, and their names start with kSquaredNormOf.
+void AddGradientNorms(Graph& graph);
 
-// Adds the metric "faults", sums all metrics with one all-reduce over all ranks, and reports them
-// to the host. Returns them as a vector.
+// Adds the metrics "faults" and "stops", sums all metrics with one all-reduce over all ranks, and
+// reports them to the host. Returns them as a vector. Where a metric's value is itself a vector,
+// the following metrics name its other elements.
 ValueId AddSummary(Graph& graph);
 
 // A builder for the end of the step, on all ranks.

@@ -212,6 +212,7 @@ Body MovingAverage(const KernelSpec& spec) {
     const auto* x = launch.Input<float>(0);
     auto* average = launch.Output<float>(0);
     for (int64_t i = 0; i < count; ++i) {
+      if (!std::isfinite(x[i])) continue;  // One bad batch must not spoil the average for good.
       average[i] = static_cast<float>((1 - momentum) * average[i] + weight * x[i]);
     }
   };

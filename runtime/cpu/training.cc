@@ -24,15 +24,14 @@ Body SquaredNorm(const KernelSpec& spec) {
   Shape counts;
   for (const Operand& input : spec.inputs) counts.push_back(ElementCount(input.shape));
   return [counts](const Launch& launch) {
-    double total = 0;
     for (size_t i = 0; i < counts.size(); ++i) {
       const auto* x = launch.Input<float>(i);
-      total += ParallelSum(counts[i], 1, [x](int64_t begin, int64_t end) {
+      const double sum = ParallelSum(counts[i], 1, [x](int64_t begin, int64_t end) {
         return SumOver(begin, end,
                        [x](auto lanes) { return hn::Mul(lanes.Load(x), lanes.Load(x)); });
       });
+      launch.Output<float>(0)[i] = static_cast<float>(sum);
     }
-    *launch.Output<float>(0) = static_cast<float>(total);
   };
 }
 

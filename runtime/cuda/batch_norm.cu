@@ -102,7 +102,11 @@ __global__ void InputGradient(Normal normal, Feedback feedback, const float* __r
 // y = kept * y + added * x. x may be null, for 0.
 __global__ void Blend(int64_t count, float kept, float added, const float* __restrict__ x,
                       float* __restrict__ y) {
-  ForEachElement(count, [&](int64_t i) { y[i] = kept * y[i] + (x == nullptr ? 0 : added * x[i]); });
+  ForEachElement(count, [&](int64_t i) {
+    const float term = x == nullptr ? 0 : x[i];
+    // One bad batch must not spoil a running average for good.
+    if (isfinite(term)) y[i] = kept * y[i] + added * term;
+  });
 }
 
 // The pieces, for one shape of x.

@@ -45,6 +45,20 @@ __global__ void SumSquares(TensorBatch batch, float* __restrict__ sums) {
   });
 }
 
+// Adds up each tensor's blocks.
+__global__ void SumBlocks(TensorBatch batch, const float* __restrict__ sums,
+                          float* __restrict__ totals) {
+  ForEachBlock(batch.size, [&](int64_t tensor) {
+    float sum = 0;
+    const int64_t end = batch.first_block[tensor + 1];
+    for (int64_t i = batch.first_block[tensor] + ThreadIndex(); i < end; i += kBlockThreads) {
+      sum += sums[i];
+    }
+    sum = CombineThreads<Plus>(sum, kBlockThreads - 1);
+    if (ThreadIndex() == 0) totals[tensor] = sum;
+  });
+}
+
 struct SgdSettings {
   float momentum;
   float weight_decay;
@@ -123,19 +137,20 @@ KernelOrError NewSquaredNorm(const KernelSpec& spec) {
     blocks += share;
   }
   const GpuFunction sum_squares(SumSquares);
-  const Reducer<Plus, Columns<float>> total(1, blocks, Adjacent::kTerms);
+  const GpuFunction sum_blocks(SumBlocks);
   return KernelFrom([=](const Launch& launch) -> absl::Status {
     std::span<std::byte> workspace = launch.workspace;
     TROUPE_ASSIGN_OR_RETURN(void* scratch, TakeScratch(workspace, blocks * sizeof(float)));
     auto* sums = static_cast<float*>(scratch);
     size_t input = 0;
     for (TensorBatch batch : batches) {
+      float* totals = launch.Output<float>(0) + input;
       for (int i = 0; i < batch.size; ++i) batch.data[i] = launch.Input<float>(input++);
       TROUPE_RETURN_IF_ERROR(sum_squares.Start(*launch.stream, batch.blocks(), batch, sums));
+      TROUPE_RETURN_IF_ERROR(sum_blocks.Start(*launch.stream, batch.size, batch, sums, totals));
       sums += batch.blocks();
     }
-    return total.Run(*launch.stream, workspace, {static_cast<float*>(scratch), 1},
-                     launch.Output<float>(0));
+    return absl::OkStatus();
   });
 }
 

@@ -24,14 +24,6 @@ fs::path FollowLinks(fs::path path, std::error_code& error) {
   }
 }
 
-// Makes a rename last through a power cut, where the file system can.
-void SyncFolder(const fs::path& folder) {
-  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  fsync(descriptor);
-  close(descriptor);
-}
-
 bool IsOutOfSpace(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
 
 std::string CannotWrite(const fs::path& path, int error) {
@@ -41,6 +33,13 @@ std::string CannotWrite(const fs::path& path, int error) {
 }
 
 }  // namespace
+
+void SyncFolder(const fs::path& folder) {
+  const int descriptor = open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
 
 absl::StatusOr<std::unique_ptr<AtomicFile>> AtomicFile::Create(const fs::path& path) {
   std::error_code status_error;

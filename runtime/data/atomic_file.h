@@ -46,4 +46,7 @@ class AtomicFile {
   absl::Status failure_;
 };
 
+// Makes a rename last through a power cut, where the file system can.
+void SyncFolder(const std::filesystem::path& folder);
+
 }  // namespace troupe

@@ -59,8 +59,9 @@ struct UpdateRule {
                                              float faults) const {
     const auto number = static_cast<double>(step + 1);
     const double clip = clip_norm > 0 ? clip_norm / (sqrt(squared_norm) + 1e-6) : 1;
-    return {static_cast<float>(LearningRate(number)), static_cast<float>(clip > 1 ? 1 : clip),
-            faults != 0 ? 1.0F : 0.0F, static_cast<float>(1 - pow(beta1, number)),
+    const bool skips = faults != 0 || !std::isfinite(squared_norm);
+    return {static_cast<float>(LearningRate(number)), static_cast<float>(clip < 1 ? clip : 1),
+            skips ? 1.0F : 0.0F, static_cast<float>(1 - pow(beta1, number)),
             static_cast<float>(1 - pow(beta2, number))};
   }
 };

@@ -82,6 +82,8 @@ void AddBatchNorm(CaseList& cases, const TestTensor& x) {
   cases.Add("local_batch_norm", {x, weight, bias}, {whole, each, each}, settings);
   cases.Add("local_batch_norm_backward", {dy, x, weight}, {whole, each, each}, settings);
   cases.Add("moving_average", {mean}, {variance}, {{"momentum", 0.1}, {"factor", 1.25}});
+  cases.Add("moving_average", {Tensor({3}, {kNotANumber, 1, kInfinite})}, {Tensor({3}, {2, 3, 4})},
+            {{"momentum", 0.1}, {"factor", 1.0}});
 }
 
 }  // namespace

@@ -90,12 +90,15 @@ void AddLossCases(CaseList& cases) {
 void AddTrainingCases(CaseList& cases) {
   cases.Add("read_fault", {}, {Output({})});
   cases.Add("read_fault", {}, {Output({})}).fault = {3, 0};
-  cases.Add("squared_norm", {}, {Output({})});
   cases.Add("squared_norm", {cases.Floats({3, 7}), cases.Floats({0}), cases.Floats({})},
-            {Output({})});
+            {Output({3})});
   cases.Add("squared_norm",
             {cases.Floats({37}), Tensor({300'000}, std::vector<double>(300'000, 0.1))},
-            {Output({})});
+            {Output({2})});
+  for (const double norm : {kNotANumber, kInfinite}) {
+    cases.Add("update_factors", {Tensor({1}, {norm}), Tensor({1}, {0})}, {Output({5})},
+              {{"lr", 0.1}, {"clip_norm", 1.0}});
+  }
   AddFactors(cases);
   for (const int64_t count : Shape{0, 37, kManyElements}) AddUpdates(cases, count, 0);
   AddUpdates(cases, 37, 1);

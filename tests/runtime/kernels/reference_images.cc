@@ -228,7 +228,7 @@ void MovingAverage(KernelCase& test) {
   Values& average = test.outputs[0].values;
   for (size_t i = 0; i < average.size(); ++i) {
     const double x = test.attributes.Real("factor") * test.inputs[0].values[i];
-    average[i] = std::lerp(average[i], x, momentum);
+    if (std::isfinite(x)) average[i] = std::lerp(average[i], x, momentum);
   }
 }
 

@@ -77,8 +77,8 @@ void MeanDivisor(KernelCase& test) {
 void ReadFault(KernelCase& test) { test.outputs[0].values[0] = test.fault.kernel != 0 ? 1 : 0; }
 
 void SquaredNorm(KernelCase& test) {
-  for (const TestTensor& x : test.inputs) {
-    for (const double value : x.values) test.outputs[0].values[0] += value * value;
+  for (size_t i = 0; i < test.inputs.size(); ++i) {
+    for (const double value : test.inputs[i].values) test.outputs[0].values[i] += value * value;
   }
 }
 
@@ -99,8 +99,8 @@ void Factors(KernelCase& test) {
   test.outputs[0].values = {
       rate,
       settings.Has("clip_norm") ? std::min(1.0, settings.Real("clip_norm") / (norm + 1e-6)) : 1,
-      test.inputs[1].values[0] != 0 ? 1.0 : 0.0, 1 - std::pow(settings.Real("beta1"), s),
-      1 - std::pow(settings.Real("beta2"), s)};
+      test.inputs[1].values[0] != 0 || !std::isfinite(norm) ? 1.0 : 0.0,
+      1 - std::pow(settings.Real("beta1"), s), 1 - std::pow(settings.Real("beta2"), s)};
 }
 
 void Sgd(KernelCase& test) {
