@@ -11,7 +11,11 @@ package(default_visibility = [
 
 cc_library(
     name = "transport",
-    hdrs = ["transport.h"],
+    hdrs = [
+        "host_name.h",
+        "transport.h",
+        "watched.h",
+    ],
     deps = ["//base"],
 )
 

@@ -55,8 +55,8 @@ Command GenerateCommand() {
   return {"generate",
           "Continues a text with the language model that a job trains. Several ranks share its "
           "weights.",
-          {"load", "prompt", "tokens", "temperature", "top_k", "seed", "data_dir", "ranks",
-           "device", "threads"},
+          WithWorldFlags({"load", "prompt", "tokens", "temperature", "top_k", "seed", "data_dir",
+                          "ranks", "device", "threads"}),
           Main};
 }
 

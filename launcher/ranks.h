@@ -1,16 +1,17 @@
-// Starts the ranks of a command: one in each process under mpirun, and threads otherwise.
+// Takes a job from its file and the flags to running ranks.
 #pragma once
 
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
 #include "base/status.h"
-#include "comm/transport.h"
 #include "job/job_file.h"
 #include "launcher/command.h"
 #include "launcher/job_flags.h"
+#include "launcher/world.h"
 #include "runtime/options.pb.h"
 #include "runtime/run.h"
 
@@ -25,11 +26,27 @@ struct Launched {
   Process process;
 };
 
-using RankMain = std::function<absl::Status(Transport& host)>;
 // Called once in each process. The result may refer to `launched`.
 using PrepareRanks = std::function<absl::StatusOr<RankMain>(Launched& launched)>;
 
-// Returns the exit status, having said once what went wrong.
+// Runs any number of jobs, one after another.
+class Launcher {
+ public:
+  explicit Launcher(const World& world) : world_(world) {}
+
+  // Every process calls it, also one that could not read its job. `process` needs no `cuda`.
+  absl::Status Run(absl::StatusOr<JobFile> written, DefaultLayout layout, Process process,
+                   const PrepareRanks& prepare);
+
+ private:
+  absl::Status OpenCuda(std::optional<DeviceKind> wanted, Process& process);
+  absl::Status ApplyFlags(JobFile written, DefaultLayout layout, Launched& launched);
+
+  const World& world_;
+  std::optional<absl::StatusOr<std::unique_ptr<CudaBackend>>> cuda_;  // Loaded at first use.
+};
+
+// Runs the one job that the arguments name. Returns the exit status, as LaunchWorld does.
 int LaunchRanks(const Command& command, std::span<const std::string> arguments,
                 DefaultLayout layout, const PrepareRanks& prepare);
 

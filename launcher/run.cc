@@ -1,6 +1,6 @@
 // `troupe run`
 
-#include "runtime/run.h"
+#include "launcher/run.h"
 
 #include <gflags/gflags.h>
 
@@ -13,6 +13,7 @@
 #include "launcher/ranks.h"
 #include "launcher/signals.h"
 
+DECLARE_double(stall_timeout);
 DEFINE_int64(steps, 0, "stop after step N, whatever the job says");
 DEFINE_string(save, "", "write every variable's final value to this safetensors file");
 DEFINE_string(outputs, "", "write the job's outputs in the last step to this safetensors file");
@@ -27,7 +28,6 @@ DEFINE_int64(checkpoint_every, 0, "write a checkpoint every N steps, and not onl
 DEFINE_int32(checkpoint_keep, 0, "how many checkpoints to keep; the default is 3");
 DEFINE_int32(most_skipped_steps, 0,
              "fail after N steps in a row whose gradients are not finite; the default is 10");
-DEFINE_double(stall_timeout, 0, "seconds after which a silent rank ends the run");
 DEFINE_string(trace_steps, "", "A:B traces only the steps from A to B");
 DEFINE_bool(trace_ops, false, "time each op in the trace");
 DEFINE_string(crash_dir, "", "where each rank writes its last firings on a stall or a failure");
@@ -63,7 +63,32 @@ absl::Status CheckFilesDiffer(const std::string& job, const std::string& load) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<RankMain> Prepare(Launched& launched) {
+int Main(const Command& command, std::span<const std::string> arguments) {
+  const StopSignals signals;
+  const auto prepare = [&](Launched& launched) -> absl::StatusOr<RankMain> {
+    launched.process.stop = &signals.stop();
+    TROUPE_ASSIGN_OR_RETURN(const RankMain main, PrepareRun(launched));
+    // A run that stops when it is asked to has succeeded.
+    return [main, &launched](Transport& host) {
+      absl::Status status = main(host);
+      if (!absl::IsCancelled(status)) return status;
+      if (host.rank() == 0) launched.process.Notify(std::string(status.message()));
+      return absl::OkStatus();
+    };
+  };
+  return LaunchRanks(command, arguments, DefaultLayout::kDataParallel, prepare);
+}
+
+}  // namespace
+
+std::vector<std::string> RunFlags() {
+  return JobFlagsAnd({"steps", "data_dir", "load", "save", "outputs", "metrics", "trace",
+                      "trace_steps", "trace_ops", "crash_dir", "tensorboard", "checkpoint_dir",
+                      "checkpoint_every", "checkpoint_keep", "most_skipped_steps",
+                      "communication_thread"});
+}
+
+absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
   proto::RunOptions& options = launched.options;
   TROUPE_RETURN_IF_ERROR(CheckFilesDiffer(launched.file.name, options.load()));
   if (IsGiven("memory_limit")) {
@@ -82,36 +107,19 @@ absl::StatusOr<RankMain> Prepare(Launched& launched) {
   options.set_checkpoint_every(FLAGS_checkpoint_every);
   options.set_checkpoint_keep(FLAGS_checkpoint_keep);
   options.set_most_skipped_steps(FLAGS_most_skipped_steps);
-  if (IsGiven("stall_timeout")) options.set_stall_timeout(FLAGS_stall_timeout);
+  options.set_stall_timeout(FLAGS_stall_timeout);
   options.set_trace_steps(FLAGS_trace_steps);
   options.set_trace_ops(FLAGS_trace_ops);
   options.set_crash_dir(FLAGS_crash_dir);
   options.set_tensorboard(FLAGS_tensorboard);
   return [&](Transport& host) {
-    absl::Status status = RunRank(launched.file, launched.options, launched.process, host);
-    if (!absl::IsCancelled(status)) return status;
-    if (host.rank() == 0) launched.process.Notify(std::string(status.message()));
-    return absl::OkStatus();
+    return RunRank(launched.file, launched.options, launched.process, host);
   };
 }
 
-int Main(const Command& command, std::span<const std::string> arguments) {
-  const StopSignals signals;
-  return LaunchRanks(command, arguments, DefaultLayout::kDataParallel, [&](Launched& launched) {
-    launched.process.stop = &signals.stop();
-    return Prepare(launched);
-  });
-}
-
-}  // namespace
-
 Command RunCommand() {
   return {"run", "Runs a job: a rank for each process under mpirun, or --ranks threads without it.",
-          JobFlagsAnd({"steps", "data_dir", "load", "save", "outputs", "metrics", "trace",
-                       "trace_steps", "trace_ops", "crash_dir", "tensorboard", "checkpoint_dir",
-                       "checkpoint_every", "checkpoint_keep", "most_skipped_steps", "stall_timeout",
-                       "communication_thread"}),
-          Main};
+          WithWorldFlags(RunFlags()), Main};
 }
 
 }  // namespace troupe

@@ -3,8 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <set>
 #include <utility>
 
@@ -13,18 +11,14 @@
 #include "absl/strings/str_split.h"
 #include "base/host_stream.h"
 #include "comm/host_collectives.h"
+#include "comm/host_name.h"
+#include "comm/watched.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/cpu/threads.h"
 #include "runtime/options.pb.h"
 
 namespace troupe {
 namespace {
-
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name{};
-  gethostname(name.data(), HOST_NAME_MAX);
-  return name.data();
-}
 
 std::vector<int> RanksWith(const std::vector<std::string>& values, int like) {
   std::vector<int> ranks;
@@ -100,7 +94,18 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* c
                                                  const proto::RunOptions& options) {
   auto rank = std::make_unique<Rank>();
   rank->host = &host;
+  if (auto* watched = dynamic_cast<Watched*>(&host)) {
+    rank->watch = watched->Attach([&source = rank->diagnostics] { return source.Collect(); });
+  }
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> hosts, AllGatherStrings(host, HostName()));
+  // The two kinds of device are opened with different collectives, so this check cannot wait.
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> kinds,
+                          AllGatherStrings(host, cuda != nullptr ? "cuda" : "cpu"));
+  for (int other = 1; other < host.size(); ++other) {
+    if (kinds[other] == kinds[0]) continue;
+    return Refusal("ranks 0 and ", other, " have different kinds of device: ", kinds[0], " on ",
+                   hosts[0], " and ", kinds[other], " on ", hosts[other]);
+  }
   rank->sharers = RanksWith(hosts, host.rank());
   const auto local_rank =
       static_cast<int>(std::ranges::find(rank->sharers, host.rank()) - rank->sharers.begin());

@@ -35,6 +35,7 @@ struct Rank {
   std::vector<Stream*> streams;  // By proto::Actor::Stream.
   std::unique_ptr<Transport> nccl;
   Diagnostics diagnostics;
+  std::shared_ptr<void> watch;  // Lets the control plane collect those.
 };
 
 }  // namespace troupe

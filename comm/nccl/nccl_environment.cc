@@ -1,25 +1,16 @@
 #include "comm/nccl/nccl_environment.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <cstdlib>
 #include <string>
 
 #include "comm/host_collectives.h"
+#include "comm/host_name.h"
 
 namespace troupe {
 namespace {
 
 void SetUnlessPresent(const char* name, const char* value) { setenv(name, value, 0); }
-
-std::string HostName() {
-  std::array<char, HOST_NAME_MAX + 1> name = {};
-  gethostname(name.data(), HOST_NAME_MAX);
-  return name.data();
-}
 
 }  // namespace
 

@@ -1,0 +1,18 @@
+// What `troupe run` shares with a pool.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/status.h"
+#include "launcher/ranks.h"
+
+namespace troupe {
+
+// Without those of the control plane.
+std::vector<std::string> RunFlags();
+
+// Turns those flags into options. The ranks return kCancelled if they were stopped.
+absl::StatusOr<RankMain> PrepareRun(Launched& launched);
+
+}  // namespace troupe
