@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "job/plan.h"
+#include "runtime/observe/describe_rank.h"
 
 namespace troupe {
 namespace {
@@ -46,6 +47,7 @@ struct BoundPlan::Address {
 
 struct BoundPlan::Bound {
   const proto::Instruction* instruction = nullptr;
+  int op = 0;  // For the trace.
   std::vector<Address> addresses;  // Of the inputs, then the outputs; or of a loop's own operands.
   std::vector<void*> pointers;     // The same, for the current firing.
   int64_t bytes = 0;               // Of a copy or a load.
@@ -63,13 +65,11 @@ struct BoundPlan::Cursor {
   Firing firing;
   Launch launch;
   int64_t iteration = 0;  // Of the innermost loop.
+  bool times_ops = false;
 };
 
 BoundPlan::BoundPlan(Setup setup)
-    : setup_(std::move(setup)), plan_(*setup_.plan), streams_(setup_.rank->streams) {
-  if (plan_.loops_communicate())
-    streams_[proto::Actor::COMMUNICATION] = streams_[proto::Actor::COMPUTE];
-}
+    : setup_(std::move(setup)), plan_(*setup_.plan), streams_(StreamsFor(plan_, *setup_.rank)) {}
 BoundPlan::~BoundPlan() = default;
 
 absl::Status BoundPlan::Bind() {
@@ -77,7 +77,8 @@ absl::Status BoundPlan::Bind() {
   TROUPE_ASSIGN_OR_RETURN(host_memory_, device.AllocateHost(plan_.memory().host_bytes()));
   TROUPE_ASSIGN_OR_RETURN(faults_, FaultWatch::Create(device));
   for (const proto::Actor& actor : plan_.actor()) {
-    TROUPE_ASSIGN_OR_RETURN(actors_.emplace_back(), BindAll(actor.instruction()));
+    int ops = 0;
+    TROUPE_ASSIGN_OR_RETURN(actors_.emplace_back(), BindAll(actor.instruction(), ops));
   }
   return absl::OkStatus();
 }
@@ -108,25 +109,26 @@ const float* BoundPlan::ReportOf(int64_t step) const {
   return reinterpret_cast<const float*>(AddressOf(plan_.report()).At(step, 0));
 }
 
-absl::StatusOr<std::vector<BoundPlan::Bound>> BoundPlan::BindAll(const Instructions& instructions) {
+absl::StatusOr<std::vector<BoundPlan::Bound>> BoundPlan::BindAll(const Instructions& instructions, int& ops) {
   std::vector<Bound> bound(instructions.size());
   for (int index = 0; index < instructions.size(); ++index) {
     TROUPE_RETURN_IF_ERROR(
-        Annotate(BindOne(instructions[index], bound[index]), instructions[index].name()));
+        Annotate(BindOne(instructions[index], bound[index], ops), instructions[index].name()));
     bound[index].pointers.resize(bound[index].addresses.size());
   }
   return bound;
 }
 
-absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bound) {
+absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bound, int& ops) {
   bound.instruction = &instruction;
   if (instruction.has_loop()) {
     const proto::LoopCall& loop = instruction.loop();
     bound.addresses = {AddressOf(loop.iterations()), AddressOf(loop.more())};
-    TROUPE_ASSIGN_OR_RETURN(bound.condition, BindAll(loop.condition()));
-    TROUPE_ASSIGN_OR_RETURN(bound.body, BindAll(loop.body()));
+    TROUPE_ASSIGN_OR_RETURN(bound.condition, BindAll(loop.condition(), ops));
+    TROUPE_ASSIGN_OR_RETURN(bound.body, BindAll(loop.body(), ops));
     return absl::OkStatus();
   }
+  bound.op = ops++;
   for (const proto::Operand& input : instruction.input())
     bound.addresses.push_back(AddressOf(input));
   for (const proto::Operand& output : instruction.output())
@@ -161,18 +163,22 @@ Runner::Callbacks BoundPlan::Callbacks() {
   return {
       .fire = [this](const Firing& firing) { return Fire(firing); },
       .on_failure =
-          [this](const absl::Status& status) { setup_.rank->device_transport().Abort(status); }};
+          [this](const absl::Status& status) {
+  // First, because under MPI the process ends in Abort.
+  if (setup_.trace != nullptr) setup_.trace->WriteLastFirings(status);
+  setup_.rank->device_transport().Abort(status); }};
 }
 
 absl::Status BoundPlan::Fire(const Firing& firing) {
   const proto::Actor& actor = plan_.actor(firing.actor);
-  const Trace::Scope traced(setup_.trace, firing, nullptr);
+  const Trace::Scope traced(setup_.trace, firing);
   if (setup_.before_firing) setup_.before_firing(plan_.rank(), actor);
   Cursor cursor{firing,
                 {.stream = streams_[actor.stream()],
                  .fault = faults_->fault(),
                  .step = setup_.first_step + firing.step,
                  .micro_batch = firing.index}};
+  cursor.times_ops = setup_.trace != nullptr && setup_.trace->TimesOps(firing);
   if (actor.stream() == proto::Actor::COMPUTE) cursor.launch.workspace = setup_.arena->workspace();
   return RunAll(actors_[firing.actor], cursor);
 }
@@ -189,6 +195,8 @@ absl::Status BoundPlan::RunAll(std::vector<Bound>& instructions, Cursor& cursor)
       TROUPE_RETURN_IF_ERROR(RunLoop(bound, cursor));
       continue;
     }
+    const bool timed = cursor.times_ops || instruction.has_collective();
+    const Trace::Scope traced(timed ? setup_.trace : nullptr, firing, bound.op);
     launch.inputs = std::span(bound.pointers).first(instruction.input_size());
     launch.outputs = std::span(bound.pointers).subspan(instruction.input_size());
     if (bound.kernel != nullptr) {
@@ -206,7 +214,6 @@ absl::Status BoundPlan::RunAll(std::vector<Bound>& instructions, Cursor& cursor)
     } else if (instruction.has_load()) {
       Load(bound, cursor);
     } else {
-      const Trace::Scope traced(setup_.trace, firing, &instruction.collective());
       TROUPE_RETURN_IF_ERROR(Communicate(bound, launch));
     }
   }

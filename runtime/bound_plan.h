@@ -61,8 +61,9 @@ class BoundPlan {
   using Instructions = google::protobuf::RepeatedPtrField<proto::Instruction>;
 
   Address AddressOf(const proto::Operand& operand) const;
-  absl::StatusOr<std::vector<Bound>> BindAll(const Instructions& instructions);
-  absl::Status BindOne(const proto::Instruction& instruction, Bound& bound);
+  // `ops` counts the actor's instructions, as Trace::Scope numbers them.
+  absl::StatusOr<std::vector<Bound>> BindAll(const Instructions& instructions, int& ops);
+  absl::Status BindOne(const proto::Instruction& instruction, Bound& bound, int& ops);
 
   absl::Status Fire(const Firing& firing);
   absl::Status RunAll(std::vector<Bound>& instructions, Cursor& cursor);

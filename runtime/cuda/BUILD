@@ -33,6 +33,13 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "profiled_stream",
+    hdrs = ["profiled_stream.h"],
+    visibility = ["//runtime:users"],
+    deps = ["//base"],
+)
+
 cc_binary(
     name = "libtroupe_cuda.so",
     srcs = ["plugin_entry.cc"],
@@ -82,6 +89,8 @@ cc_library(
     srcs = [
         "cuda_memory.cc",
         "cuda_stream.cc",
+        "cuda_timer.cc",
+        "cuda_timer.h",
     ],
     hdrs = [
         "cuda_memory.h",
@@ -89,6 +98,7 @@ cc_library(
     ],
     deps = [
         ":launch",
+        ":profiled_stream",
         ":term_adder",
         "//runtime/device",
     ],

@@ -1,9 +1,13 @@
 #include "runtime/cuda/cuda_stream.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <algorithm>
 #include <vector>
 
 #include "runtime/cuda/cuda_status.h"
+#include "runtime/cuda/cuda_timer.h"
+#include "runtime/cuda/profiled_stream.h"
 #include "runtime/cuda/term_adder.h"
 
 namespace troupe::cuda {
@@ -30,7 +34,7 @@ class CudaEvent final : public Event {
   cudaEvent_t event_;
 };
 
-class CudaStream final : public Stream {
+class CudaStream final : public Stream, public ProfiledStream {
  public:
   CudaStream(int ordinal, cudaStream_t stream)
       : ordinal_(ordinal), stream_(stream), readable_gpus_{ordinal} {}
@@ -86,6 +90,12 @@ class CudaStream final : public Stream {
   }
 
   void* native_handle() override { return stream_; }
+
+  absl::StatusOr<std::unique_ptr<StreamTimer>> NewTimer(int64_t most_marks) override {
+    return NewCudaTimer(ordinal_, stream_, most_marks);
+  }
+  void PushRange(const char* name) override { nvtxRangePushA(name); }
+  void PopRange() override { nvtxRangePop(); }
 
  private:
   // Lets kernels use `data` when it is on another GPU, as when more threads than GPUs are ranks.

@@ -4,31 +4,55 @@ package(default_visibility = ["//runtime:users"])
 
 cc_library(
     name = "progress",
-    srcs = ["progress.cc"],
-    hdrs = ["progress.h"],
+    srcs = [
+        "event_file.cc",
+        "progress.cc",
+        "progress_lines.cc",
+    ],
+    hdrs = [
+        "event_file.h",
+        "progress.h",
+        "progress_lines.h",
+    ],
+    copts = ["-O1"],
+    linkopts = ["-labsl_crc32c"],
     deps = [
         "//base",
         "//runtime:evaluator",
         "//runtime:options_proto",
         "//third_party:abseil",
+        "//third_party:protobuf",
     ],
 )
 
 cc_library(
     name = "trace",
-    srcs = ["trace.cc"],
-    hdrs = ["trace.h"],
+    srcs = [
+        "clock.cc",
+        "describe_rank.cc",
+        "span_log.cc",
+        "trace.cc",
+    ],
+    hdrs = [
+        "clock.h",
+        "describe_rank.h",
+        "span_log.h",
+        "trace.h",
+    ],
+    copts = ["-O1"],
     deps = [
         "//actor:runner",
         "//base",
+        "//base:host_stream",
         "//comm:host_collectives",
         "//comm:transport",
+        "//inspect:trace_file",
         "//job:plan",
         "//job:plan_proto",
         "//runtime:options_proto",
         "//runtime:rank",
+        "//runtime/cuda:profiled_stream",
         "//runtime/data:atomic_file",
         "//third_party:abseil",
-        "//third_party:json",
     ],
 )

@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <system_error>
 #include <utility>
+#include <vector>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
@@ -13,8 +14,7 @@
 namespace troupe {
 namespace {
 
-using Milliseconds = std::chrono::duration<double, std::milli>;
-constexpr Milliseconds kBetweenLines(2000);
+using Milliseconds = ProgressLines::Milliseconds;
 
 // JSON has no NaN or infinity.
 std::string Field(std::string_view name, double value) {
@@ -40,14 +40,30 @@ uintmax_t BytesUpToStep(const std::string& path, int64_t last) {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Progress>> Progress::Open(const Setup& setup) {
-  std::unique_ptr<Progress> progress(new Progress(setup));
-  if (setup.options == nullptr || setup.options->metrics().empty()) return progress;
-  const std::string& path = progress->metrics_path_ = setup.options->metrics();
+  std::unique_ptr<Progress> progress(new Progress());
+  const auto& inputs = setup.job->input();
+  if (!inputs.empty() && !inputs[0].shape().empty()) progress->batch_ = inputs[0].shape(0);
+  if (setup.out != nullptr) {
+    progress->lines_.emplace(*setup.out, setup.first_step, setup.steps, progress->batch_);
+  }
+  if (setup.options == nullptr) return progress;
+  if (!setup.options->tensorboard().empty()) {
+    TROUPE_ASSIGN_OR_RETURN(progress->events_,
+                            EventFile::Create(setup.options->tensorboard(), setup.first_step + 1));
+  }
+  if (!setup.options->metrics().empty()) {
+    TROUPE_RETURN_IF_ERROR(progress->OpenMetrics(setup.options->metrics(), setup.first_step));
+  }
+  return progress;
+}
+
+absl::Status Progress::OpenMetrics(const std::string& path, int64_t first_step) {
+  metrics_path_ = path;
   std::error_code error;
-  const bool continues = setup.first_step > 0 && std::filesystem::is_regular_file(path, error);
-  if (continues) std::filesystem::resize_file(path, BytesUpToStep(path, setup.first_step), error);
-  progress->metrics_.open(path, continues ? std::ios::app : std::ios::trunc);
-  if (progress->metrics_) return progress;
+  const bool continues = first_step > 0 && std::filesystem::is_regular_file(path, error);
+  if (continues) std::filesystem::resize_file(path, BytesUpToStep(path, first_step), error);
+  metrics_.open(path, continues ? std::ios::app : std::ios::trunc);
+  if (metrics_) return absl::OkStatus();
   return Refusal("cannot write ", path, ": ", std::generic_category().message(errno));
 }
 
@@ -58,43 +74,48 @@ void Progress::WriteMetrics(const std::string& fields) {
 void Progress::StepEnded(int64_t step, double loss, std::optional<double> gradient_norm) {
   const Clock::time_point now = Clock::now();
   const Milliseconds took = now - std::exchange(last_step_, now);
+  const Milliseconds trained = now - std::exchange(training_since_, now);
   if (metrics_.is_open()) {
     WriteMetrics(absl::StrCat("\"step\": ", step, Field("loss", loss),
                               Field("step_ms", took.count()),
                               gradient_norm ? Field("grad_norm", *gradient_norm) : ""));
   }
-  ++line_steps_;
-  line_loss_ += loss;
-  if (out_ == nullptr || (step != 1 && step != steps_ && now - line_start_ < kBetweenLines)) return;
-  const auto count = static_cast<double>(std::exchange(line_steps_, 0));
-  const double each = Milliseconds(now - std::exchange(line_start_, now)).count() / count;
-  const auto left = static_cast<int64_t>(each * static_cast<double>(steps_ - step) / 1000);
-  *out_ << absl::StrFormat("step %*d/%d  loss %.4f  %.3g ms a step", absl::StrCat(steps_).size(),
-                           step, steps_, std::exchange(line_loss_, 0) / count, each)
-        << (step == 1 || step == steps_ ? ""
-                                        : absl::StrFormat("  %d:%02d left", left / 60, left % 60))
-        << '\n'
-        << std::flush;
+  if (events_) {
+    std::vector<Scalar> scalars = {{"train/loss", loss}, {"speed/step_ms", trained.count()}};
+    if (gradient_norm) scalars.push_back({"train/grad_norm", *gradient_norm});
+    if (batch_ > 0) {
+      scalars.push_back(
+          {"speed/samples_per_second", static_cast<double>(batch_) / trained.count() * 1000});
+    }
+    events_->Add(step, scalars);
+  }
+  if (lines_) lines_->StepEnded(step, loss, trained);
 }
 
 void Progress::Evaluated(int64_t step, const EvaluationResult& result) {
-  line_start_ += Clock::now() - last_step_;  // The printed rate is that of training alone.
+  training_since_ = Clock::now();
   if (metrics_.is_open()) {
     WriteMetrics(absl::StrCat("\"step\": ", step, Field("evaluation_loss", result.loss),
                               result.accuracy ? Field("evaluation_accuracy", *result.accuracy) : "",
                               ", \"evaluation_samples\": ", result.samples));
   }
-  if (out_ == nullptr) return;
-  *out_ << absl::StrFormat("held out after step %d: loss %.4f", step, result.loss)
-        << (result.accuracy ? absl::StrFormat(", accuracy %.2f%%", 100 * *result.accuracy) : "")
-        << " on " << result.samples << " samples\n"
-        << std::flush;
+  if (events_) {
+    std::vector<Scalar> scalars = {{"evaluation/loss", result.loss}};
+    if (result.accuracy) scalars.push_back({"evaluation/accuracy", *result.accuracy});
+    events_->Add(step, scalars);
+  }
+  if (!lines_) return;
+  lines_->Print(absl::StrFormat(
+      "held out after step %d: loss %.4f%s on %d samples", step, result.loss,
+      result.accuracy ? absl::StrFormat(", accuracy %.2f%%", 100 * *result.accuracy) : "",
+      result.samples));
 }
 
 absl::Status Progress::Finish() {
-  if (!metrics_.is_open()) return absl::OkStatus();
+  absl::Status status = events_ ? events_->Close() : absl::OkStatus();
+  if (!metrics_.is_open()) return status;
   metrics_.close();
-  if (metrics_) return absl::OkStatus();
+  if (metrics_) return status;
   return absl::DataLossError(absl::StrCat("could not write all of ", metrics_path_));
 }
 

@@ -10,11 +10,13 @@
 
 #include "base/status.h"
 #include "runtime/evaluator.h"
+#include "runtime/observe/event_file.h"
+#include "runtime/observe/progress_lines.h"
 #include "runtime/options.pb.h"
 
 namespace troupe {
 
-// Tells the user how training goes: a line every few seconds, and a JSON line for every step.
+// Tells the user how training goes: on the screen, in the metrics file and in TensorBoard.
 class Progress {
  public:
   struct Setup {
@@ -38,19 +40,17 @@ class Progress {
  private:
   using Clock = std::chrono::steady_clock;
 
-  explicit Progress(const Setup& setup) : out_(setup.out), steps_(setup.steps) {}
+  Progress() = default;
+  absl::Status OpenMetrics(const std::string& path, int64_t first_step);
   void WriteMetrics(const std::string& fields);
 
-  std::ostream* out_;
-  const int64_t steps_;
+  int64_t batch_ = 0;
+  std::optional<ProgressLines> lines_;
+  std::optional<EventFile> events_;
   std::string metrics_path_;
   std::ofstream metrics_;
   Clock::time_point last_step_ = Clock::now();
-
-  // Since the last printed line.
-  Clock::time_point line_start_ = last_step_;
-  int64_t line_steps_ = 0;
-  double line_loss_ = 0;
+  Clock::time_point training_since_ = last_step_;  // The same, or the end of an evaluation.
 };
 
 }  // namespace troupe

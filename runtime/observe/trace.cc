@@ -1,105 +1,297 @@
 #include "runtime/observe/trace.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
+#include <chrono>
+#include <filesystem>
+#include <limits>
+#include <mutex>
+#include <set>
+#include <span>
+#include <utility>
+#include <vector>
 
-#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
 #include "comm/host_collectives.h"
-#include "job/plan.h"
+#include "inspect/links.h"
+#include "inspect/trace_file.h"
+#include "runtime/data/atomic_file.h"
+#include "runtime/observe/clock.h"
+#include "runtime/observe/describe_rank.h"
+#include "runtime/observe/span_log.h"
 
 namespace troupe {
 namespace {
 
-using Json = nlohmann::json;
-
-// Bounds a long run's memory, and the file to what a viewer can open.
+// A trace takes as many steps as fit in this many spans on a rank, which a viewer can still open.
+constexpr int64_t kSpanBudget = 200'000;
+constexpr int64_t kFewestSteps = 3;
+// No plan says how often a loop goes round, so a stream has a limit too.
 constexpr size_t kMostSpansOnAStream = 500'000;
 
-Json Name(std::string_view what, int rank, int stream, const std::string& name) {
-  return {{"ph", "M"}, {"name", what}, {"pid", rank}, {"tid", stream}, {"args", {{"name", name}}}};
+// Steps from 1, both ends included.
+struct Window {
+  int64_t first = 1;
+  int64_t last = std::numeric_limits<int64_t>::max();
+};
+
+absl::StatusOr<Window> WindowOf(const proto::RunOptions& options) {
+  const std::string& text = options.trace_steps();
+  if (options.trace().empty()) {
+    if (text.empty() && !options.trace_ops()) return Window{.last = 0};
+    return Refusal(text.empty() ? "--trace_ops" : "--trace_steps", " needs --trace=FILE");
+  }
+  const std::vector<std::string_view> ends = absl::StrSplit(text, ':');
+  Window window;
+  const auto read = [](std::string_view word, int64_t& end) {
+    return word.empty() || absl::SimpleAtoi(word, &end);
+  };
+  if (ends.size() <= 2 && read(ends.front(), window.first) && read(ends.back(), window.last) &&
+      1 <= window.first && window.first <= window.last) {
+    return window;
+  }
+  return Refusal("--trace_steps takes A:B, the first and last step from 1, not '", text, "'");
 }
 
-Json Describe(const proto::Actor& actor, const Trace::Span& span) {
-  Json event = {{"ph", "X"}, {"tid", actor.stream()}, {"args", {{"step", span.firing.step + 1}}}};
-  Json& arguments = event["args"];
-  if (actor.per_micro_batch()) arguments["micro_batch"] = span.firing.index;
-  if (span.collective == nullptr) {
-    arguments["role"] = absl::AsciiStrToLower(proto::Actor::Role_Name(actor.role()));
-    event["cat"] = "actor";
-    event["name"] = actor.name();
-    return event;
+int64_t SpansInAStep(const inspect::RankTimeline& rank, bool times_ops) {
+  // A firing's event lists its ops, and this many names are as long as an event.
+  constexpr int64_t kNamesInASpan = 16;
+  int64_t spans = 0;
+  for (const inspect::Actor& actor : rank.actors) {
+    const int64_t ops = std::ssize(actor.ops);
+    const int64_t timed =
+        times_ops ? ops : std::ranges::count_if(actor.ops, &inspect::Op::is_collective);
+    spans += rank.FiringsInAStep(actor) * (1 + timed + ops / kNamesInASpan);
   }
-  const proto::Collective& collective = *span.collective;
-  arguments["kind"] = KindName(collective);
-  arguments["bytes"] = collective.bytes();
-  arguments["cause"] = collective.cause();
-  arguments["gradients"] =
-      std::vector<std::string>(collective.gradients().begin(), collective.gradients().end());
-  event["cat"] = "collective";
-  event["name"] = KindName(collective);
-  return event;
+  return spans;
+}
+
+// Ranks that hold parts of the same variables are a pipeline stage.
+int64_t StageKey(const proto::Plan& plan) {
+  std::string held;
+  for (const proto::StoredTensor& variable : plan.variable()) held += variable.has_shard() ? 'x' : ' ';
+  return static_cast<int64_t>(std::hash<std::string>()(held));
+}
+
+absl::StatusOr<std::vector<int64_t>> AllGatherNumber(Transport& host, int64_t mine) {
+  TROUPE_ASSIGN_OR_RETURN(const auto words, AllGatherStrings(host, absl::StrCat(mine)));
+  std::vector<int64_t> numbers;
+  numbers.reserve(words.size());
+  for (const std::string& word : words) numbers.push_back(std::stoll(word));
+  return numbers;
+}
+
+absl::Status WriteEvents(std::span<const std::string> ranks, AtomicFile& file) {
+  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+    TROUPE_RETURN_IF_ERROR(
+        file.Append(rank == 0 ? inspect::kTraceOpening : inspect::kTraceSeparator));
+    TROUPE_RETURN_IF_ERROR(file.Append(ranks[rank]));
+  }
+  TROUPE_RETURN_IF_ERROR(file.Append(inspect::kTraceClosing));
+  return file.Commit();
 }
 
 }  // namespace
 
-void Trace::Record(Span span) {
-  span.end = Clock::now();
-  span.firing.step += first_step_;
-  auto& spans = spans_[plan_.actor(span.firing.actor).stream()];
-  if (spans.size() < kMostSpansOnAStream) spans.push_back(span);
+class Trace::Recorder {
+ public:
+  Recorder(const proto::Plan& plan, const proto::RunOptions& options, Rank& rank, int64_t first_step)
+      : host_(*rank.host),
+        first_step_(first_step),
+        traces_(!options.trace().empty()),
+        times_ops_(options.trace_ops()),
+        described_(DescribeRank(plan, rank)),
+        crash_folder_(options.crash_dir()) {
+    for (Stream* stream : StreamsFor(plan, rank)) logs_.push_back(std::make_unique<SpanLog>(*stream));
+  }
+
+  absl::Status Start(const proto::Plan& plan, const proto::RunOptions& options, Rank& rank) {
+    TROUPE_RETURN_IF_ERROR(AgreeOn(host_, Prepare(options)));
+    TROUPE_RETURN_IF_ERROR(MeetOtherRanks(plan));
+    TROUPE_ASSIGN_OR_RETURN(first_reading_, ReadClocks(host_));
+    diagnostics_ = rank.diagnostics.Add([this] { return WriteLastFirings(absl::OkStatus()); });
+    return absl::OkStatus();
+  }
+
+  void Begin(const Firing& firing, int op) {
+    const inspect::Actor& actor = described_.actors[firing.actor];
+    const std::string& name = op == SpanLog::kWholeFiring ? actor.name : actor.ops[op].name;
+    logs_[actor.stream]->Begin(firing, op, Traces(firing), name.c_str());
+  }
+  void End(int actor) { logs_[described_.actors[actor].stream]->End(); }
+  bool TimesOps(const Firing& firing) const { return times_ops_ && Traces(firing); }
+
+  std::string WriteLastFirings(const absl::Status& cause) {
+    std::call_once(last_firings_written_, [&] {
+      const absl::Status status = WriteRing(cause);
+      last_firings_line_ =
+          status.ok() ? absl::StrCat("see the last firings with: troupe trace ", crash_folder_.string())
+                      : absl::StrCat("the last firings are lost: ", status.message());
+    });
+    return last_firings_line_;
+  }
+
+  absl::StatusOr<std::string> Finish(const absl::Status& run) {
+    const bool leads = host_.rank() == 0;
+    if (!run.ok()) {
+      const std::string line = WriteLastFirings(run);
+      return leads ? line : "";
+    }
+    if (!traces_) return "";
+    TROUPE_ASSIGN_OR_RETURN(const ClockReading last_reading, ReadClocks(host_));
+    inspect::RankTimeline timeline = described_;
+    TROUPE_RETURN_IF_ERROR(AgreeOn(host_, TakeTrace(last_reading, timeline)));
+    const bool full = std::ranges::any_of(logs_, [](const auto& log) { return log->overflowed(); });
+    TROUPE_ASSIGN_OR_RETURN(const auto overflows, AllGatherNumber(host_, full ? 1 : 0));
+    TROUPE_ASSIGN_OR_RETURN(const auto events, GatherStrings(host_, FormatEvents(timeline)));
+    TROUPE_RETURN_IF_ERROR(AgreeOn(host_, leads ? WriteEvents(events, *file_) : absl::OkStatus()));
+    if (!leads) return "";
+    if (std::ranges::max(overflows) > 0) return "the trace is full, and lacks the later steps";
+    if (timeline.firings.empty()) return "the trace is empty: none of its steps ran";
+    if (window_.last == asked_.last || LatestStep() <= window_.last) return "";
+    return absl::StrCat("the trace is full after step ", window_.last,
+                        "; --trace_steps=A:B picks other steps");
+  }
+
+ private:
+  int64_t StepOf(const Firing& firing) const { return first_step_ + firing.step + 1; }
+  bool Traces(const Firing& firing) const {
+    return window_.first <= StepOf(firing) && StepOf(firing) <= window_.last;
+  }
+  int64_t LatestStep() const { return StepOf(logs_[inspect::kCompute]->LastSpans().back().firing); }
+
+  absl::Status Prepare(const proto::RunOptions& options) {
+    TROUPE_ASSIGN_OR_RETURN(asked_, WindowOf(options));
+    std::error_code error;
+    if (!crash_folder_.empty()) std::filesystem::create_directories(crash_folder_, error);
+    if (error) return Refusal("--crash_dir: ", crash_folder_.string(), ": ", error.message());
+    if (!traces_) return absl::OkStatus();
+    if (host_.rank() == 0) {
+      TROUPE_ASSIGN_OR_RETURN(file_, AtomicFile::Create(options.trace()));
+    }
+    for (const auto& log : logs_) TROUPE_RETURN_IF_ERROR(log->PrepareTrace(kMostSpansOnAStream));
+    return absl::OkStatus();
+  }
+
+  absl::Status MeetOtherRanks(const proto::Plan& plan) {
+    const std::chrono::nanoseconds now = std::chrono::system_clock::now().time_since_epoch();
+    TROUPE_ASSIGN_OR_RETURN(const auto starts, AllGatherNumber(host_, now.count()));
+    described_.run = starts[0];
+    if (crash_folder_.empty()) {
+      std::error_code ignored;
+      crash_folder_ = std::filesystem::temp_directory_path(ignored) /
+                      absl::StrCat("troupe-crash-", described_.run);
+    }
+
+    TROUPE_ASSIGN_OR_RETURN(const auto keys, AllGatherNumber(host_, StageKey(plan)));
+    const std::set<int64_t> earlier(keys.begin(), std::ranges::find(keys, keys[host_.rank()]));
+    described_.stage = static_cast<int>(earlier.size());
+
+    TROUPE_ASSIGN_OR_RETURN(const auto spans,
+                            AllGatherNumber(host_, SpansInAStep(described_, times_ops_)));
+    const int64_t steps = std::max(kFewestSteps, kSpanBudget / (std::ranges::max(spans) + 1));
+    window_ = {std::max(asked_.first, first_step_ + 1), asked_.last};
+    if (window_.last - window_.first >= steps) window_.last = window_.first + steps - 1;
+    return absl::OkStatus();
+  }
+
+  void AddSpans(std::span<const SpanLog::Span> spans, const ClockReading& last_reading,
+                inspect::RankTimeline& timeline) const {
+    const auto time = [&](int64_t own) {
+      const int64_t reference = ReferenceTime(own, first_reading_, last_reading);
+      return static_cast<double>(reference - first_reading_.reference) / 1000;
+    };
+    for (const SpanLog::Span& span : spans) {
+      const bool whole = span.op == SpanLog::kWholeFiring;
+      (whole ? timeline.firings : timeline.ops)
+          .push_back({span.firing.actor, whole ? inspect::kNone : span.op, StepOf(span.firing),
+                      span.firing.index, time(span.start), time(span.end), span.unfinished});
+    }
+    inspect::SortSpans(timeline);
+    timeline.clock_error =
+        static_cast<double>(std::max(first_reading_.error, last_reading.error)) / 1000;
+  }
+
+  absl::Status TakeTrace(const ClockReading& last_reading, inspect::RankTimeline& timeline) {
+    for (const auto& log : logs_) {
+      TROUPE_ASSIGN_OR_RETURN(const std::vector<SpanLog::Span> spans, log->TakeTrace());
+      AddSpans(spans, last_reading, timeline);
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status WriteRing(const absl::Status& cause) const {
+    std::vector<SpanLog::Span> spans;
+    // A quiet stream's ring reaches further back than the others', and would mislead there.
+    int64_t horizon = std::numeric_limits<int64_t>::min();
+    for (const auto& log : logs_) {
+      const std::vector<SpanLog::Span> last = log->LastSpans();
+      if (last.size() >= SpanLog::kRingSpans) horizon = std::max(horizon, last.front().end);
+      spans.insert(spans.end(), last.begin(), last.end());
+    }
+    std::erase_if(spans, [&](const SpanLog::Span& span) { return span.end < horizon; });
+    inspect::RankTimeline timeline = described_;
+    timeline.failed = true;
+    // A rank that was only aborted does not know why.
+    if (!absl::IsAborted(cause)) timeline.failure = cause.message();
+    AddSpans(spans, first_reading_, timeline);
+
+    std::error_code ignored;  // Creating the file tells.
+    std::filesystem::create_directories(crash_folder_, ignored);
+    TROUPE_ASSIGN_OR_RETURN(
+        const std::unique_ptr<AtomicFile> file,
+        AtomicFile::Create(crash_folder_ / inspect::LastFiringsName(timeline.rank)));
+    const std::string events = FormatEvents(timeline);
+    return WriteEvents({&events, 1}, *file);
+  }
+
+  Transport& host_;
+  const int64_t first_step_;
+  const bool traces_;
+  const bool times_ops_;
+  inspect::RankTimeline described_;
+  std::vector<std::unique_ptr<SpanLog>> logs_;  // By stream.
+  ClockReading first_reading_;
+
+  Window asked_;
+  Window window_;
+  std::unique_ptr<AtomicFile> file_;  // Rank 0's.
+
+  std::filesystem::path crash_folder_;
+  std::once_flag last_firings_written_;
+  std::string last_firings_line_;
+  Diagnostics::Registration diagnostics_;  // Last, so that it goes first.
+};
+
+Trace::Scope::Scope(Trace* trace, const Firing& firing)
+    : Scope(trace, firing, SpanLog::kWholeFiring) {}
+
+Trace::Scope::Scope(Trace* trace, const Firing& firing, int op)
+    : trace_(trace), actor_(firing.actor) {
+  if (trace_ != nullptr) trace_->recorder_->Begin(firing, op);
+}
+
+Trace::Scope::~Scope() {
+  if (trace_ != nullptr) trace_->recorder_->End(actor_);
 }
 
 absl::StatusOr<std::unique_ptr<Trace>> Trace::Open(const proto::Plan& plan,
                                                    const proto::RunOptions& options, Rank& rank,
                                                    int64_t first_step) {
-  if (options.trace().empty()) return nullptr;
-  absl::StatusOr<std::unique_ptr<AtomicFile>> file =
-      rank.index() == 0 ? AtomicFile::Create(options.trace()) : nullptr;
-  TROUPE_RETURN_IF_ERROR(AgreeOn(*rank.host, file.status()));
-  return std::unique_ptr<Trace>(new Trace(plan, *rank.host, first_step, *std::move(file)));
+  auto recorder = std::make_unique<Recorder>(plan, options, rank, first_step);
+  TROUPE_RETURN_IF_ERROR(recorder->Start(plan, options, rank));
+  return std::unique_ptr<Trace>(new Trace(std::move(recorder)));
 }
 
-absl::StatusOr<std::string> Trace::Finish(const absl::Status& run) {
-  if (!run.ok()) return "";
-  TROUPE_RETURN_IF_ERROR(AgreeOn(host_, Write()));
-  const auto full = [](const auto& spans) { return spans.size() == kMostSpansOnAStream; };
-  return file_ != nullptr && std::ranges::any_of(spans_, full)
-             ? "the trace is full, and lacks the later steps"
-             : "";
+Trace::Trace(std::unique_ptr<Recorder> recorder) : recorder_(std::move(recorder)) {}
+Trace::~Trace() = default;
+
+bool Trace::TimesOps(const Firing& firing) const { return recorder_->TimesOps(firing); }
+
+std::string Trace::WriteLastFirings(const absl::Status& cause) {
+  return recorder_->WriteLastFirings(cause);
 }
 
-std::string Trace::Events() const {
-  using Microseconds = std::chrono::duration<double, std::micro>;
-  const int rank = plan_.rank();
-  std::string text = Name("process_name", rank, 0, absl::StrCat("rank ", rank)).dump();
-  const auto append = [&](const Json& event) {
-    absl::StrAppend(&text, ",\n", event.dump(-1, ' ', false, Json::error_handler_t::replace));
-  };
-  for (int stream = 0; stream < spans_.size(); ++stream) {
-    if (spans_[stream].empty()) continue;
-    append(Name("thread_name", rank, stream,
-                absl::AsciiStrToLower(proto::Actor::Stream_Name(stream))));
-    for (const Span& span : spans_[stream]) {
-      Json event = Describe(plan_.actor(span.firing.actor), span);
-      event["pid"] = rank;
-      event["ts"] = Microseconds(span.start - origin_).count();
-      event["dur"] = Microseconds(span.end - span.start).count();
-      append(event);
-    }
-  }
-  return text;
-}
-
-absl::Status Trace::Write() const {
-  AtomicFile* file = file_.get();
-  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> ranks, GatherStrings(host_, Events()));
-  if (file == nullptr) return absl::OkStatus();
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
-    TROUPE_RETURN_IF_ERROR(file->Append(rank == 0 ? "{\"traceEvents\": [\n" : ",\n"));
-    TROUPE_RETURN_IF_ERROR(file->Append(ranks[rank]));
-  }
-  TROUPE_RETURN_IF_ERROR(file->Append("\n]}\n"));
-  return file->Commit();
-}
+absl::StatusOr<std::string> Trace::Finish(const absl::Status& run) { return recorder_->Finish(run); }
 
 }  // namespace troupe
