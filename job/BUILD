@@ -77,7 +77,11 @@ cc_library(
 
 cc_library(
     name = "job_file",
-    srcs = ["job_file.cc"],
+    srcs = [
+        "job_file.cc",
+        "job_outline.cc",
+        "job_outline.h",
+    ],
     hdrs = ["job_file.h"],
     deps = [
         ":job_proto",
@@ -85,6 +89,7 @@ cc_library(
         "//base:nearest",
         "//third_party:abseil",
         "//third_party:protobuf",
+        "//third_party:utf8_validity",
     ],
 )
 
