@@ -10,6 +10,17 @@
 #include "absl/strings/strip.h"
 
 namespace troupe {
+namespace {
+
+// Without the spaces around it, and then without one pair of parentheses or brackets.
+std::string_view Unwrapped(std::string_view text) {
+  text = absl::StripAsciiWhitespace(text);
+  const bool wrapped = (text.starts_with('(') && text.ends_with(')')) ||
+                       (text.starts_with('[') && text.ends_with(']'));
+  return wrapped ? text.substr(1, text.size() - 2) : text;
+}
+
+}  // namespace
 
 Placement::Placement(std::string name, std::vector<int> ranks, Shape mesh,
                      std::vector<std::string> axis_names)
@@ -94,17 +105,17 @@ bool IsFirstReplica(const Layout& layout, int rank) {
 }
 
 absl::StatusOr<std::vector<Sbp>> ParseSbp(std::string_view text) {
-  std::string compact = absl::AsciiStrToLower(text);
-  std::erase_if(compact, absl::ascii_isspace);
+  const std::string lower = absl::AsciiStrToLower(text);
   std::vector<Sbp> sbp;
-  for (std::string_view entry : absl::StrSplit(compact, ',')) {
+  for (std::string_view entry : absl::StrSplit(Unwrapped(lower), ',')) {
+    entry = absl::StripAsciiWhitespace(entry);
     int axis = 0;
     if (entry == "b" || entry == "broadcast") {
       sbp.push_back(Sbp::Broadcast());
     } else if (entry == "p" || entry == "partial" || entry == "partial_sum") {
       sbp.push_back(Sbp::Partial());
-    } else if ((absl::ConsumePrefix(&entry, "s(") || absl::ConsumePrefix(&entry, "split(")) &&
-               absl::ConsumeSuffix(&entry, ")") && absl::SimpleAtoi(entry, &axis)) {
+    } else if ((absl::ConsumePrefix(&entry, "split") || absl::ConsumePrefix(&entry, "s")) &&
+               entry.ends_with(')') && absl::SimpleAtoi(Unwrapped(entry), &axis)) {
       sbp.push_back(Sbp::Split(axis));
     } else {
       return Refusal("cannot read sbp \"", text,

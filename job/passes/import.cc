@@ -3,8 +3,13 @@
 #include <algorithm>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
+#include <vector>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "base/nearest.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/passes/check_settings.h"
@@ -17,6 +22,18 @@ namespace {
 template <typename Message>
 TensorType TypeOf(const Message& message) {
   return {static_cast<DType>(message.dtype()), {message.shape().begin(), message.shape().end()}};
+}
+
+// The usual cause is a Windows path, in which the notation has read \t or \n as an escape.
+absl::Status CheckFileNames(const proto::Input& input) {
+  for (const auto* names : {&input.file(), &input.evaluation_file()}) {
+    for (const std::string& name : *names) {
+      if (std::ranges::none_of(name, absl::ascii_iscntrl)) continue;
+      return Refusal("the file name \"", absl::Utf8SafeCEscape(name),
+                     "\" has a control character; write / between folders");
+    }
+  }
+  return absl::OkStatus();
 }
 
 bool HasPartial(const Layout& layout) { return layout != WithoutPartial(layout); }
@@ -70,6 +87,7 @@ class Importer {
   }
 
   absl::Status ImportInput(int index, int origin) {
+    TROUPE_RETURN_IF_ERROR(CheckFileNames(job_.input(index)));
     TensorType type = TypeOf(job_.input(index));
     TROUPE_RETURN_IF_ERROR(CheckType(type));
     if (type.shape.empty() || type.shape[0] == 0) {
@@ -114,18 +132,27 @@ class Importer {
     return scope_.Define(variable.name(), {value, origin});
   }
 
-  absl::StatusOr<int> RootOf(int index) const {
-    for (int hops = 0; !job_.variable(index).tied_to().empty(); ++hops) {
+  absl::StatusOr<int> RootOf(int index) {
+    std::vector<int*> links;
+    while (!job_.variable(index).tied_to().empty()) {
       const std::string& next = job_.variable(index).tied_to();
-      if (hops > job_.variable_size())
+      if (links.size() > job_.variable_size())
         return Refusal("its ties run in a circle through '", next, "'");
       const auto found = variable_indices_.find(next);
-      if (found == variable_indices_.end()) {
-        return Refusal("tied_to names '", next, "', which is not a variable");
-      }
+      if (found == variable_indices_.end()) return NotAVariable(next);
+      links.push_back(&found->second);
       index = found->second;
     }
+    // So that a long chain is followed only once.
+    for (int* link : links) *link = index;
     return index;
+  }
+
+  absl::Status NotAVariable(const std::string& name) const {
+    std::vector<std::string> known;
+    for (const proto::Variable& variable : job_.variable()) known.push_back(variable.name());
+    return Refusal("tied_to names '", name, "', which is not a variable",
+                   SuggestNearest(name, known));
   }
 
   absl::Status ImportTie(int index, int origin) {
@@ -147,10 +174,11 @@ class Importer {
   }
 
   absl::Status ImportResults() {
+    std::unordered_set<std::string_view> named;
     for (const std::string& name : job_.output()) {
       const absl::StatusOr<ValueId> value = scope_.Use(name);
       if (!value.ok()) return Annotate(value.status(), absl::StrCat(file_.name, ": output"));
-      const bool repeated = std::ranges::count(graph_.outputs, name, &NamedValue::name) > 0;
+      const bool repeated = !named.insert(name).second;
       if (!repeated && !options_.evaluation_rows) graph_.outputs.push_back({name, *value});
     }
     if (!job_.has_train()) return absl::OkStatus();
@@ -171,6 +199,7 @@ class Importer {
   Graph graph_;
   PlacementTable placements_;
   Scope scope_{graph_, {&placements_, training_, job_.seed()}};
+  // A tie's entry may skip ahead to its root.
   std::unordered_map<std::string, int> variable_indices_;
 };
 
