@@ -66,31 +66,50 @@ class FirstValues {
   FirstValues(uint64_t seed, const std::string& path, const SafetensorsReader* file)
       : seed_(seed), path_(path), file_(file) {}
 
-  // The names under which the file has this variable.
-  absl::StatusOr<std::vector<std::string>> StoredNames(const proto::StoredTensor& variable) const {
-    std::vector<std::string> names;
-    for (const std::string& name : variable.name()) {
-      const Shape* shape = file_ != nullptr ? file_->FindShape(name) : nullptr;
-      if (shape == nullptr) continue;
-      if (!std::ranges::equal(*shape, variable.shape())) {
-        return Refusal(path_, ": '", name, "' has shape ", ToString(*shape),
-                       ", but the job's variable has ", ToString(variable.shape()));
+  // Refuses a file that does not fit the job, before any of it is read. Returns the notice.
+  absl::StatusOr<std::string> Match(const proto::Plan& plan) const {
+    const std::vector<std::string> held =
+        file_ != nullptr ? file_->names() : std::vector<std::string>();
+    std::set<std::string> unused(held.begin(), held.end());
+    std::vector<std::string> missing;
+    std::vector<std::string> without_init;
+    for (const proto::StoredTensor& variable : plan.variable()) {
+      const std::vector<std::string> names = StoredNames(variable);
+      for (const std::string& name : names) {
+        TROUPE_RETURN_IF_ERROR(CheckShape(variable, name));
+        unused.erase(name);
       }
-      names.push_back(name);
+      const bool has_init = variable.init().kind_case() != proto::Init::KIND_NOT_SET;
+      if (names.empty()) (has_init ? missing : without_init).push_back(variable.name(0));
     }
-    if (names.empty() && variable.init().kind_case() == proto::Init::KIND_NOT_SET) {
-      return Refusal("variable '", variable.name(0), "' has no init, and ",
-                     file_ != nullptr ? path_ + " does not hold it" : "there is no --load");
+    std::vector<std::string> parts;
+    if (!without_init.empty()) {
+      parts.push_back(
+          absl::StrCat("variable '", without_init[0], "' has no init, and ",
+                       file_ != nullptr ? path_ + " does not hold it" : "there is no --load"));
+      if (without_init.size() > 1) {
+        parts.push_back("the same goes for " +
+                        ListOf({without_init.begin() + 1, without_init.end()}));
+      }
+    } else if (!missing.empty() && file_ != nullptr) {
+      parts.push_back(
+          absl::StrCat(path_, " lacks ", ListOf(missing), ", which start from their init"));
     }
-    return names;
+    if (!unused.empty()) {
+      parts.push_back(absl::StrCat(path_, " holds ", ListOf({unused.begin(), unused.end()}),
+                                   ", which the job does not have"));
+    }
+    const std::string text = absl::StrJoin(parts, "; ");
+    if (without_init.empty()) return text;
+    return Refusal(text);
   }
 
   // A few rows at a time, so that the host needs little memory beyond the plan's.
-  absl::Status Upload(const proto::StoredTensor& variable, const std::vector<std::string>& names,
-                      std::byte* address, Stream& stream) {
+  absl::Status Upload(const proto::StoredTensor& variable, std::byte* address, Stream& stream) {
     constexpr int64_t kChunkBytes = int64_t{4} << 20U;
     const int64_t bytes = BytesOf(variable.shard());
     if (bytes == 0) return absl::OkStatus();
+    const std::vector<std::string> names = StoredNames(variable);
     const Region shard = RegionOf(variable.shard());
     const int64_t rows = shard.shape.empty() ? 1 : shard.shape[0];
     const int64_t row_bytes = bytes / rows;
@@ -112,6 +131,25 @@ class FirstValues {
   }
 
  private:
+  // The names under which the file has this variable.
+  std::vector<std::string> StoredNames(const proto::StoredTensor& variable) const {
+    std::vector<std::string> names;
+    for (const std::string& name : variable.name()) {
+      if (file_ != nullptr && file_->FindShape(name) != nullptr) names.push_back(name);
+    }
+    return names;
+  }
+
+  absl::Status CheckShape(const proto::StoredTensor& variable, const std::string& name) const {
+    const Shape& shape = *file_->FindShape(name);
+    if (std::ranges::equal(shape, variable.shape())) return absl::OkStatus();
+    const bool transposed =
+        shape.size() == 2 && std::ranges::equal(Shape{shape[1], shape[0]}, variable.shape());
+    return Refusal(path_, ": '", name, "' has shape ", ToString(shape),
+                   ", but the job's variable has ", ToString(variable.shape()),
+                   transposed ? "; declare it as it is stored, and use matmul's transpose_b" : "");
+  }
+
   absl::Status Produce(const proto::StoredTensor& variable, const std::vector<std::string>& names,
                        const Region& chunk) {
     if (names.empty()) {
@@ -153,32 +191,18 @@ absl::StatusOr<std::string> SetFirstValues(const proto::Plan& plan, uint64_t see
                                            const std::string& load, const Arena& arena,
                                            Stream& stream) {
   std::unique_ptr<SafetensorsReader> file;
-  std::set<std::string> unused;
   if (!load.empty()) {
-    TROUPE_ASSIGN_OR_RETURN(file, SafetensorsReader::Open(load));
-    for (std::string& name : file->names()) unused.insert(std::move(name));
+    TROUPE_ASSIGN_OR_RETURN(file, SafetensorsReader::OpenModel(load));
   }
-  TROUPE_RETURN_IF_ERROR(stream.Bind());
   FirstValues values(seed, load, file.get());
-  std::vector<std::string> missing;
+  TROUPE_ASSIGN_OR_RETURN(std::string notice, values.Match(plan));
+  TROUPE_RETURN_IF_ERROR(stream.Bind());
   for (const proto::StoredTensor& variable : plan.variable()) {
-    TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> names, values.StoredNames(variable));
-    for (const std::string& name : names) unused.erase(name);
-    if (names.empty() && file != nullptr) missing.push_back(variable.name(0));
     if (!variable.has_shard()) continue;
     TROUPE_RETURN_IF_ERROR(
-        values.Upload(variable, names, arena.AddressOf(plan, variable.shard()), stream));
+        values.Upload(variable, arena.AddressOf(plan, variable.shard()), stream));
   }
-  std::vector<std::string> notices;
-  if (!missing.empty()) {
-    notices.push_back(
-        absl::StrCat(load, " lacks ", ListOf(missing), ", which start from their init"));
-  }
-  if (!unused.empty()) {
-    notices.push_back(absl::StrCat(load, " holds ", ListOf({unused.begin(), unused.end()}),
-                                   ", which the job does not have"));
-  }
-  return absl::StrJoin(notices, "; ");
+  return notice;
 }
 
 }  // namespace troupe

@@ -7,13 +7,14 @@
 #include <ranges>
 #include <tuple>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/strip.h"
 #include "nlohmann/json.hpp"
 
 namespace troupe {
 namespace {
 
 using Json = nlohmann::json;
-using Tensors = std::map<std::string, StoredArray, std::less<>>;
 
 constexpr size_t kLengthSize = 8;
 constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
@@ -82,7 +83,7 @@ absl::StatusOr<StoredArray> ParseTensor(const Json& description, std::string_vie
 }
 
 // The format has the tensors fill the data exactly.
-absl::Status CheckCoverage(const Tensors& tensors, std::string_view data) {
+absl::Status CheckCoverage(const StoredArrays& tensors, std::string_view data) {
   std::vector<std::tuple<int64_t, int64_t, std::string_view>> extents;
   for (const auto& [name, array] : tensors) {
     extents.emplace_back(array.bytes.data() - data.data(), std::ssize(array.bytes), name);
@@ -101,29 +102,20 @@ absl::Status CheckCoverage(const Tensors& tensors, std::string_view data) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Tensors> ParseFile(std::string_view file) {
-  if (file.starts_with("PK\x03\x04")) {
-    return Refusal("is a zip archive, as torch.save and numpy.savez write; load it, and save the ",
-                   "tensors with safetensors.torch.save_file or safetensors.numpy.save_file");
+// A safetensors file may start with a brace too, but the upper bytes of its length are zero.
+bool IsIndex(std::string_view file) {
+  return LittleEndian(file.substr(0, kLengthSize)) > kLongestHeader &&
+         absl::StripLeadingAsciiWhitespace(absl::StripPrefix(file, "\xEF\xBB\xBF"))
+             .starts_with('{');
+}
+
+absl::StatusOr<std::filesystem::path> FindModel(const std::filesystem::path& folder) {
+  std::error_code ignored;
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    if (std::filesystem::exists(folder / name, ignored)) return folder / name;
   }
-  const uint64_t length = LittleEndian(file.substr(0, kLengthSize));
-  if (file.size() <= kLengthSize || length > kLongestHeader) {
-    return Refusal("is not a safetensors file");
-  }
-  file.remove_prefix(kLengthSize);
-  if (length > file.size()) return Refusal("is truncated inside its safetensors header");
-  const Json header = Json::parse(file.substr(0, length), nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) return Refusal("has a safetensors header that is not a JSON object");
-  const std::string_view data = file.substr(length);
-  Tensors tensors;
-  for (const auto& [name, description] : header.items()) {
-    if (name == kMetadataKey) continue;
-    absl::StatusOr<StoredArray> array = ParseTensor(description, data);
-    if (!array.ok()) return Annotate(array.status(), absl::StrCat("tensor '", name, "'"));
-    tensors.emplace(name, *std::move(array));
-  }
-  TROUPE_RETURN_IF_ERROR(CheckCoverage(tensors, data));
-  return tensors;
+  return Refusal(folder.native(),
+                 ": is a folder with neither model.safetensors nor model.safetensors.index.json");
 }
 
 absl::Status CheckName(const std::string& name, const Json& header) {
@@ -148,14 +140,91 @@ std::string EncodeHeader(const Json& header) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<SafetensorsReader>> SafetensorsReader::Open(
-    const std::filesystem::path& path) {
+absl::StatusOr<StoredArrays> ParseSafetensors(std::string_view file) {
+  if (file.starts_with("PK\x03\x04")) {
+    return Refusal("is a zip archive, as torch.save and numpy.savez write; load it, and save the ",
+                   "tensors with safetensors.torch.save_file or safetensors.numpy.save_file");
+  }
+  if (file.starts_with("version https://git-lfs")) {
+    return Refusal("is only a Git LFS pointer; fetch the weights with git lfs pull");
+  }
+  const uint64_t length = LittleEndian(file.substr(0, kLengthSize));
+  if (file.size() <= kLengthSize || length > kLongestHeader) {
+    return Refusal("is not a safetensors file");
+  }
+  file.remove_prefix(kLengthSize);
+  if (length > file.size()) return Refusal("is truncated inside its safetensors header");
+  const Json header = Json::parse(file.substr(0, length), nullptr, /*allow_exceptions=*/false);
+  if (!header.is_object()) return Refusal("has a safetensors header that is not a JSON object");
+  const std::string_view data = file.substr(length);
+  StoredArrays tensors;
+  for (const auto& [name, description] : header.items()) {
+    if (name == kMetadataKey) continue;
+    absl::StatusOr<StoredArray> array = ParseTensor(description, data);
+    if (!array.ok()) return Annotate(array.status(), absl::StrCat("tensor '", name, "'"));
+    tensors.emplace(name, *std::move(array));
+  }
+  TROUPE_RETURN_IF_ERROR(CheckCoverage(tensors, data));
+  return tensors;
+}
+
+absl::StatusOr<SafetensorsIndex> ParseSafetensorsIndex(std::string_view file) {
+  if (file.size() > kLongestHeader) return Refusal("is too large for a safetensors index");
+  const Json json = Json::parse(file, nullptr, /*allow_exceptions=*/false);
+  if (json.is_discarded()) return Refusal("starts as a safetensors index, but is not valid JSON");
+  const auto map = json.find("weight_map");
+  if (map == json.end() || !map->is_object()) {
+    return Refusal("is JSON with no weight_map, so it is not a safetensors index");
+  }
+  SafetensorsIndex index;
+  for (const auto& [name, entry] : map->items()) {
+    const std::string shard = entry.is_string() ? entry.get<std::string>() : "";
+    const std::filesystem::path path = shard;
+    if (shard.empty() || shard.find('\0') != std::string::npos || path.is_absolute() ||
+        std::ranges::count(path, "..") > 0) {
+      return Refusal("tensor '", name, "' must be in a file inside the index's folder");
+    }
+    index[shard].push_back(name);
+  }
+  return index;
+}
+
+absl::StatusOr<StoredArrays> SafetensorsReader::MapFile(const std::filesystem::path& path) {
   absl::StatusOr<FileBytes> bytes = FileBytes::Map(path);
   if (!bytes.ok()) return Annotate(bytes.status(), path.native());
-  absl::StatusOr<Tensors> tensors = ParseFile(bytes->view());
+  absl::StatusOr<StoredArrays> tensors = ParseSafetensors(bytes->view());
   if (!tensors.ok()) return Annotate(tensors.status(), path.native());
-  return std::unique_ptr<SafetensorsReader>(
-      new SafetensorsReader(path, *std::move(bytes), *std::move(tensors)));
+  files_.push_back(*std::move(bytes));
+  return tensors;
+}
+
+absl::StatusOr<std::unique_ptr<SafetensorsReader>> SafetensorsReader::Open(
+    const std::filesystem::path& path) {
+  std::unique_ptr<SafetensorsReader> reader(new SafetensorsReader(path));
+  TROUPE_ASSIGN_OR_RETURN(reader->tensors_, reader->MapFile(path));
+  return reader;
+}
+
+absl::StatusOr<std::unique_ptr<SafetensorsReader>> SafetensorsReader::OpenModel(
+    std::filesystem::path path) {
+  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+    TROUPE_ASSIGN_OR_RETURN(path, FindModel(path));
+  }
+  const absl::StatusOr<FileBytes> bytes = FileBytes::Map(path);
+  if (!bytes.ok() || !IsIndex(bytes->view())) return Open(path);
+  const absl::StatusOr<SafetensorsIndex> index = ParseSafetensorsIndex(bytes->view());
+  if (!index.ok()) return Annotate(index.status(), path.native());
+  std::unique_ptr<SafetensorsReader> reader(new SafetensorsReader(path));
+  for (const auto& [shard, names] : *index) {
+    // A link is not followed to find the folder: a download cache links each file to a blob.
+    absl::StatusOr<StoredArrays> tensors = reader->MapFile(path.parent_path() / shard);
+    if (!tensors.ok()) return Annotate(tensors.status(), path.native());
+    for (const std::string& name : names) {
+      if (reader->tensors_.insert(tensors->extract(name)).inserted) continue;
+      return Refusal(Where(path.native(), name), " is listed in ", shard, ", which lacks it");
+    }
+  }
+  return reader;
 }
 
 std::vector<std::string> SafetensorsReader::names() const {

@@ -26,11 +26,23 @@ struct TensorEntry {
   Shape shape;
 };
 
+using StoredArrays = std::map<std::string, StoredArray, std::less<>>;
+
+// Views of a whole file's tensors. Errors leave out the file's name.
+absl::StatusOr<StoredArrays> ParseSafetensors(std::string_view file);
+
+// The JSON index of a model that is spread over several files: the names of the tensors in each
+// file. A file's name is relative to the index's folder, and stays inside it.
+using SafetensorsIndex = std::map<std::string, std::vector<std::string>>;
+absl::StatusOr<SafetensorsIndex> ParseSafetensorsIndex(std::string_view file);
+
 // Thread-safe.
 class SafetensorsReader {
  public:
   // Maps the file, and checks the whole header against its size.
   static absl::StatusOr<std::unique_ptr<SafetensorsReader>> Open(const std::filesystem::path& path);
+  // Also takes an index, or a folder with model.safetensors or model.safetensors.index.json.
+  static absl::StatusOr<std::unique_ptr<SafetensorsReader>> OpenModel(std::filesystem::path path);
 
   // Sorted.
   std::vector<std::string> names() const;
@@ -40,14 +52,14 @@ class SafetensorsReader {
   absl::Status Read(std::string_view name, const Region& region, DType dtype, void* out) const;
 
  private:
-  using Tensors = std::map<std::string, StoredArray, std::less<>>;
+  explicit SafetensorsReader(std::string path) : path_(std::move(path)) {}
 
-  SafetensorsReader(std::string path, FileBytes bytes, Tensors tensors)
-      : path_(std::move(path)), bytes_(std::move(bytes)), tensors_(std::move(tensors)) {}
+  // The views last as long as the reader.
+  absl::StatusOr<StoredArrays> MapFile(const std::filesystem::path& path);
 
   std::string path_;
-  FileBytes bytes_;
-  Tensors tensors_;
+  std::vector<FileBytes> files_;
+  StoredArrays tensors_;
 };
 
 // Without a successful Commit, an earlier file at the path stays as it was. One thread at a time
