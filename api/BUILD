@@ -1,0 +1,48 @@
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+
+cc_library(
+    name = "api",
+    hdrs = glob(["*.h"]),
+    visibility = ["//visibility:public"],
+    deps = [":internal"],
+)
+
+cc_library(
+    name = "internal",
+    srcs = glob([
+        "*.cc",
+        "*.h",
+        "internal/*.cc",
+    ]),
+    hdrs = glob(["internal/*.h"]),
+    visibility = [
+        "//bench/api:__pkg__",
+        "//tests/api:__pkg__",
+    ],
+    deps = [
+        "//base",
+        "//base:byte_size",
+        "//comm:host_collectives",
+        "//comm:mpi_transport",
+        "//comm:thread_transport",
+        "//runtime:executor",
+        "//runtime:first_values",
+        "//runtime:run",
+        "//runtime:tensor_file",
+        "//third_party:abseil",
+    ],
+    # So that the shared library has all of it.
+    alwayslink = True,
+)
+
+# What `./dev install` installs.
+cc_binary(
+    name = "libtroupe.so",
+    linkopts = [
+        "-Wl,-soname,libtroupe.so",
+        "-Wl,--no-undefined",
+    ],
+    linkshared = True,
+    visibility = ["//tests:__subpackages__"],
+    deps = [":api"],
+)

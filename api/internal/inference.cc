@@ -1,0 +1,132 @@
+// Runs the compiler's passes on the graph of one op.
+
+#include <algorithm>
+#include <utility>
+
+#include "api/internal/op.h"
+#include "api/internal/state.h"
+#include "job/graph/op_definition.h"
+#include "job/ops/builder.h"
+#include "job/ops/checks.h"
+#include "job/ops/registry.h"
+#include "job/passes/autograd.h"
+#include "job/passes/choose_layouts.h"
+#include "job/passes/expand.h"
+#include "job/passes/prune.h"
+
+namespace troupe::api {
+namespace {
+
+absl::StatusOr<ValueId> BuildOp(const Op& op, const Site& site, uint64_t seed,
+                                troupe::Graph& graph) {
+  const OpDefinition& definition = *FindOp(op.kind);
+  const auto count = static_cast<int>(op.inputs.size());
+  if (count < definition.least_inputs || count > definition.most_inputs) {
+    return Refusal("takes ", definition.least_inputs, " to ", definition.most_inputs,
+                   " inputs, but has ", count);
+  }
+  std::vector<ValueId> inputs;
+  for (const Tensor& input : op.inputs) {
+    const std::string& name = input.state()->name;
+    inputs.push_back(AddVariable(graph, FormOf(input),
+                                 name.empty() ? absl::StrCat("input ", inputs.size()) : name));
+    graph.variables.back().trained = input.requires_grad();
+  }
+  Builder builder(graph, {.placement = site.mesh(), .training = true, .seed = seed});
+  TROUPE_ASSIGN_OR_RETURN(const ValueId result, definition.build(builder, inputs, op.attributes));
+  TROUPE_ASSIGN_OR_RETURN(const FormPointer form,
+                          ParseForm(graph.type(result), site, op.written_sbp));
+  builder.last_node().required_sbp =
+      op.written_sbp.empty() ? std::vector(op.sbp.begin(), op.sbp.end()) : form->layout.sbp;
+  return result;
+}
+
+// Moves the backward pass out of `forward`, and adds what it reads to the outputs there.
+absl::StatusOr<std::shared_ptr<Derivative>> SplitOffDerivative(troupe::Graph& forward) {
+  auto derivative = std::make_shared<Derivative>();
+  derivative->result = forward.outputs[0].value;
+  troupe::Graph& graph = derivative->graph = forward;
+  graph.metrics = std::exchange(graph.outputs, {});
+  TROUPE_RETURN_IF_ERROR(AddGradients(graph));
+  // Autograd starts from a constant 1. The gradient that arrives takes its place.
+  derivative->result_gradient = graph.nodes[forward.nodes.size()].outputs[0];
+  graph.nodes.erase(graph.nodes.begin(), graph.nodes.begin() + std::ssize(forward.nodes) + 1);
+  for (int index = 0; index < graph.variables.size(); ++index) {
+    if (graph.variables[index].gradient == kNoValue) continue;
+    derivative->wanted.push_back(index);
+    graph.outputs.push_back({"", graph.variables[index].gradient});
+  }
+  if (derivative->wanted.empty()) return nullptr;
+  graph.variables.clear();
+  graph.metrics.clear();
+  graph.effects.clear();
+  ExpandOps(graph);
+  Prune(graph);
+
+  const std::vector<int> uses = UseCounts(graph);
+  for (ValueId value = 0; value < forward.values.size(); ++value) {
+    if (uses[value] == 0) continue;
+    forward.outputs.push_back({"", value});
+    graph.variables.push_back({.names = {""}, .value = value});
+  }
+  return derivative;
+}
+
+// Makes the forward values sources of the backward graph. Those that it does not read are there too,
+// because a gradient follows the layout of its tensor.
+void AdoptLayouts(const troupe::Graph& forward, Derivative& derivative) {
+  troupe::Graph& graph = derivative.graph;
+  std::map<ValueId, ValueId> held_by = {{derivative.result, forward.outputs[0].value}};
+  for (const Variable& input : forward.variables) held_by[input.value] = input.value;
+  for (size_t index = 0; index < graph.variables.size(); ++index) {
+    held_by[graph.variables[index].value] = forward.outputs[index + 1].value;
+  }
+  for (const auto& [value, holder] : held_by) {
+    const Layout& layout = graph.values[value].layout = forward.layout(holder);
+    graph.nodes.insert(graph.nodes.begin(),
+                       {.op = FindOp("variable"), .outputs = {value}, .placement = layout.placement});
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Inference> Infer(const Op& op, const Site& site, bool differentiates,
+                                const std::string& name, uint64_t seed) {
+  Inference inference{.sites = {site}};
+  for (const Tensor& input : op.inputs) inference.sites.push_back(FormOf(input).site);
+  troupe::Graph& graph = inference.graph;
+  graph.origins.push_back({std::string(op.kind), name});
+  TROUPE_ASSIGN_OR_RETURN(const ValueId result, BuildOp(op, site, seed, graph));
+  graph.outputs.push_back({"", result});
+  if (differentiates && IsFloat(graph.type(result).dtype)) {
+    TROUPE_ASSIGN_OR_RETURN(inference.derivative, SplitOffDerivative(graph));
+  }
+  ExpandOps(graph);
+  Prune(graph);
+  ChooseLayouts(graph);
+  if (inference.derivative != nullptr) {
+    AdoptLayouts(graph, *inference.derivative);
+    inference.derivative->sites = inference.sites;
+  }
+  return inference;
+}
+
+troupe::Graph Derivative::For(const Form& gradient, bool from_data) const {
+  troupe::Graph backward = graph;
+  const std::vector<Node> nodes = std::exchange(backward.nodes, {});
+  const auto first_op = std::ranges::find_if(nodes, [](const Node& node) {
+    return !node.Is("variable");
+  });
+  backward.nodes.assign(nodes.begin(), first_op);
+  const ValueId given = AddVariable(backward, gradient, "the gradient");
+  Builder builder(backward, {.placement = graph.layout(result).placement, .role = Role::kBackward});
+  builder.Map("identity", {given});
+  builder.last_node().outputs = {result_gradient};
+  // As in the compiler, an activation's gradient takes the activation's layout.
+  if (from_data) builder.last_node().gradient_of = result;
+  backward.nodes.insert(backward.nodes.end(), first_op, nodes.end());
+  ChooseLayouts(backward);
+  return backward;
+}
+
+}  // namespace troupe::api

@@ -1,0 +1,86 @@
+// What the API's handles refer to.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "api/internal/engine.h"
+#include "api/module.h"
+#include "api/tensor.h"
+
+namespace troupe::api {
+
+class Recorder;
+struct TapeEntry;
+
+struct TensorState {
+  absl::Status status;
+  Data data;  // Only a form while the tensor is lazy or deferred, and nothing if it failed.
+
+  bool requires_grad = false;
+  // False for what is computed from trained tensors alone. As in the compiler, its gradient stays a
+  // partial sum until it reaches them.
+  bool from_data = true;
+  std::shared_ptr<TapeEntry> producer;
+  Tensor grad;
+
+  // How a job makes the first value. A deferred tensor has not made it yet.
+  std::optional<Init> init;
+  std::atomic<bool> deferred = false;
+  std::mutex deferred_mutex;
+  std::weak_ptr<ModuleState> owner;
+
+  // Of a lazy tensor.
+  std::string name;
+  std::weak_ptr<Recorder> recorder;
+};
+
+// Apart from its Module, so that moving that leaves all references valid.
+struct ModuleState {
+  // A tensor or a module.
+  struct Member {
+    std::string name;
+    Tensor tensor;
+    bool is_buffer = false;
+    std::unique_ptr<Module> module;
+  };
+
+  const ModuleState& Root() const { return parent != nullptr ? parent->Root() : *this; }
+  // From the root, which has no name.
+  std::string Path() const;
+  StateDict Tensors(bool with_buffers) const;
+
+  std::string name;
+  const ModuleState* parent = nullptr;
+  std::deque<Member> members;
+  bool training = true;
+  bool recompute = false;
+};
+
+// With a dot between them, if there are two.
+std::string JoinNames(std::string_view first, std::string_view second);
+
+inline const Form& FormOf(const Tensor& tensor) { return *tensor.state()->data.form; }
+
+Tensor NewTensor(Data data);
+Tensor Failed(absl::Status status);
+// A failure is put at `what` in the current scope.
+Tensor OrFailed(std::string_view what, absl::StatusOr<Tensor> result);
+Tensor Deferred(FormPointer form, Init init);
+
+// This rank's shard, which is made now if it is deferred. Refuses a tensor without a value, and
+// another rank's.
+absl::StatusOr<const Data*> DataOf(const Tensor& tensor);
+// A new tensor with this rank's shard from `from`, which is in host memory.
+absl::StatusOr<Tensor> FromHost(const FormPointer& form, const void* from);
+// Gives `tensor` and its gradient another form, in place.
+absl::Status Reform(const Tensor& tensor, const FormPointer& form);
+
+}  // namespace troupe::api

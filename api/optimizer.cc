@@ -1,0 +1,195 @@
+#include "api/optimizer.h"
+
+#include <algorithm>
+
+#include "api/internal/context.h"
+#include "api/internal/op.h"
+#include "api/internal/optimizer_state.h"
+#include "api/internal/program.h"
+#include "api/internal/state.h"
+#include "job/ops/registry.h"
+#include "job/passes/check_settings.h"
+#include "job/passes/optimizer.h"
+#include "job/passes/results.h"
+
+namespace troupe::api {
+namespace {
+
+using Parameter = OptimizerState::Parameter;
+
+void WriteCommon(double clip_norm, const Schedule& schedule, proto::Train& train) {
+  train.set_clip_norm(clip_norm);
+  proto::Schedule written;
+  written.set_warmup_steps(schedule.warmup_steps);
+  written.set_decay(static_cast<proto::Schedule::Decay>(schedule.decay));
+  written.set_final_lr(schedule.final_lr);
+  written.set_decay_steps(schedule.decay_steps);
+  if (written.ByteSizeLong() > 0) *train.mutable_schedule() = written;
+}
+
+// The end of a compiled step. Its variables are the parameters, their gradients, and their moments.
+absl::StatusOr<troupe::Graph> UpdateGraph(const proto::Job& job,
+                                          const std::vector<Parameter*>& parameters) {
+  TROUPE_RETURN_IF_ERROR(CheckSettings(job));
+  const Site& site = FormOf(parameters[0]->tensor).site;
+  troupe::Graph graph;
+  graph.all_ranks =
+      (site.is_global() ? Site(Placement::all(site.is_cuda() ? "cuda" : "cpu")) : site).mesh();
+  for (const Parameter* parameter : parameters) AddVariable(graph, FormOf(parameter->tensor), "");
+  for (int index = 0; index < parameters.size(); ++index) {
+    const ValueId gradient = AddVariable(graph, FormOf(parameters[index]->tensor), "");
+    Variable& variable = graph.variables[index];
+    variable.job_index = index;
+    variable.trained = true;
+    variable.gradient = gradient;
+  }
+  AddGradientNorms(graph);
+  const size_t summary_start = graph.nodes.size();
+  AddUpdates(graph, job, AddSummary(graph));
+  // An eager op reports its own faults, and nobody else reads the summary.
+  std::erase_if(graph.nodes, [](const Node& node) { return node.Is("report"); });
+  for (Node& node : std::span(graph.nodes).subspan(summary_start)) {
+    if (node.Is("read_fault") || node.Is("read_stop")) node.op = FindOp("constant");
+    if (!node.Is("optimizer_state")) continue;
+    node.op = FindOp("variable");
+    graph.variables.push_back({.names = {""}, .value = node.outputs[0]});
+  }
+  return graph;
+}
+
+absl::Status Step(OptimizerState& state) {
+  Context& context = Context::Current();
+  TROUPE_RETURN_IF_ERROR(state.status);
+  if (context.recorder != nullptr) return Refusal("a graph makes its own; give it the optimiser");
+  proto::Job job;
+  *job.mutable_train() = state.train;
+  job.mutable_train()->set_loss("loss");
+  std::vector<Parameter*> parameters;
+  std::string key = "update";
+  for (Parameter& parameter : state.parameters) {
+    if (!parameter.tensor.requires_grad() || !parameter.tensor.grad().defined()) continue;
+    parameters.push_back(&parameter);
+    *job.add_variable() = parameter.settings;
+    key += FormOf(parameter.tensor).key;
+  }
+  if (parameters.empty()) return Refusal("no parameter has a gradient; call backward() first");
+  key += job.SerializeAsString();
+
+  const Site site = FormOf(parameters[0]->tensor).site;
+  std::vector<const Data*> variables(2 * parameters.size());
+  for (size_t index = 0; index < parameters.size(); ++index) {
+    const Tensor& tensor = parameters[index]->tensor;
+    if (!FormOf(tensor).site.SharesEngineWith(site)) {
+      return Refusal("one parameter is ", site.description(), ", but another is ",
+                     FormOf(tensor).site.description());
+    }
+    TROUPE_ASSIGN_OR_RETURN(variables[index], DataOf(tensor));
+    TROUPE_ASSIGN_OR_RETURN(variables[parameters.size() + index], DataOf(tensor.grad()));
+    if (std::ranges::any_of(FormOf(tensor).layout.sbp, &Sbp::is_partial)) {
+      return Refusal("cannot update a parameter that is ", tensor.sbp());
+    }
+  }
+  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(site));
+  const auto compile = [&]() -> absl::StatusOr<std::shared_ptr<Program>> {
+    TROUPE_ASSIGN_OR_RETURN(const troupe::Graph graph, UpdateGraph(job, parameters));
+    return Program::Compile(*engine, graph, {});
+  };
+  TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<Program> program, engine->Cached(key, compile));
+  const size_t moments = program->variable_count() / parameters.size() - 2;
+  for (Parameter* parameter : parameters) {
+    for (size_t index = 0; index < moments; ++index) {
+      TROUPE_ASSIGN_OR_RETURN(const Tensor moment,
+                              parameter->Moment(index, parameter->tensor.state()->data.form));
+      TROUPE_ASSIGN_OR_RETURN(variables.emplace_back(), DataOf(moment));
+    }
+  }
+  TROUPE_RETURN_IF_ERROR(program->Run(*engine, variables, state.steps).status());
+  ++state.steps;
+  context.GeneratorFor(site).NextStep();
+  return absl::OkStatus();
+}
+
+template <typename Change>
+absl::Status ChangeSettings(OptimizerState& state, const Tensor& tensor, Change change) {
+  Parameter* parameter = state.Find(tensor);
+  if (parameter == nullptr) return Refusal("the tensor is not one of the optimiser's parameters");
+  proto::Variable settings = parameter->settings;
+  change(settings);
+  TROUPE_RETURN_IF_ERROR(CheckVariable(settings));
+  parameter->settings = std::move(settings);
+  ++state.revision;
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Tensor> OptimizerState::Parameter::Moment(size_t index, const FormPointer& form) {
+  if (index == moments.size()) moments.push_back(Deferred(form, Init::constant(0)));
+  TROUPE_RETURN_IF_ERROR(Reform(moments[index], form));
+  return moments[index];
+}
+
+Parameter* OptimizerState::Find(const Tensor& tensor) {
+  const auto found = places.find(tensor.state().get());
+  return found == places.end() ? nullptr : &parameters[found->second];
+}
+
+Optimizer::Optimizer(const Tensors& parameters) : state_(std::make_shared<OptimizerState>()) {
+  for (const Tensor& tensor : parameters) {
+    state_->status.Update(tensor.status());
+    if (tensor.ok() && (tensor.is_lazy() || tensor.state()->producer != nullptr)) {
+      state_->status.Update(Refusal("cannot optimise a tensor that a recorded op has made"));
+    }
+    if (state_->places.emplace(tensor.state().get(), state_->parameters.size()).second) {
+      state_->parameters.push_back({tensor});
+    }
+  }
+}
+
+Optimizer Optimizer::sgd(const Tensors& parameters, const SgdOptions& options) {
+  Optimizer optimizer(parameters);
+  WriteCommon(options.clip_norm, options.schedule, optimizer.state_->train);
+  proto::Sgd& sgd = *optimizer.state_->train.mutable_sgd();
+  sgd.set_lr(options.lr);
+  sgd.set_momentum(options.momentum);
+  sgd.set_weight_decay(options.weight_decay);
+  return optimizer;
+}
+
+Optimizer Optimizer::adamw(const Tensors& parameters, const AdamWOptions& options) {
+  Optimizer optimizer(parameters);
+  WriteCommon(options.clip_norm, options.schedule, optimizer.state_->train);
+  proto::AdamW& adamw = *optimizer.state_->train.mutable_adamw();
+  adamw.set_lr(options.lr);
+  adamw.set_beta1(options.beta1);
+  adamw.set_beta2(options.beta2);
+  adamw.set_eps(options.eps);
+  adamw.set_weight_decay(options.weight_decay);
+  return optimizer;
+}
+
+absl::Status Optimizer::step() const { return Annotate(Step(*state_), "step"); }
+
+void Optimizer::zero_grad() const {
+  for (const Parameter& parameter : state_->parameters) parameter.tensor.zero_grad();
+}
+
+int64_t Optimizer::steps() const { return state_->steps; }
+
+void Optimizer::set_lr(double lr) const {
+  proto::Train& train = state_->train;
+  train.has_sgd() ? train.mutable_sgd()->set_lr(lr) : train.mutable_adamw()->set_lr(lr);
+  ++state_->revision;
+}
+
+absl::Status Optimizer::set_weight_decay(const Tensor& parameter, double weight_decay) const {
+  return ChangeSettings(*state_, parameter,
+                        [&](proto::Variable& settings) { settings.set_weight_decay(weight_decay); });
+}
+
+absl::Status Optimizer::set_lr_scale(const Tensor& parameter, double scale) const {
+  return ChangeSettings(*state_, parameter,
+                        [&](proto::Variable& settings) { settings.set_lr_scale(scale); });
+}
+
+}  // namespace troupe::api
