@@ -4,6 +4,7 @@
 #include <array>
 #include <functional>
 #include <map>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -134,15 +135,17 @@ class Analysis {
     const Links& links = causes_.links(rank);
     std::vector<ActorReport> reports(mine.actors.size());
     std::map<std::pair<int, int>, RegisterWait> waits;  // By actor and register.
+    std::array<std::optional<double>, kStreamNames.size()> idle_since;
     for (int index = 0; index < mine.firings.size(); ++index) {
       const Span& firing = mine.firings[index];
+      const std::optional<double> turn =
+          std::exchange(idle_since[mine.ActorOf(firing).stream], firing.end);
       if (!Measures(firing)) continue;
       ActorReport& report = reports[firing.actor];
       report.busy_ms += MillisecondsAStep(firing.duration());
       const std::optional<double> ready = links.ReadyTime(index);
-      const int previous = links.Of(index).previous;
-      if (!ready || previous == kNone || *ready <= mine.firings[previous].end) continue;
-      const double waited = MillisecondsAStep(*ready - mine.firings[previous].end);
+      if (!ready || !turn || *ready <= *turn) continue;
+      const double waited = MillisecondsAStep(*ready - *turn);
       const Message& message = links.Of(index).last_message;
       const Register& awaited = mine.registers[message.register_index];
       (message.releases ? report.blocked_ms : report.starved_ms) += waited;
@@ -170,7 +173,7 @@ class Analysis {
     const bool loops = std::ranges::any_of(actor.ops, &Op::in_loop);
     for (const Op& op : actor.ops) {
       if (report.ops.empty() || report.ops.back() != op.name) report.ops.push_back(op.name);
-      if (loops || (actor.stream == kCommunication && !op.is_collective())) continue;
+      if (loops || actor.stream == kCommunication) continue;
       report.flops_per_second += PerSecond(op.flops * report.firings, report.busy_ms);
       report.bytes_per_second +=
           PerSecond(static_cast<double>(op.bytes) * report.firings, report.busy_ms);

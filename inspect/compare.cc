@@ -77,26 +77,27 @@ Comparison Compare(const Report& before, const Report& after) {
 Document DescribeComparison(const Comparison& comparison, const Document& before,
                             const Document& after) {
   const Change& step = comparison.step_ms[0];
-  const Change& most =
-      *std::ranges::max_element(comparison.step_ms.begin() + 1, comparison.step_ms.end(), {},
-                                [](const Change& part) { return std::abs(part.after - part.before); });
+  const Change& most = *std::ranges::max_element(
+      comparison.step_ms.begin() + 1, comparison.step_ms.end(), {},
+      [](const Change& part) { return std::abs(part.after - part.before); });
   Document document{
       absl::StrCat(before.title, " (A) and ", after.title, " (B)"),
       absl::StrCat("B's step is ", FormatShare(std::abs(step.after - step.before), step.before),
-                   step.after > step.before ? " longer" : " shorter", " than A's. The largest "
-                   "change is in ", most.name, ", from ", FormatTime(most.before), " to ",
-                   FormatTime(most.after), ".")};
+                   step.after > step.before ? " longer" : " shorter",
+                   " than A's. The largest "
+                   "change is in ",
+                   most.name, ", from ", FormatTime(most.before), " to ", FormatTime(most.after),
+                   ".")};
   for (const auto& [label, run] : {std::pair("A: ", &before), {"B: ", &after}}) {
     for (const Finding& finding : run->verdict) {
       document.verdict.emplace_back(finding).text.insert(0, label);
     }
   }
-  document.tables = {
-      TableOf("Where the step goes", "part", comparison.step_ms, FormatTime),
-      TableOf("Actors that changed most", "actor", comparison.actor_ms, FormatTime),
-      TableOf("Ops that changed most", "op", comparison.op_ms, FormatTime),
-      TableOf("Bytes by collective", "kind", comparison.collective_bytes,
-              [](double bytes) { return FormatBytes(std::llround(bytes)); })};
+  document.tables = {TableOf("Where the step goes", "part", comparison.step_ms, FormatTime),
+                     TableOf("Actors that changed most", "actor", comparison.actor_ms, FormatTime),
+                     TableOf("Ops that changed most", "op", comparison.op_ms, FormatTime),
+                     TableOf("Bytes by collective", "kind", comparison.collective_bytes,
+                             [](double bytes) { return FormatBytes(std::llround(bytes)); })};
   document.tables[0].is_ranking = false;
   std::erase_if(document.tables, [](const Table& table) { return table.rows.empty(); });
   return document;

@@ -132,10 +132,9 @@ Table OpTable(std::string title, const std::vector<OpReport>& ops) {
               {">busy", ">calls", ">arithmetic", ">memory", ">rank", "kind", "op"}};
   const auto key = [](const OpReport& op) { return absl::StrCat(op.kind, " ", op.name); };
   for (const OpReport& op : FirstOfEach(ops, key)) {
-    table.rows.push_back({FormatTime(op.busy_ms), absl::StrCat(op.calls),
-                          FormatRate(op.flops_per_second, "FLOP"),
-                          FormatRate(op.bytes_per_second, "B"), absl::StrCat(op.rank), op.kind,
-                          op.name});
+    table.rows.push_back(
+        {FormatTime(op.busy_ms), absl::StrCat(op.calls), FormatRate(op.flops_per_second, "FLOP"),
+         FormatRate(op.bytes_per_second, "B"), absl::StrCat(op.rank), op.kind, op.name});
   }
   return table;
 }
@@ -170,12 +169,17 @@ std::string NameRegister(const RegisterWait& wait) {
 
 Table WaitTable(const Report& report) {
   Table table{"Waits",
-              "Its thread was free, but the actor was starved of input or blocked on output.",
-              {">starved", ">blocked", ">rank", "actor", "register to blame"}};
+              "The actor was next on its stream, but starved of input or blocked on output. The "
+              "compute stream comes first: the others are meant to wait for it.",
+              {">starved", ">blocked", ">rank", "stream", "actor", "register to blame"}};
   const auto waited = [](const ActorReport& actor) { return actor.starved_ms + actor.blocked_ms; };
-  for (const ActorReport& actor : WorstActors(report, waited)) {
+  std::vector<ActorReport> actors = WorstActors(report, waited);
+  std::ranges::stable_partition(
+      actors, [](const ActorReport& actor) { return actor.stream == kStreamNames[kCompute]; });
+  for (const ActorReport& actor : actors) {
     table.rows.push_back({FormatTime(actor.starved_ms), FormatTime(actor.blocked_ms),
-                          absl::StrCat(actor.rank), actor.name, NameRegister(actor.waits[0])});
+                          absl::StrCat(actor.rank), actor.stream, actor.name,
+                          NameRegister(actor.waits[0])});
   }
   return table;
 }
@@ -230,19 +234,22 @@ Document DescribeRun(std::string_view name, const Report& report) {
   if (document.verdict.empty()) {
     const StepParts& parts = report.ranks[0].mean;
     document.verdict.push_back(
-        {.text = absl::StrCat("No bottleneck stands out. Rank ", report.ranks[0].rank,
-                              " computes for ", FormatShare(parts.compute_ms, parts.step_ms),
-                              " of each step.")});
+        {.text =
+             absl::StrCat("No bottleneck stands out. Rank ", report.ranks[0].rank, " computes for ",
+                          FormatShare(parts.compute_ms, parts.step_ms), " of each step.")});
   }
-  document.tables = {StepTable(report),
-                     CriticalTable(report),
-                     ActorTable("Costliest actors", "Each on the rank where it costs most.",
-                                WorstActors(report, &ActorReport::busy_ms)),
-                     OpTable("Costliest ops", report.ops),
-                     KindTable(report),
-                     WaitTable(report),
-                     CollectiveTable(report),
-                     GradientTable(report)};
+  document.tables = {
+      StepTable(report),
+      CriticalTable(report),
+      ActorTable(
+          "Costliest actors",
+          "Each on the rank where it costs most. A move's time includes waiting for its peers.",
+          WorstActors(report, &ActorReport::busy_ms)),
+      OpTable("Costliest ops", report.ops),
+      KindTable(report),
+      WaitTable(report),
+      CollectiveTable(report),
+      GradientTable(report)};
   std::erase_if(document.tables,
                 [](const Table& table) { return table.rows.empty() && table.note.empty(); });
   return document;
@@ -281,7 +288,7 @@ Document DescribeActors(std::string_view name, const Report& report) {
                             wait.is_output ? "blocked on" : "starved of", NameRegister(wait)});
     }
   }
-  if (waits.rows.empty()) waits.note = "None: its registers were ready whenever its thread was.";
+  if (waits.rows.empty()) waits.note = "None: its registers were ready whenever its turn came.";
   for (const ActorReport& actor :
        FirstOfEach(report.actors, [](const ActorReport& entry) { return entry.name; })) {
     for (const std::string& op : actor.ops) members.rows.push_back({actor.name, op});

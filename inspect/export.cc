@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "absl/strings/str_replace.h"
-#include "inspect/links.h"
+#include "inspect/causes.h"
 
 namespace troupe::inspect {
 
@@ -59,7 +59,8 @@ void AppendRow(Json& rows, std::initializer_list<int64_t> row) {
 int64_t Nanoseconds(double microseconds) { return std::llround(microseconds * 1000); }
 
 // page/model.js reads this.
-Json PageData(const RankTimeline& rank) {
+Json PageData(const Timeline& timeline, const Causes& causes, int position) {
+  const RankTimeline& rank = timeline[position];
   Json data = {{"rank", rank.rank}, {"stage", rank.stage}};
   for (const char* list : {"actors", "registers", "firings", "ops"}) data[list] = Json::array();
   for (const Register& entry : rank.registers) data["registers"].push_back(entry.name);
@@ -80,19 +81,21 @@ Json PageData(const RankTimeline& rank) {
                               {"repeats", actor.per_micro_batch},
                               {"ops", std::move(ops)}});
   }
-  const Links links(rank);
+  const Links& links = causes.links(position);
   Json& firings = data["firings"];
   Json& ops = data["ops"];
   for (int index = 0; index < rank.firings.size(); ++index) {
     const Span& span = rank.firings[index];
     const Message& message = links.Of(index).last_message;
-    AppendRow(firings, {Nanoseconds(span.start), Nanoseconds(span.duration()), span.actor,
-                        span.step, span.micro_batch, span.unfinished, message.from,
-                        message.register_index, message.releases});
+    double late = 0;
     for (const int op : links.Of(index).ops) {
       const Span& inner = rank.ops[op];
       AppendRow(ops, {Nanoseconds(inner.start), Nanoseconds(inner.duration()), index, inner.op});
+      late += causes.TransferStart(position, op) - inner.start;
     }
+    AppendRow(firings, {Nanoseconds(span.start), Nanoseconds(span.duration()), Nanoseconds(late),
+                        span.actor, span.step, span.micro_batch, span.unfinished, message.from,
+                        message.register_index, message.releases});
   }
   return data;
 }
@@ -111,7 +114,9 @@ std::string FormatPage(const Document& document, const Timeline& timeline, const
                {"stages", report.stages},
                {"typicalStep", report.critical_step},
                {"path", Json::array()}};
-  for (const RankTimeline& rank : timeline) data["ranks"].push_back(PageData(rank));
+  const Causes causes(timeline);
+  for (int rank = 0; rank < timeline.size(); ++rank)
+    data["ranks"].push_back(PageData(timeline, causes, rank));
   for (const Leg& leg : report.critical_legs) {
     AppendRow(data["path"],
               {Nanoseconds(leg.start), Nanoseconds(leg.end - leg.start), leg.rank, leg.firing});

@@ -8,9 +8,8 @@ namespace troupe::inspect {
 
 void SortSpans(RankTimeline& rank) {
   for (std::vector<Span>* spans : {&rank.firings, &rank.ops}) {
-    std::ranges::stable_sort(*spans, {}, [](const Span& span) {
-      return std::pair(span.start, span.end);
-    });
+    std::ranges::stable_sort(*spans, {},
+                             [](const Span& span) { return std::pair(span.start, span.end); });
   }
 }
 

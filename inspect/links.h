@@ -1,8 +1,8 @@
 // Works out which firing waited for which.
 //
 // Slots are used in rotation, so the plan alone says whose message each firing needs, and a message
-// leaves when its sender's firing ends. A run therefore records only starts and ends, and the result
-// also holds for a GPU, whose host sees messages long before the device does.
+// leaves when its sender's firing ends. A run therefore records only starts and ends, and the
+// result also holds for a GPU, whose host sees messages long before the device does.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +23,7 @@ struct Message {
 };
 
 struct FiringLinks {
-  int previous = kNone;  // On the same thread.
+  int previous = kNone;  // On the same thread, which may serve several streams.
   Message last_message;  // The one that let it fire. From kNone if the trace lacks them all.
   std::vector<int> ops;
 };

@@ -43,9 +43,9 @@ struct ActorReport {
   double firings = 0;
   double busy_ms = 0;
   double critical_ms = 0;
-  double flops_per_second = 0;  // Both are 0 for an actor with a loop.
+  double flops_per_second = 0;  // Both are 0 for an actor that loops or communicates.
   double bytes_per_second = 0;
-  // Its thread was free, but an input had no ready slot, or an output no free one.
+  // It was next on its stream, but an input had no ready slot, or an output no free one.
   double starved_ms = 0;
   double blocked_ms = 0;
   std::vector<RegisterWait> waits;  // The longest first.

@@ -72,8 +72,8 @@ struct RankTimeline {
   int stage = 0;
   int64_t micro_batches = 1;
   std::string device;
-  bool failed = false;  // These are only the last firings of a run that stalled or failed.
-  std::string failure;  // The reason, if this rank knew it.
+  bool failed = false;     // These are only the last firings of a run that stalled or failed.
+  std::string failure;     // The reason, if this rank knew it.
   double clock_error = 0;  // The most by which times may be off rank 0's clock.
   // For each stream, the first stream that the same thread serves.
   std::array<int, kStreamNames.size()> threads = {0, 1, 2, 3};

@@ -19,8 +19,8 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Op, name, kind, flops, bytes, in_loop, id, pe
                                    gradients)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Actor, name, stream, role, per_micro_batch, inputs, outputs, ops)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Register, name, slots, per_micro_batch, holds_data)
-NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimeline, run, rank, ranks, stage, micro_batches, device, failed, failure,
-                                   clock_error, threads, actors, registers)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimeline, run, rank, ranks, stage, micro_batches, device,
+                                   failed, failure, clock_error, threads, actors, registers)
 
 namespace {
 
@@ -184,9 +184,11 @@ constexpr double kLatestTime = 1e15;
 bool IsSound(const RankTimeline& rank) {
   const auto is_stream = [](int stream) { return Within(stream, kStreamNames.size()); };
   const auto is_register = [&](int index) { return Within(index, std::ssize(rank.registers)); };
-  return Within(rank.ranks, kMostRanks) && Within(rank.rank, rank.ranks) &&
-         Within(rank.stage, rank.ranks) && rank.micro_batches >= 1 &&
-         rank.micro_batches <= kMostMicroBatches && std::ranges::all_of(rank.threads, is_stream) &&
+  const auto has_slots = [](const Register& entry) { return entry.slots >= 1; };
+  return std::ranges::all_of(rank.registers, has_slots) && Within(rank.ranks, kMostRanks) &&
+         Within(rank.rank, rank.ranks) && Within(rank.stage, rank.ranks) &&
+         rank.micro_batches >= 1 && rank.micro_batches <= kMostMicroBatches &&
+         std::ranges::all_of(rank.threads, is_stream) &&
          std::ranges::all_of(rank.actors, [&](const Actor& actor) {
            return is_stream(actor.stream) && std::ranges::all_of(actor.inputs, is_register) &&
                   std::ranges::all_of(actor.outputs, is_register);

@@ -20,8 +20,8 @@ std::string FormatEvents(const RankTimeline& rank);
 // The file in which a rank of a failed run leaves its last firings.
 std::string LastFiringsName(int rank);
 
-// Reads a trace, or the latest run's last firings in a folder. Refuses what Troupe did not write, or did not
-// write to the end.
+// Reads a trace, or the latest run's last firings in a folder. Refuses what Troupe did not write,
+// or did not write to the end.
 absl::StatusOr<Timeline> ReadTrace(const std::filesystem::path& path);
 
 }  // namespace troupe::inspect

@@ -116,10 +116,10 @@ class Judgement {
     if (finding.ranks.empty()) return;
     const auto [fastest, slowest] = std::ranges::minmax(
         ranks, {}, [](const RankReport* rank) { return rank->median.compute_ms; });
-    finding.text = absl::StrCat("Slow ", NameRanks(finding.ranks), ": rank ", slowest->rank,
-                                " computes for ", FormatTime(slowest->median.compute_ms),
-                                " a step where its peers take ", FormatTime(usual),
-                                ", and they wait for it.");
+    finding.text =
+        absl::StrCat("Slow ", NameRanks(finding.ranks), ": rank ", slowest->rank, " computes for ",
+                     FormatTime(slowest->median.compute_ms), " a step where its peers take ",
+                     FormatTime(usual), ", and they wait for it.");
     finding.advice =
         slowest->flops > (1 + kNotable) * fastest->flops
             ? "It has more work than they have: choose sizes that the ranks divide evenly."
@@ -195,10 +195,10 @@ class Judgement {
                       " stages, filling and draining the pipeline idles each stage for ",
                       FormatShare(idle_share, 1), " of a step. The measured bubble is ",
                       ShareOfStep(measured), "."),
-         absl::StrCat("Raise micro_batches to ", 4 * stages, ", which leaves ",
-                      FormatShare(static_cast<double>(stages - 1),
-                                  static_cast<double>(5 * stages - 1)),
-                      ", or use fewer stages.")});
+         absl::StrCat(
+             "Raise micro_batches to ", 4 * stages, ", which leaves ",
+             FormatShare(static_cast<double>(stages - 1), static_cast<double>(5 * stages - 1)),
+             ", or use fewer stages.")});
   }
 
   // Judged on the rank that suffers least: the others may only be waiting for it.

@@ -47,7 +47,7 @@ struct BoundPlan::Address {
 
 struct BoundPlan::Bound {
   const proto::Instruction* instruction = nullptr;
-  int op = 0;  // For the trace.
+  int op = 0;                      // For the trace.
   std::vector<Address> addresses;  // Of the inputs, then the outputs; or of a loop's own operands.
   std::vector<void*> pointers;     // The same, for the current firing.
   int64_t bytes = 0;               // Of a copy or a load.
@@ -109,7 +109,8 @@ const float* BoundPlan::ReportOf(int64_t step) const {
   return reinterpret_cast<const float*>(AddressOf(plan_.report()).At(step, 0));
 }
 
-absl::StatusOr<std::vector<BoundPlan::Bound>> BoundPlan::BindAll(const Instructions& instructions, int& ops) {
+absl::StatusOr<std::vector<BoundPlan::Bound>> BoundPlan::BindAll(const Instructions& instructions,
+                                                                 int& ops) {
   std::vector<Bound> bound(instructions.size());
   for (int index = 0; index < instructions.size(); ++index) {
     TROUPE_RETURN_IF_ERROR(
@@ -160,13 +161,13 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
 }
 
 Runner::Callbacks BoundPlan::Callbacks() {
-  return {
-      .fire = [this](const Firing& firing) { return Fire(firing); },
-      .on_failure =
-          [this](const absl::Status& status) {
-  // First, because under MPI the process ends in Abort.
-  if (setup_.trace != nullptr) setup_.trace->WriteLastFirings(status);
-  setup_.rank->device_transport().Abort(status); }};
+  return {.fire = [this](const Firing& firing) { return Fire(firing); },
+          .on_failure =
+              [this](const absl::Status& status) {
+                // First, because under MPI the process ends in Abort.
+                if (setup_.trace != nullptr) setup_.trace->WriteLastFirings(status);
+                setup_.rank->device_transport().Abort(status);
+              }};
 }
 
 absl::Status BoundPlan::Fire(const Firing& firing) {

@@ -49,6 +49,7 @@ function* factsOf(span) {
     (firing.subject.repeats ? `, micro-batch ${firing.microBatch}` : "") +
     (firing.critical ? ", on the critical path" : "")];
   yield ["time", `${formatTime(length)} from ${(span.start / 1e6).toFixed(3)} ms` +
+    (span.late > 0 ? `, of which ${formatTime(span.late)} waiting for peers` : "") +
     (firing.unfinished ? ", and unfinished" : "")];
   if (span !== firing) yield ["in", `${subject.kind} of `, link(firing)];
   if (span.sender) {

@@ -23,11 +23,12 @@ function readRank(rank, data) {
   const streams = data.streams.map((name) => ({ firings: newRow(name), ops: newRow("ops") }));
   const firings = [];
   forEachRecord(rank.firings,
-    (start, length, index, step, microBatch, unfinished, sender, register, released) => {
+    (start, length, late, index, step, microBatch, unfinished, sender, register, released) => {
       const actor = rank.actors[index];
       const row = streams[actor.stream].firings;
       const firing = {
-        start, end: start + length, subject: actor, row, step, microBatch, unfinished, released,
+        start, end: start + length, late, subject: actor, row, step, microBatch, unfinished,
+        released,
         kind: actor.stream === 0 ? actor.role : actor.stream === 1 ? "communication" : "data",
         sender: firings[sender], register: rank.registers[register], previous: row.spans.at(-1),
       };

@@ -2,7 +2,7 @@
 
 const COLORS = {
   forward: "#7fb2f0", backward: "#6fcfb0", update: "#b9a2ec", communication: "#f6bd60",
-  data: "#b8c0cc",
+  waiting: "#fcebcc", data: "#b8c0cc",
 };
 const CRITICAL = "#d92d20";
 const GUTTER = 190;
@@ -132,9 +132,10 @@ class Timeline {
     this.pen.fillText(text, x, y);
   }
 
+  // In whole pixels, which are sharper and quicker to draw.
   fill(color, left, top, width, height) {
     this.pen.fillStyle = color;
-    this.pen.fillRect(left, top, width, height);
+    this.pen.fillRect(Math.round(left), top, Math.max(Math.round(width), 1), height);
   }
 
   draw() {
@@ -189,8 +190,12 @@ class Timeline {
   drawSpans(row, spans) {
     this.forEachVisible(spans, (span, left, width) => {
       this.fill(COLORS[span.kind] ?? COLORS.data, left, row.top, width > 3 ? width - 1 : width, BAR);
+      if (span.kind === "communication" && span.late > 0) {
+        const waited = Math.min(this.xOf(span.start + span.late) - left, width - 1);
+        if (waited >= 1) this.fill(COLORS.waiting, left, row.top, waited, BAR);
+      }
       if (width < 13) return;
-      const name = (span.subject.repeats ? `${span.microBatch} ` : "") + span.subject.name;
+      const name = (span.subject.repeats ? `${span.microBatch}: ` : "") + span.subject.name;
       let label = name.slice(0, width / 4);
       while (label && this.pen.measureText(label).width > width - 6) label = label.slice(0, -1);
       if (label.length < 4 && label !== name) label = span.subject.repeats ? span.microBatch : "";

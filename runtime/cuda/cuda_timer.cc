@@ -9,7 +9,8 @@
 namespace troupe::cuda {
 namespace {
 
-// A few events serve any number of marks in rotation. The host waits only if it gets this far ahead.
+// A few events serve any number of marks in rotation. The host waits only if it gets this far
+// ahead.
 constexpr size_t kEvents = 8192;
 
 class CudaTimer final : public StreamTimer {

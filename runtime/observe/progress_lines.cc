@@ -33,7 +33,7 @@ int64_t TerminalColumns() {
   return ioctl(STDOUT_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
 }
 
-// At least three digits, and never an exponent.
+// About three digits, and never an exponent.
 std::string Rounded(double value) {
   return value < 100 ? absl::StrFormat("%.3g", value) : absl::StrFormat("%.0f", value);
 }
@@ -47,7 +47,11 @@ std::string Clock(int64_t seconds) {
 }  // namespace
 
 ProgressLines::ProgressLines(std::ostream& out, int64_t first_step, int64_t steps, int64_t batch)
-    : out_(out), first_step_(first_step), steps_(steps), batch_(batch), draws_bar_(IsTerminal(out)) {}
+    : out_(out),
+      first_step_(first_step),
+      steps_(steps),
+      batch_(batch),
+      draws_bar_(IsTerminal(out)) {}
 
 void ProgressLines::StepEnded(int64_t step, double loss, Milliseconds took) {
   weight_ += 1;
@@ -59,9 +63,9 @@ void ProgressLines::StepEnded(int64_t step, double loss, Milliseconds took) {
   since_shown_ = {};
   const bool as_bar = draws_bar_ && !is_edge;
   if (as_bar) {
-    DrawBar(step, Figures(step));
+    DrawBar(step);
   } else {
-    Print(Figures(step));
+    Print(Figures(step, /*brief=*/false));
   }
   const double kept = as_bar && std::isfinite(loss_) ? kWeightOfOlderBars : 0;
   weight_ *= kept;
@@ -71,11 +75,11 @@ void ProgressLines::StepEnded(int64_t step, double loss, Milliseconds took) {
 
 void ProgressLines::Print(std::string_view line) { out_ << line << '\n' << std::flush; }
 
-std::string ProgressLines::Figures(int64_t step) const {
+std::string ProgressLines::Figures(int64_t step, bool brief) const {
   const double each = time_.count() / weight_;
-  std::string text = absl::StrFormat("step %*d/%d  loss %.4f  %s ms a step",
-                                     absl::StrCat(steps_).size(), step, steps_, loss_ / weight_,
-                                     Rounded(each));
+  std::string text = absl::StrFormat("step %*d/%d  loss %.4f", absl::StrCat(steps_).size(), step,
+                                     steps_, loss_ / weight_);
+  if (!brief || batch_ == 0) absl::StrAppend(&text, "  ", Rounded(each), " ms a step");
   if (batch_ > 0) {
     absl::StrAppend(&text, "  ", Rounded(static_cast<double>(batch_) / each * 1000), " samples/s");
   }
@@ -87,15 +91,15 @@ std::string ProgressLines::Figures(int64_t step) const {
   return text;
 }
 
-void ProgressLines::DrawBar(int64_t step, const std::string& figures) {
+void ProgressLines::DrawBar(int64_t step) {
   // The figures' width varies, and the bar's must not.
-  constexpr int64_t kRoomForFigures = 72;
+  const int64_t room_for_figures = 54 + 2 * std::ssize(absl::StrCat(steps_));
   const int64_t columns = TerminalColumns() - 1;
-  const int64_t width = std::clamp<int64_t>(columns - kRoomForFigures, 5, 30);
+  const int64_t width = std::clamp<int64_t>(columns - room_for_figures, 5, 30);
   const auto done = static_cast<int64_t>(static_cast<double>(step) / static_cast<double>(steps_) *
                                          static_cast<double>(width));
-  const std::string line =
-      absl::StrCat("[", std::string(done, '#'), std::string(width - done, '.'), "] ", figures);
+  const std::string line = absl::StrCat("[", std::string(done, '#'), std::string(width - done, '.'),
+                                        "] ", Figures(step, /*brief=*/true));
   out_ << line.substr(0, columns) << std::flush;
   // This stays in the buffer, and erases the bar just before whatever is printed next. That
   // includes notices and errors, because writing to std::cerr flushes std::cout.

@@ -21,8 +21,8 @@ class ProgressLines {
   void Print(std::string_view line);
 
  private:
-  std::string Figures(int64_t step) const;
-  void DrawBar(int64_t step, const std::string& figures);
+  std::string Figures(int64_t step, bool brief) const;
+  void DrawBar(int64_t step);
 
   std::ostream& out_;
   const int64_t first_step_;

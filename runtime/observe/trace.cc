@@ -69,7 +69,8 @@ int64_t SpansInAStep(const inspect::RankTimeline& rank, bool times_ops) {
 // Ranks that hold parts of the same variables are a pipeline stage.
 int64_t StageKey(const proto::Plan& plan) {
   std::string held;
-  for (const proto::StoredTensor& variable : plan.variable()) held += variable.has_shard() ? 'x' : ' ';
+  for (const proto::StoredTensor& variable : plan.variable())
+    held += variable.has_shard() ? 'x' : ' ';
   return static_cast<int64_t>(std::hash<std::string>()(held));
 }
 
@@ -95,14 +96,16 @@ absl::Status WriteEvents(std::span<const std::string> ranks, AtomicFile& file) {
 
 class Trace::Recorder {
  public:
-  Recorder(const proto::Plan& plan, const proto::RunOptions& options, Rank& rank, int64_t first_step)
+  Recorder(const proto::Plan& plan, const proto::RunOptions& options, Rank& rank,
+           int64_t first_step)
       : host_(*rank.host),
         first_step_(first_step),
         traces_(!options.trace().empty()),
         times_ops_(options.trace_ops()),
         described_(DescribeRank(plan, rank)),
         crash_folder_(options.crash_dir()) {
-    for (Stream* stream : StreamsFor(plan, rank)) logs_.push_back(std::make_unique<SpanLog>(*stream));
+    for (Stream* stream : StreamsFor(plan, rank))
+      logs_.push_back(std::make_unique<SpanLog>(*stream));
   }
 
   absl::Status Start(const proto::Plan& plan, const proto::RunOptions& options, Rank& rank) {
@@ -125,8 +128,9 @@ class Trace::Recorder {
     std::call_once(last_firings_written_, [&] {
       const absl::Status status = WriteRing(cause);
       last_firings_line_ =
-          status.ok() ? absl::StrCat("see the last firings with: troupe trace ", crash_folder_.string())
-                      : absl::StrCat("the last firings are lost: ", status.message());
+          status.ok()
+              ? absl::StrCat("see the last firings with: troupe trace ", crash_folder_.string())
+              : absl::StrCat("the last firings are lost: ", status.message());
     });
     return last_firings_line_;
   }
@@ -292,6 +296,8 @@ std::string Trace::WriteLastFirings(const absl::Status& cause) {
   return recorder_->WriteLastFirings(cause);
 }
 
-absl::StatusOr<std::string> Trace::Finish(const absl::Status& run) { return recorder_->Finish(run); }
+absl::StatusOr<std::string> Trace::Finish(const absl::Status& run) {
+  return recorder_->Finish(run);
+}
 
 }  // namespace troupe
