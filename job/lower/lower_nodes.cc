@@ -1,7 +1,6 @@
 #include "job/lower/lower_nodes.h"
 
 #include <optional>
-#include <unordered_map>
 #include <utility>
 
 #include "base/buffer.h"
@@ -20,14 +19,18 @@ using Storage = OpDefinition::Storage;
 class NodeLowering {
  public:
   NodeLowering(Emitter& emitter, DeviceKind device)
-      : graph_(emitter.graph()), device_(device), plan_(emitter.plan()), emitter_(emitter) {}
+      : graph_(emitter.graph()),
+        device_(device),
+        plan_(emitter.plan()),
+        emitter_(emitter),
+        shards_(graph_.values.size()) {}
 
   std::vector<Shard> RunBlock(const std::map<ValueId, Shard>& placed) {
-    shards_.insert(placed.begin(), placed.end());
+    for (const auto& [value, shard] : placed) shards_[value] = shard;
     for (const Node& node : graph_.nodes) Lower(node);
     std::vector<Shard> results;
     results.reserve(graph_.outputs.size());
-    for (const NamedValue& output : graph_.outputs) results.push_back(shards_[output.value]);
+    for (const NamedValue& output : graph_.outputs) results.push_back(At(output.value));
     return results;
   }
 
@@ -65,19 +68,16 @@ class NodeLowering {
   Region RegionOf(ValueId value) const {
     return ShardOf(graph_.shape(value), graph_.layout(value), plan_.rank());
   }
-  std::optional<Shard> Find(ValueId value) const {
-    const auto found = shards_.find(value);
-    return found == shards_.end() ? std::nullopt : std::optional(found->second);
-  }
+  const Shard& At(ValueId value) const { return *shards_[value]; }
 
   // Unless the value already has its place.
   const Shard& Allocate(ValueId value, Planned::Space space = Planned::TRANSIENT,
                         Planned::Use use = Planned::ACTIVATION) {
-    if (!shards_.contains(value)) {
+    if (!shards_[value]) {
       shards_[value] = emitter_.NewShard(graph_.values[value], RegionOf(value), space);
-      plan_.mutable_buffer(shards_[value].buffer)->set_use(use);
+      plan_.mutable_buffer(At(value).buffer)->set_use(use);
     }
-    return shards_[value];
+    return At(value);
   }
 
   void PlaceAt(ValueId value, int buffer, int64_t offset) {
@@ -85,14 +85,14 @@ class NodeLowering {
   }
 
   void MarkAsGradient(ValueId value) {
-    const std::optional<Shard> shard = Find(value);
-    if (shard) plan_.mutable_buffer(shard->buffer)->set_use(Planned::GRADIENT);
+    if (value == kNoValue || !shards_[value]) return;
+    plan_.mutable_buffer(At(value).buffer)->set_use(Planned::GRADIENT);
   }
 
   proto::StoredTensor& Describe(ValueId value, proto::StoredTensor& stored) const {
     stored.set_dtype(static_cast<proto::DType>(graph_.type(value).dtype));
     stored.mutable_shape()->Assign(graph_.shape(value).begin(), graph_.shape(value).end());
-    if (const std::optional<Shard> shard = Find(value)) {
+    if (const std::optional<Shard>& shard = shards_[value]) {
       shard->WriteTo(*stored.mutable_shard());
       stored.set_first_replica(IsFirstReplica(graph_.layout(value), plan_.rank()));
     }
@@ -115,7 +115,7 @@ class NodeLowering {
         const bool is_kernel = graph_.nodes[producers[source]].op->sharding != nullptr;
         if (uses[source] == 1 && is_kernel) PlaceAt(source, buffer, bytes);
         PlaceAt(node.outputs[member], buffer, bytes);
-        bytes += RoundUp(shards_[node.outputs[member]].bytes(), kBufferAlignment);
+        bytes += RoundUp(At(node.outputs[member]).bytes(), kBufferAlignment);
       }
       plan_.mutable_buffer(buffer)->set_bytes(bytes);
     }
@@ -127,25 +127,25 @@ class NodeLowering {
     if (node.loop) {
       LowerWhile(node);
     } else if (node.Is("keep")) {
-      emitter_.AddCopy(shards_[node.inputs[0]], Allocate(node.outputs[0]));
+      emitter_.AddCopy(At(node.inputs[0]), Allocate(node.outputs[0]));
     } else if (node.Is("optimizer_state")) {
       Allocate(node.outputs[0], Planned::STATE, Planned::OPTIMIZER);
     } else if (node.Is("input")) {
       LowerInput(node);
     } else if (node.Is("reshard") || node.Is("reshard_into")) {
       const std::optional<Shard> into =
-          node.inputs.size() > 1 ? Find(node.inputs[1]) : std::nullopt;
-      if (auto result = LowerReshard(emitter_, Find(node.inputs[0]), into)) {
+          node.inputs.size() > 1 ? shards_[node.inputs[1]] : std::nullopt;
+      if (auto result = LowerReshard(emitter_, shards_[node.inputs[0]], into)) {
         shards_[node.outputs[0]] = *std::move(result);
       }
     } else if (node.Is("bucket")) {
       LowerBucket(node);
     } else if (node.Is("output")) {
-      emitter_.AddCopy(shards_[node.inputs[0]], Allocate(node.outputs[0], Planned::STATE));
+      emitter_.AddCopy(At(node.inputs[0]), Allocate(node.outputs[0], Planned::STATE));
     } else if (node.Is("report")) {
       LowerReport(node.inputs[0]);
     } else if (node.op->storage == Storage::kView) {
-      PlaceAt(node.outputs[0], shards_[node.inputs[0]].buffer, shards_[node.inputs[0]].offset);
+      PlaceAt(node.outputs[0], At(node.inputs[0]).buffer, At(node.inputs[0]).offset);
     } else {
       LowerKernel(node);
     }
@@ -170,7 +170,7 @@ class NodeLowering {
     std::vector<Shard> outputs;
     inputs.reserve(node.inputs.size());
     outputs.reserve(node.outputs.size());
-    for (const ValueId input : node.inputs) inputs.push_back(shards_[input]);
+    for (const ValueId input : node.inputs) inputs.push_back(At(input));
     for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
     LowerLoop(emitter_, inputs, outputs,
               [&](Emitter& inner, const std::map<ValueId, Shard>& placed) {
@@ -180,11 +180,11 @@ class NodeLowering {
 
   void LowerBucket(const Node& node) {
     for (size_t member = 0; member < node.inputs.size(); ++member) {
-      const Shard& gradient = shards_[node.inputs[member]];
-      const Shard& place = shards_[node.outputs[member]];
+      const Shard& gradient = At(node.inputs[member]);
+      const Shard& place = At(node.outputs[member]);
       if (gradient.buffer != place.buffer) emitter_.AddCopy(gradient, place);
     }
-    const Shard& last = shards_[node.outputs.back()];
+    const Shard& last = At(node.outputs.back());
     const Shape flat = {(last.offset + last.bytes()) / SizeOf(last.logical.dtype)};
     const Shard whole{last.buffer, 0, {last.logical.dtype, flat}, Region::Whole(flat)};
     const ReshardStep step =
@@ -198,7 +198,7 @@ class NodeLowering {
         emitter_.NewShard(graph_.values[summary], RegionOf(summary), Planned::HOST);
     // The host reads one step's report while the next step runs.
     plan_.mutable_buffer(report.buffer)->set_slots(2);
-    emitter_.AddCopy(shards_[summary], report);
+    emitter_.AddCopy(At(summary), report);
     report.WriteTo(*plan_.mutable_report());
   }
 
@@ -206,7 +206,7 @@ class NodeLowering {
     std::vector<Shard> inputs;
     std::vector<Shard> outputs;
     inputs.reserve(node.inputs.size());
-    for (const ValueId input : node.inputs) inputs.push_back(shards_[input]);
+    for (const ValueId input : node.inputs) inputs.push_back(At(input));
     if (node.op->storage == Storage::kInPlace) {
       const size_t read_only = inputs.size() - node.outputs.size();
       for (size_t index = 0; index < node.outputs.size(); ++index) {
@@ -238,7 +238,7 @@ class NodeLowering {
   const DeviceKind device_;
   proto::Plan& plan_;
   Emitter& emitter_;
-  std::unordered_map<ValueId, Shard> shards_;
+  std::vector<std::optional<Shard>> shards_;  // By value. Unset where this rank has none.
 };
 
 }  // namespace

@@ -120,7 +120,7 @@ class MicroBatcher {
       return timing;
     const auto outputs = std::span(timing.signature).subspan(node.inputs.size());
     if (std::ranges::any_of(outputs, &Sbp::is_partial) && !from_variables_[node.outputs[0]] &&
-        node.role == Role::kForward) {
+        (node.role == Role::kForward || node.recompute)) {
       for (const ValueId input : node.inputs) wanted_whole_[input] = true;
       return {};
     }

@@ -28,10 +28,12 @@ class Recomputer {
   }
 
  private:
-  // What came from another placement is kept: asking for it again would stall the pipeline.
+  // What came from another placement is kept: asking for it again would stall the pipeline. So
+  // is a single number, which takes no room and may have taken a collective.
   bool IsDropped(ValueId value, const Node& reader) const {
     const Node& producer = original_[producers_[value]];
-    return producer.recompute && producer.placement == reader.placement;
+    return producer.recompute && producer.placement == reader.placement &&
+           ElementCount(graph_.shape(value)) > 1;
   }
 
   // The marked nodes that `reader` needs and that have no copy yet, in their forward order.

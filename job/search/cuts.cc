@@ -87,10 +87,18 @@ std::vector<bool> ChooseRecomputed(std::span<const OpProfile> ops) {
   const double checkpoint = narrow_bytes / std::max(narrow_places, 1.0);
   const double segment = std::sqrt(total * checkpoint);
   std::vector<bool> recomputed(ops.size(), true);
+  // Of the places near a segment's length, the narrowest: the inside of a block can pass for narrow
+  // beside a small residual.
   double since = 0;
+  size_t best = ops.size();
   for (size_t op = 0; op < ops.size(); ++op) {
     since += static_cast<double>(ops[op].output_bytes);
-    if (since < segment || !ends_segment(op)) continue;
+    if (since >= segment / 2 && ends_segment(op) &&
+        (best == ops.size() || ops[op + 1].crossing_bytes <= ops[best + 1].crossing_bytes)) {
+      best = op;
+    }
+    if (since < 1.5 * segment || best == ops.size()) continue;
+    op = std::exchange(best, ops.size());
     recomputed[op] = false;
     since = 0;
   }

@@ -4,6 +4,7 @@
 #include "job/search/tensor_split.h"
 
 #include <algorithm>
+#include <cmath>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -30,10 +31,19 @@ struct Path {
   // small that it would be faster not to.
   double unsplit_seconds = 0;
   double seconds = 0;
+  // Last: the time of the light ops between the products. Splitting those alone would buy a little
+  // memory traffic with collectives, which hold up every rank.
+  double light_seconds = 0;
   int last_decision = -1;
 
   bool operator<(const Path& other) const {
-    return std::pair(unsplit_seconds, seconds) < std::pair(other.unsplit_seconds, other.seconds);
+    // Sums of the same terms in another order differ by rounding.
+    constexpr double kRounding = 1e-9;
+    for (const auto key : {&Path::unsplit_seconds, &Path::seconds}) {
+      if (std::abs(this->*key - other.*key) > kRounding * other.*key)
+        return this->*key < other.*key;
+    }
+    return light_seconds < other.light_seconds;
   }
 };
 
@@ -108,7 +118,8 @@ class Search {
         const bool splits = signature.factor != Factor::kAbsent;
         State next = state;
         Path longer = path;
-        longer.seconds += splits ? seconds / static_cast<double>(parts_) : seconds;
+        (node.op->flops ? longer.seconds : longer.light_seconds) +=
+            splits ? seconds / static_cast<double>(parts_) : seconds;
         const auto is_weight = [&](ValueId input) { return !from_data_[input]; };
         if (!splits && node.op->flops && std::ranges::any_of(node.inputs, is_weight)) {
           longer.unsplit_seconds += seconds;

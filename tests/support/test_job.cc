@@ -175,6 +175,7 @@ absl::StatusOr<RunResult> RunJob(const TestJob& job, int ranks, const RunSetting
       settings.before_firing(rank, actor.name());
     };
   }
+  if (settings.adjust) settings.adjust(options, process);
   TROUPE_RETURN_IF_ERROR(
       RunOnThreads(ranks, [&](Transport& host) { return RunRank(file, options, process, host); }));
 

@@ -17,6 +17,10 @@
 namespace troupe {
 
 struct JobFile;
+struct Process;
+namespace proto {
+class RunOptions;
+}  // namespace proto
 
 struct TestTensor {
   Shape shape;
@@ -80,6 +84,8 @@ struct RunSettings {
   bool communication_thread = false;
   // Called on an actor's thread before it fires, with its rank and its name.
   std::function<void(int, const std::string&)> before_firing;
+  // Has the last word.
+  std::function<void(proto::RunOptions&, Process&)> adjust;
 };
 
 struct RunResult {

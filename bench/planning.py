@@ -1,0 +1,56 @@
+"""Times `troupe plan` on one core, for a large cluster and for long jobs.
+
+./dev exec python bench/planning.py
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+from measure import troupe, verdict, write_llama
+
+
+def plan_large_cluster(folder: Path) -> list[bool]:
+    job = write_llama(
+        folder / "70b.txtpb",
+        layers=80,
+        width=8192,
+        heads=64,
+        groups=8,
+        hidden=28672,
+        vocabulary=32000,
+        context=4096,
+        batch=1024,
+        format="UINT16",
+    )
+    layout = ["--layout=data=16,tensor=8,pipeline=8", "--micro_batches=64"]
+    run = troupe("plan", job, "--ranks=1024", "--device=cuda", *layout)
+    return [
+        verdict("Llama 70B on 1,024 ranks", run.seconds, 5, " s"),
+        verdict("  its memory", run.peak_bytes / 1e9, 1, " GB"),
+    ]
+
+
+def seconds_to_plan(folder: Path, ops: int) -> float:
+    """A training job of at least this many ops, data parallel on 8 ranks."""
+
+    def count(layers: int) -> int:
+        with write_llama(folder / "long.txtpb", layers=layers, batch=16).open() as job:
+            return sum(line.startswith("op ") for line in job)
+
+    layers = -(-ops // (count(2) - count(1)))
+    print(f"{count(layers):,} ops in {layers:,} layers")
+    return troupe("plan", folder / "long.txtpb", "--ranks=8", "--device=cpu").seconds
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as name:
+        met = plan_large_cluster(Path(name))
+        long, short = (seconds_to_plan(Path(name), ops) for ops in (100_000, 10_000))
+    met.append(verdict("100,000 ops", long, 10, " s"))
+    met.append(verdict("  over the time for 10,000", long / short, 15, "x"))
+    return 0 if all(met) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

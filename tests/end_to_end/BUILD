@@ -1,0 +1,28 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
+cc_test(
+    name = "end_to_end_test",
+    size = "medium",
+    srcs = [
+        "basic_ops_test.cc",
+        "command_test.cc",
+        "layouts_test.cc",
+        "loop_test.cc",
+        "property_test.cc",
+        "training_test.cc",
+    ],
+    # The time is in the code under test, so these need only compile quickly.
+    copts = ["-Og"],
+    data = ["//launcher:troupe"],
+    deps = [
+        "//runtime:generate",
+        "//tests/actor:allocation_counter",
+        "//tests/comm:subprocess",
+        "//tests/support:models",
+        "//tests/support:op_checks",
+        "//tests/support:test_job",
+        "//third_party:abseil",
+        "//third_party:gtest",
+        "//third_party:json",
+    ],
+)

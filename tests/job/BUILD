@@ -1,0 +1,27 @@
+load("@rules_cc//cc:defs.bzl", "cc_test")
+
+cc_test(
+    name = "compiler_test",
+    size = "medium",
+    srcs = [
+        "passes_test.cc",
+        "refusal_test.cc",
+        "reshard_test.cc",
+        "search_test.cc",
+    ],
+    # The time is in the code under test, so these need only compile quickly.
+    copts = ["-Og"],
+    deps = [
+        "//base:byte_size",
+        "//job:compile",
+        "//job:job_file",
+        "//job:plan",
+        "//job/layout",
+        "//job/layout:reshard",
+        "//job/report:simulate",
+        "//job/search:annotate",
+        "//job/search:auto_strategy",
+        "//tests/support:models",
+        "//third_party:gtest",
+    ],
+)

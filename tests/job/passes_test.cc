@@ -1,0 +1,228 @@
+// What the passes make of a job, as seen in its plans.
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "job/compile.h"
+#include "job/plan.h"
+#include "job/report/simulate.h"
+#include "tests/support/models.h"
+
+namespace troupe {
+namespace {
+
+using Counts = std::map<std::string, int>;
+using testing::HasSubstr;
+
+Forecast Planned(const TestJob& job, int ranks, const std::string& layout = "",
+                 bool recompute = false) {
+  absl::StatusOr<Forecast> forecast = ForecastOf(job, ranks, layout, recompute);
+  EXPECT_TRUE(forecast.ok()) << forecast.status();
+  return std::move(forecast).value();
+}
+
+Counts KindsIn(const proto::Plan& plan) {
+  Counts counts;
+  for (const proto::Collective& collective : CollectivesOf(plan)) ++counts[KindName(collective)];
+  return counts;
+}
+
+Counts ReductionsIn(const proto::Plan& plan) {
+  Counts counts;
+  for (const proto::Collective& collective : CollectivesOf(plan)) {
+    for (const std::string& name : collective.gradients()) ++counts[name];
+  }
+  return counts;
+}
+
+Counts EachWeight(const TestJob& job, int times) {
+  Counts counts;
+  for (const auto& entry : job.weights) counts[entry.first] = times;
+  return counts;
+}
+
+TEST(DataParallel, ReducesEachGradientOnceInOneBucket) {
+  for (const std::string micro_batches : {"1", "4"}) {
+    const TestJob job = Trained(Gpt(), "micro_batches: " + micro_batches);
+    const proto::Plan plan = Planned(job, 3, "data=3").plans[0];
+    EXPECT_EQ(ReductionsIn(plan), EachWeight(job, 1));
+    EXPECT_EQ(KindsIn(plan), (Counts{{"all_reduce", 2}}));  // The other counts the labels.
+  }
+}
+
+TEST(DataParallel, KeepsAnUnevenBatchSplitThroughAReshape) {
+  TestJob job;
+  job.text =
+      R"x(input { name: "x" shape: [13, 5, 4] sbp: "S(0)" } variable { name: "w" shape: [4, 4] })x";
+  const std::string flat = job.Op("reshape { shape: [-1, 4] }", {"x"});
+  job.Train(job.Op("mean {}", {job.Op("tanh {}", {job.Op("matmul {}", {flat, "w"})})}));
+  EXPECT_EQ(KindsIn(Planned(job, 2).plans[0]), (Counts{{"all_reduce", 1}}));
+}
+
+TEST(Buckets, StartBeforeTheBackwardPassEnds) {
+  TestJob job;
+  job.text = R"x(input { name: "x" shape: [4, 2048] sbp: "S(0)" })x";
+  std::string x = "x";
+  for (int layer = 0; layer < 3; ++layer) {
+    absl::StrAppend(&job.text, "variable { name: \"w", layer, "\" shape: [2048, 2048] }");
+    x = job.Op("matmul {}", {x, absl::StrCat("w", layer)});
+  }
+  job.Train(job.Op("mean {}", {x}));
+  const proto::Plan plan = Planned(job, 2).plans[0];
+  std::string backward;
+  for (const proto::Actor& actor : plan.actor()) {
+    if (actor.role() == proto::Actor::BACKWARD)
+      backward += actor.stream() == proto::Actor::COMPUTE ? 'c' : 'r';
+  }
+  EXPECT_EQ(backward, "crcrcr");
+  // Gradients are computed in their buckets, so there is no second copy of them.
+  EXPECT_LT(plan.memory().transient_bytes(), 1.01 * plan.memory().variable_bytes());
+}
+
+TEST(TensorParallel, NeedsTwoAllReducesABlockEachWayAndNeverGathersLogits) {
+  const GptShape shape{.vocabulary = 400, .layers = 3, .by_hand = true};
+  const proto::Plan plan = Planned(Trained(Gpt(shape)), 4).plans[0];
+  EXPECT_EQ(KindsIn(plan), (Counts{{"all_reduce", 4 * shape.layers + 2}, {"all_gather", 1}}));
+  for (const proto::Collective& collective : CollectivesOf(plan)) {
+    EXPECT_LE(collective.bytes(), shape.batch * shape.time * shape.width * 4) << collective.cause();
+  }
+}
+
+TEST(Reshards, SayWhyTheyAreThere) {
+  TestJob job;
+  job.text = R"x(variable { name: "up" shape: [1, 8] sbp: "S(1)" })x";
+  job.Output(job.Op("softmax { axis: 1 }", {"up"}, WithSbp("B"), "chances"));
+  const std::vector<proto::Collective> collectives = CollectivesOf(Planned(job, 2).plans[0]);
+  ASSERT_EQ(collectives.size(), 1);
+  EXPECT_EQ(collectives[0].cause(), "up is S(1) but softmax 'chances' needs B");
+}
+
+TEST(Reshards, SendTheLeastThatTheyCan) {
+  constexpr int64_t kRanks = 4;
+  constexpr int64_t kBytes = 64 * 64 * 4;
+  const auto traffic = [](const std::string& from, const std::string& to) {
+    TestJob job;
+    const std::string source = job.Op("constant { shape: [64, 64] }", {}, WithSbp(from));
+    job.Output(job.Op("identity {}", {source}, WithSbp(to)));
+    int64_t bytes = 0;
+    for (const auto& collective : CollectivesOf(Planned(job, kRanks).plans[0]))
+      bytes += collective.sent_bytes();
+    return bytes * kRanks;
+  };
+  EXPECT_EQ(traffic("S(0)", "B"), kBytes * (kRanks - 1));
+  EXPECT_EQ(traffic("S(0)", "S(1)"), kBytes * (kRanks - 1) / kRanks);
+  EXPECT_EQ(traffic("P", "S(1)"), kBytes * (kRanks - 1));
+  EXPECT_EQ(traffic("P", "B"), 2 * kBytes * (kRanks - 1));
+  EXPECT_EQ(traffic("B", "S(0)"), 0);
+}
+
+TEST(Zero, ScattersAndGathersAsEachStageSays) {
+  const auto plan = [](int stage) {
+    return Planned(Trained(Gpt(), absl::StrCat("micro_batches: 2 zero: ", stage)), 2, "data=2")
+        .plans[0];
+  };
+  const TestJob job = Gpt();
+  const auto weights = static_cast<int>(job.weights.size());
+  EXPECT_EQ(ReductionsIn(plan(1)), EachWeight(job, 1));
+  EXPECT_EQ(KindsIn(plan(1)),
+            (Counts{{"all_reduce", 1}, {"reduce_scatter", weights}, {"all_gather", weights}}));
+  EXPECT_EQ(ReductionsIn(plan(2)), EachWeight(job, 2));
+  EXPECT_EQ(KindsIn(plan(2))["all_gather"], weights);
+  EXPECT_EQ(ReductionsIn(plan(3)), EachWeight(job, 2));
+  // The backward pass reads 12 matrices, 5 norms' weights and the head, but no bias.
+  EXPECT_EQ(KindsIn(plan(3))["all_gather"], 2 * (weights + 18));
+}
+
+TEST(Zero, HoldsLessAtEachStage) {
+  std::vector<proto::Memory> memory;
+  for (int stage = 0; stage <= 3; ++stage) {
+    const TestJob job = Trained(Gpt({.time = 2, .width = 64, .layers = 8}),
+                                absl::StrCat("micro_batches: 2 zero: ", stage));
+    memory.push_back(Planned(job, 4, "data=4").plans[0].memory());
+  }
+  EXPECT_LT(memory[1].optimizer_bytes(), 0.3 * memory[0].optimizer_bytes());
+  EXPECT_LT(memory[2].transient_bytes(), 0.5 * memory[1].transient_bytes());
+  EXPECT_LT(memory[3].variable_bytes(), 0.3 * memory[2].variable_bytes());
+  EXPECT_LT(memory[3].transient_bytes(), memory[0].transient_bytes() / 2);
+}
+
+TEST(Pipeline, ReducesATiedGradientOnceAtItsOwner) {
+  const Forecast forecast = Planned(Trained(Gpt(), "micro_batches: 4"), 4, "data=2,pipeline=2");
+  for (const proto::Plan& plan : forecast.plans)
+    EXPECT_EQ(ReductionsIn(plan)["tokens"], plan.rank() < 2 ? 1 : 0);
+}
+
+TEST(Pipeline, HasTheBubbleOfOneForwardOneBackward) {
+  const GptShape shape{.batch = 16, .time = 32, .width = 32, .layers = 8};
+  for (const int count : {2, 16}) {
+    const Forecast forecast =
+        Planned(Trained(Gpt(shape), absl::StrCat("micro_batches: ", count)), 4, "pipeline=4");
+    EXPECT_NEAR(forecast.bubble, 3.0 / (count + 3), 0.08);
+  }
+}
+
+TEST(Recomputation, CutsActivationMemory) {
+  const TestJob job = Trained(Gpt({.time = 64, .layers = 12}));
+  EXPECT_LT(Planned(job, 1, "", true).plans[0].memory().activation_bytes(),
+            0.3 * Planned(job, 1).plans[0].memory().activation_bytes());
+}
+
+TEST(Memory, KeepsNoTensorForItsShapeAlone) {
+  constexpr int64_t kBytes = 1 << 20;
+  TestJob job;
+  job.text = R"(variable { name: "w" shape: [512, 512] })";
+  std::string x = "w";
+  for (int layer = 0; layer < 20; ++layer) {
+    x = job.Op("transpose { perm: [1, 0] }",
+               {job.Op("add {}", {x, job.Op("mean { axes: 0 }", {x})})});
+  }
+  job.Train(job.Op("sum {}", {x}));
+  EXPECT_LT(Planned(job, 1).plans[0].memory().transient_bytes(), 5 * kBytes);
+}
+
+TEST(Forecast, StandsForEveryRank) {
+  // Under ZeRO 3 the tied table reaches the last stage in pieces, and no two ranks are alike.
+  for (const auto& [zero, classes] : {std::pair(1, 16), {3, 20}}) {
+    const TestJob job = Trained(Gpt({.batch = 14}), absl::StrCat("micro_batches: 2 zero: ", zero));
+    const JobFile file = *LaidOut(job, 20, {.layout = "data=5,tensor=2,pipeline=2"});
+    const Forecast forecast = *MakeForecast(file, 20, {});
+    const Graph graph = *CompileStep(file, 20);
+    EXPECT_LE(forecast.classes.size(), classes);
+    for (size_t index = 0; index < forecast.classes.size(); ++index) {
+      for (const int rank : forecast.classes[index]) {
+        EXPECT_EQ(PeakBytes(*Lower(graph, file.job, {rank})), PeakBytes(forecast.plans[index]))
+            << rank;
+      }
+    }
+  }
+}
+
+TEST(Forecast, RefusesRanksThatCommunicateInDifferentOrders) {
+  Forecast forecast = Planned(Trained(Gpt()), 2, "data=2");
+  ASSERT_EQ(forecast.plans.size(), 2);
+  std::vector<proto::Collective*> collectives;
+  for (proto::Actor& actor : *forecast.plans[1].mutable_actor()) {
+    if (actor.stream() == proto::Actor::COMMUNICATION)
+      collectives.push_back(actor.mutable_instruction()->rbegin()->mutable_collective());
+  }
+  collectives[0]->Swap(collectives[1]);
+  const absl::Status status = Simulate(forecast.plans, forecast.hardware, true).status();
+  EXPECT_THAT(status.message(), HasSubstr("could stall"));
+  EXPECT_THAT(status.message(), HasSubstr("rank 1: actor 'move "));
+}
+
+TEST(Compiler, GivesTheSamePlanEveryTime) {
+  const TestJob job = Trained(Gpt(), "micro_batches: 2 zero: 3");
+  const auto plan = [&] {
+    return Planned(job, 8, "data=2,tensor=2,pipeline=2").plans.back().SerializeAsString();
+  };
+  EXPECT_TRUE(plan() == plan());
+}
+
+}  // namespace
+}  // namespace troupe
