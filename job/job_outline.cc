@@ -216,8 +216,9 @@ class TextScanner {
 
   void EnumerationValue(std::string_view word) {
     const Field& field = *open_.back().field;
-    if (word.empty() || !absl::ascii_isalpha(word[0]) || word == "null" || !outline_.unknown.ok() ||
-        field.enum_type()->FindValueByName(word) != nullptr) {
+    if (int number = 0; absl::SimpleAtoi(word, &number) || word == "null" ||
+                        !outline_.unknown.ok() ||
+                        field.enum_type()->FindValueByName(word) != nullptr) {
       return;
     }
     std::vector<std::string> known;

@@ -36,6 +36,14 @@ absl::Status CheckFileNames(const proto::Input& input) {
   return absl::OkStatus();
 }
 
+// Later passes add up sizes in 64 bits, with those of gradients and optimiser state.
+absl::Status CheckTotalBytes(const Graph& graph) {
+  double bytes = 0;
+  for (const Value& value : graph.values) bytes += static_cast<double>(value.type.bytes());
+  if (bytes <= 0x1p56) return absl::OkStatus();
+  return Refusal("the job's tensors add up to more than 2^56 bytes");
+}
+
 bool HasPartial(const Layout& layout) { return layout != WithoutPartial(layout); }
 
 class Importer {
@@ -65,6 +73,7 @@ class Importer {
       TROUPE_RETURN_IF_ERROR(scope_.At(index, scope_.ImportOp(job_.op(index), index)));
     }
     TROUPE_RETURN_IF_ERROR(ImportResults());
+    TROUPE_RETURN_IF_ERROR(Annotate(CheckTotalBytes(graph_), file_.name));
     return std::move(graph_);
   }
 
@@ -162,6 +171,11 @@ class Importer {
         *std::ranges::lower_bound(graph_.variables, root_index, {}, &Variable::job_index);
     if (tie.frozen() && !job_.variable(root_index).frozen()) {
       return Refusal("is frozen, but is a name of '", root.names[0], "', which is not");
+    }
+    // F32 is also what an unset dtype reads as.
+    if (const DType dtype = graph_.type(root.value).dtype;
+        tie.dtype() != proto::F32 && TypeOf(tie).dtype != dtype) {
+      return Refusal("has another dtype than '", root.names[0], "', which is ", NameOf(dtype));
     }
     root.names.push_back(tie.name());
     Scope::Tensor tensor{root.value, origin};
