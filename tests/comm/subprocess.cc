@@ -16,7 +16,8 @@ namespace {
 using File = std::unique_ptr<std::FILE, decltype([](std::FILE* file) { std::fclose(file); })>;
 
 std::vector<std::string> EnvironmentPrefix() {
-  const char* scratch = std::getenv("TEST_TMPDIR");
+  const char* given = std::getenv("TEST_TMPDIR");
+  const std::string scratch = given != nullptr ? given : "/tmp";
   return {
       "env",
       "--unset=XML_OUTPUT_FILE",
@@ -25,12 +26,14 @@ std::vector<std::string> EnvironmentPrefix() {
       "--unset=GTEST_TOTAL_SHARDS",
       "--unset=GTEST_SHARD_INDEX",
       // MPI_Init fails without a home, which Bazel does not give a test.
-      std::string("HOME=") + (scratch != nullptr ? scratch : "/tmp"),
+      "HOME=" + scratch,
       "OMPI_ALLOW_RUN_AS_ROOT=1",
       "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
       // Shared memory alone starts sooner than a search for networks.
       "OMPI_MCA_pml=ob1",
       "OMPI_MCA_btl=^tcp",
+      // Segments are named by process id, which repeats between sandboxes that share /dev/shm.
+      "OMPI_MCA_btl_sm_backing_directory=" + scratch,
       // Open MPI would overwrite the code of AddressSanitizer's mmap, and die of SIGILL.
       "OMPI_MCA_memory=^patcher",
   };
