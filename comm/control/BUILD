@@ -29,6 +29,8 @@ cc_library(
     name = "switchboard",
     srcs = ["switchboard.cc"],
     hdrs = ["switchboard.h"],
+    # Asio has memory fences, which ThreadSanitizer does not follow. It also has a lock, which it does.
+    copts = ["-Wno-tsan"],
     deps = [
         ":address",
         "//base",

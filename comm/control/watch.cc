@@ -90,6 +90,15 @@ void Supervisor::Receive(int rank, const Message& message) {
         Alarm(absl::StrCat(Name(context_, rank), " failed: ", message.failure()));
       }
       break;
+    case Message::kEnd:
+      // It took this rank for lost, and has reported that. The others have, or soon will.
+      if (state_ == State::kEnding) {
+        peer.lost = true;
+        return ReportIfReady();
+      }
+      context_.Print(absl::StrCat("troupe: ", Name(context_, rank), " has given up on ",
+                                  Name(context_, 0), "\n"));
+      return End();
     default:
       Lose(rank, "it sent a message that makes no sense");
   }
@@ -181,9 +190,13 @@ void Supervisor::ReportIfReady() {
   for (const auto& [first_rank, section] : sections) report += section;
   context_.Print(report);
 
-  state_ = state_ == State::kNoting ? State::kWatching : State::kOver;
-  if (state_ == State::kWatching) return;
-  // Also to the lost ranks, so that one which wakes does not blame rank 0.
+  if (state_ == State::kEnding) return End();
+  state_ = State::kWatching;
+}
+
+// The lost ranks are told too, so that one which wakes does not blame rank 0.
+void Supervisor::End() {
+  state_ = State::kOver;
   Message message;
   message.set_end(true);
   Broadcast(message);
@@ -210,11 +223,15 @@ void Member::Receive(const Message& message) {
       End();
       break;
     default:
-      LoseSupervisor("it sent a message that makes no sense");
+      ReportAlone(Lost(Name(context_, 0), "it sent a message that makes no sense"));
   }
 }
 
-void Member::LoseSupervisor(std::string_view why) { ReportAlone(Lost(Name(context_, 0), why)); }
+void Member::LoseSupervisor(std::string_view why) {
+  // Rank 0's goodbye can be lost as it exits, which must not fail a run that has succeeded.
+  if (finished_ && !failure_ && !alone_) over_ = true;
+  ReportAlone(Lost(Name(context_, 0), why));
+}
 
 void Member::Tick(Seconds elapsed, const proto::Heartbeat& heartbeat) {
   if (over_) return;
@@ -252,6 +269,7 @@ void Member::Fail(std::string reason) {
 }
 
 void Member::Finish() {
+  finished_ = true;
   Message message;
   message.set_goodbye(true);
   context_.SendToSupervisor(message);
@@ -260,6 +278,10 @@ void Member::Finish() {
 void Member::ReportAlone(std::string_view cause) {
   if (over_ || std::exchange(alone_, true)) return;
   ending_ = {};
+  // If rank 0 wakes, it is not to blame the ranks that have left.
+  Message message;
+  message.set_end(true);
+  context_.SendToSupervisor(message);
   const std::string me = Name(context_, context_.rank);
   context_.Print(
       absl::StrCat("troupe: ", me, ": ", cause, "\n",

@@ -61,6 +61,7 @@ class Supervisor {
   void Alarm(std::string_view cause);
   void AskForWaits(State state);
   void ReportIfReady();
+  void End();
   void Broadcast(const proto::ControlMessage& message);
 
   WatchContext& context_;
@@ -94,6 +95,7 @@ class Member {
   WatchContext& context_;
   Seconds silence_{};
   std::optional<std::string> failure_;
+  bool finished_ = false;
   bool alone_ = false;
   Seconds ending_{};  // Since it failed or was left alone.
   bool over_ = false;

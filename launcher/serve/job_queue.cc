@@ -80,7 +80,8 @@ absl::StatusOr<std::string> ReadPart(const filesystem::path& path, int64_t offse
 
 absl::StatusOr<std::unique_ptr<JobQueue>> JobQueue::Open(const filesystem::path& folder,
                                                          int retries, std::ostream& news) {
-  std::unique_ptr<JobQueue> queue(new JobQueue(folder, news));
+  // Without any final slash.
+  std::unique_ptr<JobQueue> queue(new JobQueue((folder / "").parent_path(), news));
   TROUPE_RETURN_IF_ERROR(queue->Lock());
   TROUPE_RETURN_IF_ERROR(queue->Load(retries));
   return queue;
