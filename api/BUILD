@@ -25,6 +25,7 @@ cc_library(
         "//comm:host_collectives",
         "//comm:mpi_transport",
         "//comm:thread_transport",
+        "//comm/control:control_plane",
         "//runtime:executor",
         "//runtime:first_values",
         "//runtime:run",

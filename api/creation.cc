@@ -45,9 +45,11 @@ Tensor Constant(std::string_view what, const Shape& shape, double value,
 
 absl::StatusOr<Tensor> Normal(const Shape& shape, const TensorOptions& options) {
   if (Context::Current().recorder != nullptr) {
-    return Refusal("a graph would draw only once; make the tensor outside, and pass it as an input");
+    return Refusal(
+        "a graph would draw only once; make the tensor outside, and pass it as an input");
   }
-  if (options.dtype != DType::kF32) return Refusal("dtype must be F32, not ", NameOf(options.dtype));
+  if (options.dtype != DType::kF32)
+    return Refusal("dtype must be F32, not ", NameOf(options.dtype));
   TROUPE_ASSIGN_OR_RETURN(const FormPointer form, FormFrom({options.dtype, shape}, options));
   const Tensor draws = Deferred(WithoutPartial(*form), Init::normal(1));
   TROUPE_RETURN_IF_ERROR(DataOf(draws).status());

@@ -18,8 +18,8 @@ Tensor arange(int64_t stop, const TensorOptions& options = {});
 // Standard normal draws, which depend on the seed and on how many such calls came before.
 Tensor randn(const Shape& shape, const TensorOptions& options = {});
 
-// The tensor of which `local` is this rank's shard, with its dtype. Without `shape`, all shards must
-// be equally large, and a rank outside the placement gives a tensor of that size too.
+// The tensor of which `local` is this rank's shard, with its dtype. Without `shape`, all shards
+// must be equally large, and a rank outside the placement gives a tensor of that size too.
 Tensor from_local(const Tensor& local, const TensorOptions& options,
                   const std::optional<Shape>& shape = std::nullopt);
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <list>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_split.h"
 #include "api/internal/compiled_graph.h"
 #include "api/internal/optimizer_state.h"
 #include "google/protobuf/text_format.h"
@@ -79,7 +81,8 @@ class Graph::Implementation {
   absl::StatusOr<CompiledGraph*> PlanFor(const std::vector<FormPointer>& inputs) {
     // Each has an arena and threads.
     constexpr size_t kMostPlans = 8;
-    const auto found = std::ranges::find_if(plans_, [&](auto& plan) { return plan->Takes(inputs); });
+    const auto found =
+        std::ranges::find_if(plans_, [&](auto& plan) { return plan->Takes(inputs); });
     if (found != plans_.end() && (*found)->IsCurrent()) {
       plans_.splice(plans_.begin(), plans_, found);
     } else {
@@ -127,8 +130,14 @@ absl::StatusOr<std::string> Graph::job_text() {
   google::protobuf::TextFormat::Printer printer;
   printer.SetUseShortRepeatedPrimitives(true);
   std::string text;
-  if (printer.PrintToString(written, &text)) return text;
-  return absl::InternalError("cannot print the job");
+  if (!printer.PrintToString(written, &text)) return absl::InternalError("cannot print the job");
+  // A line for each op and variable, since refusals name lines.
+  std::string lines;
+  for (const std::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
+    if (!lines.empty()) lines += line.starts_with(' ') || line == "}" ? ' ' : '\n';
+    lines += absl::StripLeadingAsciiWhitespace(line);
+  }
+  return lines + '\n';
 }
 
 absl::StatusOr<StateDict> Graph::state_dict() {

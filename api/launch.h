@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 
 #include "base/status.h"
 
@@ -12,10 +13,15 @@ namespace troupe::api {
 struct LaunchOptions {
   int ranks = 1;    // As threads of this process. Under mpirun, each process is a rank instead.
   int threads = 0;  // That each CPU rank computes with. 0: its share of the cores.
+  // Under mpirun, as the flags of `troupe run`: the seconds after which a lost rank, or ranks that
+  // all wait for one another, end every process with a report. 0: never.
+  double stall_timeout = 60;
+  std::string control_interface;
 };
 
-// Runs `main` on every rank, and returns the first failure. A rank that fails ends the others'
-// waits. Under mpirun a process can call it only once.
+// Runs `main` on every rank. A rank that fails ends the others' waits, and the result is its error.
+// Under mpirun a process can call this only once. MPI's waits cannot be ended, so there a failure
+// of one of several ranks is printed, and all processes exit with status 1.
 absl::Status launch(const LaunchOptions& options, const std::function<absl::Status()>& main);
 
 int rank();

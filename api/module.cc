@@ -203,10 +203,9 @@ SelfAttention::SelfAttention(int64_t width, int64_t heads, const SelfAttentionOp
     : q(add("q", Linear(width, width, {options.bias, options.deviation}))),
       k(add("k", KeysOrValues(width, heads, options))),
       v(add("v", KeysOrValues(width, heads, options))),
-      out(add("out",
-              Linear(width, width,
-                     {options.bias,
-                      options.out_deviation ? options.out_deviation : options.deviation}))),
+      out(add("out", Linear(width, width,
+                            {options.bias,
+                             options.out_deviation ? options.out_deviation : options.deviation}))),
       heads_(heads),
       options_(options) {}
 

@@ -1,4 +1,5 @@
-// The ops of docs/ops.md, which says what each computes. An op is local or global as its inputs are.
+// The ops of docs/ops.md, which says what each computes. An op is local or global as its inputs
+// are.
 #pragma once
 
 #include <cstdint>

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/creation.h"
 #include "api/internal/context.h"
 #include "api/internal/op.h"
 #include "api/internal/optimizer_state.h"
@@ -109,6 +110,28 @@ absl::Status Step(OptimizerState& state) {
   return absl::OkStatus();
 }
 
+// The count of steps, then the moments, which are named by their parameter's place in the list.
+absl::StatusOr<StateDict> StoredState(OptimizerState& state) {
+  TROUPE_RETURN_IF_ERROR(state.status);
+  if (state.parameters.empty()) return Refusal("the optimiser has no parameters");
+  const TensorOptions beside = state.parameters[0].tensor.options();
+  StateDict stored = {{"steps", from_values<int64_t>({state.steps}, {}, beside)}};
+  const size_t moments = state.train.has_adamw() ? 2 : state.train.sgd().momentum() != 0 ? 1 : 0;
+  for (size_t place = 0; place < state.parameters.size(); ++place) {
+    Parameter& parameter = state.parameters[place];
+    for (size_t index = 0; index < moments; ++index) {
+      FormPointer form = WithoutPartial(FormOf(parameter.tensor));
+      // A moment that ZeRO has split stays so.
+      if (index < parameter.moments.size() && FormOf(parameter.moments[index]).site == form->site) {
+        form = parameter.moments[index].state()->data.form;
+      }
+      TROUPE_ASSIGN_OR_RETURN(Tensor moment, parameter.Moment(index, form));
+      stored.emplace_back(absl::StrCat(place, ".moment", index + 1), std::move(moment));
+    }
+  }
+  return stored;
+}
+
 template <typename Change>
 absl::Status ChangeSettings(OptimizerState& state, const Tensor& tensor, Change change) {
   Parameter* parameter = state.Find(tensor);
@@ -176,6 +199,23 @@ void Optimizer::zero_grad() const {
 
 int64_t Optimizer::steps() const { return state_->steps; }
 
+absl::Status Optimizer::save(const std::string& path) const {
+  TROUPE_ASSIGN_OR_RETURN(const StateDict stored, StoredState(*state_));
+  return api::save(stored, path);
+}
+
+absl::Status Optimizer::load(const std::string& path) const {
+  TROUPE_ASSIGN_OR_RETURN(const StateDict stored, StoredState(*state_));
+  TROUPE_RETURN_IF_ERROR(api::load(stored, path));
+  const Tensor& count = stored[0].second;
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, count.values<int64_t>());
+  if (steps[0] < 0) return Refusal("load: ", path, " has ", steps[0], " steps");
+  Generator& generator = Context::Current().GeneratorFor(FormOf(count).site);
+  generator.step = state_->steps = steps[0];
+  generator.ops = {};
+  return absl::OkStatus();
+}
+
 void Optimizer::set_lr(double lr) const {
   proto::Train& train = state_->train;
   train.has_sgd() ? train.mutable_sgd()->set_lr(lr) : train.mutable_adamw()->set_lr(lr);
@@ -183,8 +223,9 @@ void Optimizer::set_lr(double lr) const {
 }
 
 absl::Status Optimizer::set_weight_decay(const Tensor& parameter, double weight_decay) const {
-  return ChangeSettings(*state_, parameter,
-                        [&](proto::Variable& settings) { settings.set_weight_decay(weight_decay); });
+  return ChangeSettings(*state_, parameter, [&](proto::Variable& settings) {
+    settings.set_weight_decay(weight_decay);
+  });
 }
 
 absl::Status Optimizer::set_lr_scale(const Tensor& parameter, double scale) const {

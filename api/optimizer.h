@@ -2,7 +2,7 @@
 
 #include <cstdint>
 #include <memory>
-#include <utility>
+#include <string>
 
 #include "api/tensor.h"
 
@@ -38,7 +38,8 @@ struct AdamWOptions {
 
 struct OptimizerState;
 
-// A handle, like a tensor. Eager steps and those of graphs share its moments and its count of steps.
+// A handle, like a tensor. Eager steps and those of graphs share its moments and its count of
+// steps.
 class Optimizer {
  public:
   static Optimizer sgd(const Tensors& parameters, const SgdOptions& options = {});
@@ -48,6 +49,11 @@ class Optimizer {
   absl::Status step() const;
   void zero_grad() const;
   int64_t steps() const;
+
+  // The moments and the count of steps, as safetensors, for an optimiser of the same kind with the
+  // same list of parameters in any layout. Dropout goes on from the loaded step too.
+  absl::Status save(const std::string& path) const;
+  absl::Status load(const std::string& path) const;
 
   // A graph is compiled again after any of these, so use a schedule for a rate that keeps changing.
   void set_lr(double lr) const;

@@ -98,7 +98,8 @@ absl::Status Initialize(const Tensor& tensor) {
   auto [plan, arena] = AsVariables(*engine, {{tensor, {name}, data}});
   proto::Init& written = *plan.mutable_variable(0)->mutable_init();
   init.is_normal ? written.mutable_normal()->set_std(init.value) : written.set_constant(init.value);
-  TROUPE_RETURN_IF_ERROR(SetFirstValues(plan, generator.seed, "", arena, engine->stream()).status());
+  TROUPE_RETURN_IF_ERROR(
+      SetFirstValues(plan, generator.seed, "", arena, engine->stream()).status());
   state.data.memory = data.memory;
   state.deferred = false;
   return absl::OkStatus();
@@ -153,6 +154,7 @@ absl::Status Load(const StateDict& tensors, const std::string& path, bool strict
     TensorState& state = *entry.tensor.state();
     if (state.deferred) {
       state.data.memory = entry.data.memory;
+      state.init.reset();
       state.deferred = false;
     } else {
       TROUPE_RETURN_IF_ERROR(entry.tensor.assign(NewTensor(std::move(entry.data))));
@@ -168,10 +170,10 @@ absl::StatusOr<const Data*> DataOf(const Tensor& tensor) {
   const TensorState& state = *tensor.state();
   if (state.deferred) TROUPE_RETURN_IF_ERROR(Initialize(tensor));
   if (state.data.memory == nullptr) {
-    return Refusal("'", state.name, "' is a lazy tensor, which has no value",
-                   state.recorder.expired() ? ", and its build has ended"
-                                            : " while its graph is built",
-                   "; return it from the graph's build");
+    return Refusal(
+        "'", state.name, "' is a lazy tensor, which has no value",
+        state.recorder.expired() ? ", and its build has ended" : " while its graph is built",
+        "; return it from the graph's build");
   }
   if (!state.data.form->site.is_global()) return &state.data;
   const Memory& memory = *state.data.memory;

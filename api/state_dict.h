@@ -16,7 +16,8 @@ using StateDict = std::vector<std::pair<std::string, Tensor>>;
 absl::Status save(const StateDict& tensors, const std::string& path);
 
 // Reads each tensor in place, from any of its names and any numeric type. A rank reads only its own
-// shards. If `strict`, the file must have all these tensors and no others. A failure changes nothing.
+// shards. If `strict`, the file must have all these tensors and no others. A failure changes
+// nothing.
 absl::Status load(const StateDict& tensors, const std::string& path, bool strict = true);
 
 }  // namespace troupe::api

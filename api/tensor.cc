@@ -78,6 +78,7 @@ absl::Status Assign(const Tensor& target, const Tensor& source) {
   TROUPE_ASSIGN_OR_RETURN(const Data* from, DataOf(moved));
   TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(to->form->site));
   ++to->memory->version;
+  target.state()->init.reset();
   return engine->Copy(to->address(), from->address(), engine->ShardBytes(*to->form));
 }
 

@@ -37,8 +37,8 @@ inline constexpr DType kDTypeOf = std::is_same_v<T, float>     ? DType::kF32
 
 struct TensorState;
 
-// A handle: copies are the same tensor. An op that fails gives a tensor that holds the error and has
-// no axes, and an op on such a tensor passes the error on, so a whole model needs one check.
+// A handle: copies are the same tensor. An op that fails gives a tensor that holds the error and
+// has no axes, and an op on such a tensor passes the error on, so a whole model needs one check.
 class [[nodiscard]] Tensor {
  public:
   // No tensor, as for a bias that is left out.

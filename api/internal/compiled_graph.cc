@@ -17,7 +17,8 @@ namespace {
 absl::Status CheckRanksAgree(Transport& host, const proto::Job& job) {
   const std::string mine = absl::StrCat(std::hash<std::string>()(job.SerializeAsString()));
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> all, AllGatherStrings(host, mine));
-  const auto other = std::ranges::find_if(all, [&](const std::string& one) { return one != all[0]; });
+  const auto other =
+      std::ranges::find_if(all, [&](const std::string& one) { return one != all[0]; });
   if (other == all.end()) return absl::OkStatus();
   return Refusal("ranks 0 and ", other - all.begin(),
                  " built different jobs; all need the same ops, shapes, settings and seed");

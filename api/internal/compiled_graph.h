@@ -41,8 +41,9 @@ class CompiledGraph {
   };
 
   absl::Status Compile();
-  absl::Status Lend(const Tensor& tensor, const FormPointer& form, const proto::StoredTensor& stored,
-                    bool changes, std::vector<std::byte*>& addresses);
+  absl::Status Lend(const Tensor& tensor, const FormPointer& form,
+                    const proto::StoredTensor& stored, bool changes,
+                    std::vector<std::byte*>& addresses);
   absl::Status Bind(const troupe::Graph& graph);
   void Read(int input, const Region& region, std::byte* out) const;
   absl::StatusOr<Tensors> Outputs() const;

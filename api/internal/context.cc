@@ -1,6 +1,8 @@
 #include "api/internal/context.h"
 
 #include <algorithm>
+#include <cstdio>
+#include <cstdlib>
 #include <utility>
 
 #include "absl/base/no_destructor.h"
@@ -8,6 +10,7 @@
 #include "api/internal/recorder.h"
 #include "api/internal/state.h"
 #include "api/launch.h"
+#include "comm/control/control_plane.h"
 #include "comm/mpi_transport.h"
 #include "comm/thread_transport.h"
 #include "runtime/run.h"
@@ -50,6 +53,32 @@ class OneGpu final : public CudaBackend {
   std::shared_ptr<CudaBackend> all_;
   int ordinal_;
 };
+
+absl::Status RunUnderMpi(const LaunchOptions& options,
+                         const std::function<absl::Status(Transport&)>& run) {
+  constexpr uint32_t kSecondsToFinalize = 60;
+  TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Transport> mpi, NewMpiTransport());
+  const auto print = [](std::string_view lines) {
+    std::fwrite(lines.data(), 1, lines.size(), stderr);
+  };
+  Activity activity;
+  TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<ControlPlane> plane,
+                          ControlPlane::Start(*mpi, activity,
+                                              {options.stall_timeout, options.control_interface,
+                                               print, [] { std::_Exit(1); }}));
+  WatchedTransport world(*mpi, activity, [&](const absl::Status& reason) {
+    std::fflush(stdout);
+    plane == nullptr ? mpi->Abort(reason) : plane->Fail(reason);
+  });
+  absl::Status status = run(world);
+  // Others may still wait for this rank, in a call that it never made.
+  const auto done =
+      activity.Attach(mpi->rank(), [] { return "has returned from launch's function"; });
+  activity.BeginWait("MPI_Finalize", kSecondsToFinalize);
+  mpi = nullptr;
+  activity.EndWait();
+  return status;
+}
 
 void Enter(ScopeFrame frame) {
   std::vector<ScopeFrame>& scopes = Context::Current().scopes;
@@ -155,9 +184,8 @@ std::string Context::Path(std::string_view last) const {
 
 absl::Status Context::Locate(std::string_view what, const absl::Status& status) const {
   const std::string path = Path();
-  const absl::Status named = status.message().starts_with(absl::StrCat(what, ": "))
-                                 ? status
-                                 : Annotate(status, what);
+  const absl::Status named =
+      status.message().starts_with(absl::StrCat(what, ": ")) ? status : Annotate(status, what);
   return path.empty() ? named : Annotate(named, path);
 }
 
@@ -182,18 +210,21 @@ NoGrad::~NoGrad() { Context::Current().gradients_enabled = was_enabled_; }
 absl::Status launch(const LaunchOptions& options, const std::function<absl::Status()>& main) {
   constexpr int kMostThreadRanks = 256;
   constexpr int kMostThreads = 1024;
+  constexpr int kMostSeconds = 1'000'000;
   if (options.ranks < 1 || options.ranks > kMostThreadRanks) {
     return Refusal("launch: ranks must be from 1 to ", kMostThreadRanks, ", not ", options.ranks);
   }
   if (options.threads < 0 || options.threads > kMostThreads) {
     return Refusal("launch: threads must be from 0 to ", kMostThreads, ", not ", options.threads);
   }
+  if (!(options.stall_timeout >= 0 && options.stall_timeout <= kMostSeconds)) {
+    return Refusal("launch: stall_timeout must be from 0 to ", kMostSeconds, ", not ",
+                   options.stall_timeout);
+  }
   const auto run = [&](Transport& world) {
     return Context::RunAsRank(world, options.threads, ProcessCuda, main);
   };
-  if (!LaunchedByMpi()) return RunOnThreads(options.ranks, run);
-  TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Transport> world, NewMpiTransport());
-  return run(*world);
+  return LaunchedByMpi() ? RunUnderMpi(options, run) : RunOnThreads(options.ranks, run);
 }
 
 int rank() { return Context::Current().world().rank(); }

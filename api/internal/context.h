@@ -65,7 +65,9 @@ class Context {
   Device DeviceOf(const Site& site);
 
   // Local tensors count apart, so that what one rank does alone cannot change a global draw.
-  Generator& GeneratorFor(const Site& site) { return site.is_global() ? global_draws : local_draws; }
+  Generator& GeneratorFor(const Site& site) {
+    return site.is_global() ? global_draws : local_draws;
+  }
 
   // As in "blocks.3.mlp.up", with `last` as one more part.
   std::string Path(std::string_view last = {}) const;

@@ -39,7 +39,8 @@ void WriteKey(const Op& op, const Site& site, bool differentiates, std::string& 
   for (const auto& [name, value] : op.attributes.entries()) {
     AppendText(key, name);
     if (const auto* sizes = std::get_if<Shape>(&value)) {
-      AppendText(key, {reinterpret_cast<const char*>(sizes->data()), sizes->size() * sizeof(int64_t)});
+      AppendText(key,
+                 {reinterpret_cast<const char*>(sizes->data()), sizes->size() * sizeof(int64_t)});
     } else if (const auto* text = std::get_if<std::string>(&value)) {
       AppendText(key, *text);
     } else if (const auto* real = std::get_if<double>(&value)) {
@@ -76,9 +77,9 @@ absl::StatusOr<Site> SiteOf(const Op& op, const Context& context) {
   for (size_t index = 1; index < op.inputs.size(); ++index) {
     const Site& other = FormOf(op.inputs[index]).site;
     if (other == first) continue;
-    return Mixed(op, 0, index,
-                 first.is_global() || other.is_global() ? "move one with to_global"
-                                                        : "move one with to");
+    return Mixed(
+        op, 0, index,
+        first.is_global() || other.is_global() ? "move one with to_global" : "move one with to");
   }
   return first;
 }
@@ -100,7 +101,8 @@ struct Gradient {
       variables.push_back(&data);
     }
     TROUPE_ASSIGN_OR_RETURN(variables.emplace_back(), DataOf(gradient));
-    TROUPE_ASSIGN_OR_RETURN(Engine* const engine, Context::Current().EngineFor(derivative->sites[0]));
+    TROUPE_ASSIGN_OR_RETURN(Engine* const engine,
+                            Context::Current().EngineFor(derivative->sites[0]));
     const std::string key =
         absl::StrCat(from_data ? "data'" : "weights'", FormOf(gradient).key, derivative->key);
     const auto compile = [&] {
@@ -171,7 +173,8 @@ absl::Status Backward(const Tensor& root, const Tensor& given) {
     return Refusal("a graph has its own backward pass; give it an optimiser and return the loss");
   }
   TROUPE_RETURN_IF_ERROR(DataOf(root).status());
-  if (!root.requires_grad()) return Refusal("no tensor that this one comes from requires a gradient");
+  if (!root.requires_grad())
+    return Refusal("no tensor that this one comes from requires a gradient");
   const NoGrad untaped;
   if (!given.defined()) {
     if (root.numel() != 1) {
@@ -181,7 +184,8 @@ absl::Status Backward(const Tensor& root, const Tensor& given) {
   }
   TROUPE_RETURN_IF_ERROR(DataOf(given).status());
   const Site& site = FormOf(root).site;
-  if (given.shape() != root.shape() || given.dtype() != root.dtype() || FormOf(given).site != site) {
+  if (given.shape() != root.shape() || given.dtype() != root.dtype() ||
+      FormOf(given).site != site) {
     return Refusal("the gradient must be ", NameOf(root.dtype()), " ", ToString(root.shape()), ", ",
                    site.description());
   }
@@ -254,6 +258,10 @@ absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
 absl::StatusOr<Tensor> Convert(const Tensor& x, const Form& form) {
   TROUPE_RETURN_IF_ERROR(x.status());
   if (FormOf(x).key == form.key) return x;
+  if (!FormOf(x).site.SharesEngineWith(form.site)) {
+    return Refusal("a tensor that was ", FormOf(x).site.description(), " is now ",
+                   form.site.description());
+  }
   return RunEagerly({.kind = "identity", .inputs = {&x, 1}, .sbp = form.layout.sbp}, form.site);
 }
 

@@ -81,7 +81,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // The program with this key. All ranks ask for the same keys, so all compile at the same time.
   absl::StatusOr<std::shared_ptr<Program>> Cached(
-      const std::string& key, absl::FunctionRef<absl::StatusOr<std::shared_ptr<Program>>()> compile);
+      const std::string& key,
+      absl::FunctionRef<absl::StatusOr<std::shared_ptr<Program>>()> compile);
   int64_t compilations() const { return compilations_; }
 
  private:

@@ -42,7 +42,7 @@ absl::StatusOr<Shape> ResolveMesh(std::string_view device, const std::vector<int
 }
 
 // Records are never changed or removed, so which placements were made before affects nothing.
-const PlacementRecord* Intern(PlacementRecord record) {
+const PlacementRecord* Intern(const PlacementRecord& record) {
   struct Table {
     std::mutex mutex;
     std::map<std::string, PlacementRecord> records;
@@ -50,7 +50,7 @@ const PlacementRecord* Intern(PlacementRecord record) {
   static absl::NoDestructor<Table> table;
   std::string key = absl::StrCat(record.mesh.name(), record.status.message());
   const std::scoped_lock lock(table->mutex);
-  return &table->records.try_emplace(std::move(key), std::move(record)).first->second;
+  return &table->records.try_emplace(std::move(key), record).first->second;
 }
 
 template <typename T>
@@ -65,10 +65,10 @@ std::string Device::name() const { return is_cuda_ ? absl::StrCat("cuda:", index
 
 Placement::Placement(std::string_view device, const std::vector<int>& ranks, const Shape& mesh) {
   const absl::StatusOr<Shape> resolved = ResolveMesh(device, ranks, mesh);
-  record_ = Intern({resolved.status(), device == "cuda",
-                    resolved.ok()
-                        ? troupe::Placement(NameOf(device, ranks, *resolved), ranks, *resolved)
-                        : troupe::Placement(NameOf(device, ranks, mesh), {0}, {1})});
+  record_ =
+      Intern({resolved.status(), device == "cuda",
+              resolved.ok() ? troupe::Placement(NameOf(device, ranks, *resolved), ranks, *resolved)
+                            : troupe::Placement(NameOf(device, ranks, mesh), {0}, {1})});
 }
 
 Placement Placement::all(std::string_view device, const Shape& mesh) {
@@ -120,7 +120,7 @@ bool Site::SharesEngineWith(const Site& other) const {
 }
 
 void Site::AppendTo(std::string& key) const {
-  AppendBytes(key, placement_ ? &placement_->record() : nullptr);
+  AppendBytes(key, placement_ ? reinterpret_cast<uintptr_t>(&placement_->record()) : 0);
   AppendBytes(key, device_.is_cuda() ? device_.index() : -1);
 }
 

@@ -72,8 +72,8 @@ absl::StatusOr<std::shared_ptr<Derivative>> SplitOffDerivative(troupe::Graph& fo
   return derivative;
 }
 
-// Makes the forward values sources of the backward graph. Those that it does not read are there too,
-// because a gradient follows the layout of its tensor.
+// Makes the forward values sources of the backward graph. Those that it does not read are there
+// too, because a gradient follows the layout of its tensor.
 void AdoptLayouts(const troupe::Graph& forward, Derivative& derivative) {
   troupe::Graph& graph = derivative.graph;
   std::map<ValueId, ValueId> held_by = {{derivative.result, forward.outputs[0].value}};
@@ -83,8 +83,9 @@ void AdoptLayouts(const troupe::Graph& forward, Derivative& derivative) {
   }
   for (const auto& [value, holder] : held_by) {
     const Layout& layout = graph.values[value].layout = forward.layout(holder);
-    graph.nodes.insert(graph.nodes.begin(),
-                       {.op = FindOp("variable"), .outputs = {value}, .placement = layout.placement});
+    graph.nodes.insert(
+        graph.nodes.begin(),
+        {.op = FindOp("variable"), .outputs = {value}, .placement = layout.placement});
   }
 }
 
@@ -114,9 +115,8 @@ absl::StatusOr<Inference> Infer(const Op& op, const Site& site, bool differentia
 troupe::Graph Derivative::For(const Form& gradient, bool from_data) const {
   troupe::Graph backward = graph;
   const std::vector<Node> nodes = std::exchange(backward.nodes, {});
-  const auto first_op = std::ranges::find_if(nodes, [](const Node& node) {
-    return !node.Is("variable");
-  });
+  const auto first_op =
+      std::ranges::find_if(nodes, [](const Node& node) { return !node.Is("variable"); });
   backward.nodes.assign(nodes.begin(), first_op);
   const ValueId given = AddVariable(backward, gradient, "the gradient");
   Builder builder(backward, {.placement = graph.layout(result).placement, .role = Role::kBackward});

@@ -29,10 +29,10 @@ KernelSpec SpecOf(const proto::Instruction& instruction) {
 bool Communicates(const troupe::Graph& graph) {
   const auto sends = [](const ReshardStep& step) { return step.kind != ReshardStep::Kind::kLocal; };
   return std::ranges::any_of(graph.nodes, [&](const Node& node) {
-    return node.Is("reshard") &&
-           std::ranges::any_of(PlanReshard(graph.shape(node.inputs[0]), graph.layout(node.inputs[0]),
-                                           graph.layout(node.outputs[0])),
-                               sends);
+    return node.Is("reshard") && std::ranges::any_of(PlanReshard(graph.shape(node.inputs[0]),
+                                                                 graph.layout(node.inputs[0]),
+                                                                 graph.layout(node.outputs[0])),
+                                                     sends);
   });
 }
 
@@ -66,8 +66,8 @@ absl::StatusOr<std::shared_ptr<Program>> Program::Compile(Engine& engine,
 
   auto program = std::make_shared<Program>();
   program->variable_count_ = graph.variables.size();
-  program->may_fault_ =
-      std::ranges::any_of(graph.nodes, [](const Node& node) { return node.op->accepts != nullptr; });
+  program->may_fault_ = std::ranges::any_of(
+      graph.nodes, [](const Node& node) { return node.op->accepts != nullptr; });
   for (const proto::PlannedBuffer& buffer : plan.buffer()) {
     program->sources_.push_back({.bytes = buffer.bytes()});
   }
@@ -208,7 +208,8 @@ absl::Status Program::CollectFault(Engine& engine, Fault* fault) const {
   TROUPE_RETURN_IF_ERROR(engine.Copy(&seen, fault, sizeof(Fault)));
   absl::Status mine;
   if (seen.kernel != 0) {
-    mine = absl::OutOfRangeError(absl::StrCat(accepted_[seen.kernel - 1], ", but got ", seen.value));
+    mine =
+        absl::OutOfRangeError(absl::StrCat(accepted_[seen.kernel - 1], ", but got ", seen.value));
     const Fault none;
     TROUPE_RETURN_IF_ERROR(engine.Copy(fault, &none, sizeof(Fault)));
   }

@@ -12,8 +12,8 @@ namespace troupe::api {
 
 struct Derivative;
 
-// A graph whose layouts are chosen, as one rank's prepared kernels and collectives. Unlike a plan it
-// has no addresses: each run takes the graph's variables from tensors, and allocates the rest.
+// A graph whose layouts are chosen, as one rank's prepared kernels and collectives. Unlike a plan
+// it has no addresses: each run takes the graph's variables from tensors, and allocates the rest.
 class Program {
  public:
   // Every rank calls it. `sites` are those of the graph's outputs.
@@ -21,7 +21,8 @@ class Program {
                                                           const troupe::Graph& graph,
                                                           std::span<const Site> sites);
 
-  // Every rank calls it. Returns the graph's outputs. Random numbers and updates depend on the step.
+  // Every rank calls it. Returns the graph's outputs. Random numbers and updates depend on the
+  // step.
   absl::StatusOr<DataList> Run(Engine& engine, std::span<const Data* const> variables,
                                int64_t step_number);
 

@@ -90,8 +90,11 @@ absl::Status Recorder::AddOutputs(const Tensors& outputs) {
     TROUPE_RETURN_IF_ERROR(output.status());
     TROUPE_ASSIGN_OR_RETURN(const std::string name, NameOf(output));
     if (options_.optimizer && recording_.outputs.empty()) {
-      if (!output.requires_grad()) {
-        return Refusal("the loss '", name, "' comes from no tensor that requires a gradient");
+      const auto is_trained = [](const proto::Variable& variable) {
+        return variable.tied_to().empty() && !variable.frozen();
+      };
+      if (!output.requires_grad() || std::ranges::none_of(job_.variable(), is_trained)) {
+        return Refusal("the loss '", name, "' has no gradient for the optimiser's parameters");
       }
       recording_.loss = WithoutPartial(FormOf(output));
     } else if (std::ranges::find(job_.output(), name) == job_.output().end()) {

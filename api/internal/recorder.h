@@ -24,8 +24,8 @@ struct Recording {
   FormPointer loss;  // In a training graph, where it is the first output.
 };
 
-// One run of a graph's `build`, during which this thread's ops are written into a job. It only reads
-// the tensors that it captures, so a failed build leaves no trace, and builds may share them.
+// One run of a graph's `build`, during which this thread's ops are written into a job. It only
+// reads the tensors that it captures, so a failed build leaves no trace, and builds may share them.
 class Recorder : public std::enable_shared_from_this<Recorder> {
  public:
   static absl::StatusOr<Recording> Build(const GraphOptions& options,

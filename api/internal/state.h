@@ -31,7 +31,8 @@ struct TensorState {
   std::shared_ptr<TapeEntry> producer;
   Tensor grad;
 
-  // How a job makes the first value. A deferred tensor has not made it yet.
+  // How a job makes the first value, which a deferred tensor has not made yet. Giving the tensor
+  // another value clears it, so that a job cannot quietly start from scratch instead.
   std::optional<Init> init;
   std::atomic<bool> deferred = false;
   std::mutex deferred_mutex;

@@ -12,8 +12,8 @@
 namespace troupe::api {
 
 struct TapeEntry {
-  // An input's producer, or the input itself if it has none. An entry thus keeps no activation alive
-  // that its gradient does not read.
+  // An input's producer, or the input itself if it has none. An entry thus keeps no activation
+  // alive that its gradient does not read.
   struct Edge {
     std::shared_ptr<TapeEntry> producer;
     Tensor leaf;
