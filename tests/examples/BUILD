@@ -7,6 +7,9 @@ py_test(
     srcs = ["examples_test.py"],
     data = [
         "//examples",
+        "//examples:gpt",
+        "//examples:llama",
+        "//examples:resnet50",
         "//launcher:troupe",
     ],
     env = {"PATH": PREFIX + "/bin:/usr/bin:/bin"},

@@ -16,9 +16,8 @@ TROUPE = Path("launcher/troupe").absolute()
 EXAMPLES = Path("examples").absolute()
 
 
-def print_job(folder: Path, script: str, *arguments: str) -> Path:
-    # Bazel's default would keep a script's own folder off the module path.
-    command = [sys.executable, "-E", "-B", str(EXAMPLES / script), *arguments]
+def print_job(folder: Path, program: str, *arguments: str) -> Path:
+    command = [str(EXAMPLES / program), *arguments]
     job = folder / "job.txtpb"
     job.write_bytes(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     return job
@@ -75,7 +74,7 @@ def test_resnet50_learns_alike_on_two_ranks(tmp_path: Path) -> None:
             side = 40 + image
             path.write_bytes(grey_png(side, noisy_pixels(side * side, image % 2, draws)))
     sizes = ["--classes=2", "--size=32", "--width=4", "--batch=8", "--steps=4"]
-    job = print_job(tmp_path, "resnet50.py", *sizes)
+    job = print_job(tmp_path, "resnet50", *sizes)
     losses = train(job, tmp_path)
     assert losses[3] < losses[0]
     assert train(job, tmp_path, "--ranks=2") == pytest.approx(losses, rel=1e-3)
@@ -88,10 +87,48 @@ def test_llama_learns_alike_on_two_ranks(tmp_path: Path, layout: list[str]) -> N
     name = 'a "quoted" é.txt'
     (tmp_path / name).write_text("To be, or not to be. " * 50)
     sizes = ["--layers=2", "--width=32", "--hidden=48", "--context=16", "--batch=4", "--steps=6"]
-    job = print_job(tmp_path, "llama.py", f"--file={name}", *sizes)
+    job = print_job(tmp_path, "llama", f"--file={name}", *sizes)
     losses = train(job, tmp_path)
     assert losses[-1] < losses[0]
     assert train(job, tmp_path, "--ranks=2", *layout) == pytest.approx(losses, rel=1e-4)
+
+
+def test_llama_refuses_sizes_that_do_not_fit_together() -> None:
+    result = subprocess.run([EXAMPLES / "llama", "--groups=3"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (2, "")
+    assert "blocks.0.attention: attention:" in result.stderr
+
+
+def test_a_captured_llama_generates(tmp_path: Path) -> None:
+    (tmp_path / "input.txt").write_text("abcd" * 200)
+    sizes = ["--layers=1", "--width=16", "--hidden=16", "--context=8", "--steps=60", "--lr=0.02"]
+    job = print_job(tmp_path, "llama", *sizes)
+    train(job, tmp_path, f"--save={tmp_path}/weights")
+    flags = [f"--load={tmp_path}/weights", "--prompt=ab", "--tokens=6", "--temperature=0"]
+    text = subprocess.check_output([TROUPE, "generate", job, "--device=cpu", *flags], text=True)
+    assert "abcdabcd" in text
+
+
+def test_gpt_learns_alike_under_mpirun(tmp_path: Path) -> None:
+    (tmp_path / "text").write_text("To be, or not to be. " * 50)
+    variables = os.environ | {
+        "HOME": str(tmp_path),
+        "OMPI_ALLOW_RUN_AS_ROOT": "1",
+        "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_pml": "ob1",
+        "OMPI_MCA_btl": "^tcp",
+        "OMPI_MCA_memory": "^patcher",
+        "ASAN_OPTIONS": "detect_leaks=0",  # Open MPI is not built with the sanitizers.
+    }
+
+    def losses(*launcher: str) -> list[float]:
+        command = [*launcher, str(EXAMPLES / "gpt"), str(tmp_path / "text"), "3"]
+        lines = subprocess.check_output(command, env=variables, text=True).splitlines()
+        return [float(line.split()[-1]) for line in lines]
+
+    alone = losses()
+    assert alone[1] < alone[0]
+    assert losses("mpirun", "-n", "2", "--oversubscribe") == pytest.approx(alone, rel=1e-4)
 
 
 if __name__ == "__main__":
