@@ -31,6 +31,7 @@ cc_library(
     hdrs = ["switchboard.h"],
     # Asio has memory fences, which ThreadSanitizer does not follow. It also has a lock, which it does.
     copts = ["-Wno-tsan"],
+    local_defines = ["BOOST_ASIO_NO_DEPRECATED"],
     deps = [
         ":address",
         "//base",

@@ -6,12 +6,11 @@
 #include <cstdio>
 #include <mutex>
 
-extern "C" int fsync(
-    int descriptor) {  // NOLINT(readability-inconsistent-declaration-parameter-name)
+extern "C" int fsync(int fd) {
   static std::once_flag first;
   std::call_once(first, [] {
     std::fputs("the disk is slow\n", stderr);
     sleep(4);
   });
-  return static_cast<int>(syscall(SYS_fsync, descriptor));
+  return static_cast<int>(syscall(SYS_fsync, fd));
 }
