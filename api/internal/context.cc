@@ -119,6 +119,15 @@ absl::Status Context::RunAsRank(Transport& world, int threads, const CudaSource&
 Context::Context(std::shared_ptr<Transport> world, int threads, CudaSource cuda)
     : world_(std::move(world)), threads_(threads), cuda_(std::move(cuda)) {}
 
+// A graph or a GPU's tensor can keep an engine beyond the launch, whose transports end now.
+Context::~Context() {
+  for (const auto& [key, engine] : engines_) {
+    if (engine == nullptr) continue;
+    engine->rank().nccl = nullptr;
+    engine->rank().watch = nullptr;
+  }
+}
+
 absl::StatusOr<Engine*> Context::EngineFor(const Site& site) {
   if (site.is_global()) {
     TROUPE_RETURN_IF_ERROR(site.placement()->status());

@@ -57,6 +57,7 @@ class Context {
                                 const std::function<absl::Status()>& main);
 
   Context(std::shared_ptr<Transport> world, int threads, CudaSource cuda);
+  ~Context();
 
   const Transport& world() const { return *world_; }
   // For a global site on GPUs, the first call connects them, and so every rank must make it.

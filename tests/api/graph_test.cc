@@ -10,7 +10,6 @@
 #include "tests/api/language_model.h"
 #include "tests/api/op_cases.h"
 #include "tests/api/ranks.h"
-#include "tests/comm/subprocess.h"
 
 namespace troupe::api {
 namespace {
@@ -75,28 +74,6 @@ Floats Train(const Layout& layout, unsigned eager, const std::string& job_path =
     std::ranges::copy(Values(loss), std::back_inserter(losses));
   }
   if (!job_path.empty() && rank() == 0) std::ofstream(job_path) << graph.job_text().value_or("");
-  return losses;
-}
-
-Floats TroupeRun(const std::string& job_path, int ranks) {
-  {
-    std::ofstream text(ScratchFile("text"), std::ios::binary);
-    for (int position = 0; position < 200; ++position)
-      text.put(static_cast<char>(TokenAt(position)));
-  }
-  const std::string metrics = ScratchFile("metrics.jsonl");
-  const ProcessResult result =
-      RunProcess({"launcher/troupe", "run", job_path, absl::StrCat("--ranks=", ranks),
-                  "--device=cpu", "--threads=1", "--metrics=" + metrics});
-  EXPECT_EQ(result.exit_status, 0) << result.errors;
-  Floats losses;
-  std::ifstream lines(metrics);
-  const std::string key = "\"loss\":";
-  for (std::string line; std::getline(lines, line);) {
-    if (const size_t at = line.find(key); at != std::string::npos) {
-      losses.push_back(std::stof(line.substr(at + key.size())));
-    }
-  }
   return losses;
 }
 

@@ -2,11 +2,15 @@
 #pragma once
 
 #include <cstdint>
+#include <fstream>
+#include <string>
 #include <vector>
 
 #include "api/creation.h"
 #include "api/layers.h"
 #include "api/scope.h"
+#include "tests/api/ranks.h"
+#include "tests/comm/subprocess.h"
 
 namespace troupe::api {
 
@@ -54,6 +58,29 @@ inline Tensor Batch(int64_t step, int64_t shift, const TensorOptions& options) {
     ids[index] = TokenAt(step * kBatch * kTime + index + shift);
   }
   return from_values(ids, {kBatch, kTime}, options);
+}
+
+// The losses of a job that reads those tokens from the file "text" beside it.
+inline Floats TroupeRun(const std::string& job_path, int ranks) {
+  {
+    std::ofstream text(ScratchFile("text"), std::ios::binary);
+    for (int position = 0; position < 200; ++position)
+      text.put(static_cast<char>(TokenAt(position)));
+  }
+  const std::string metrics = ScratchFile("metrics.jsonl");
+  const ProcessResult result =
+      RunProcess({"launcher/troupe", "run", job_path, absl::StrCat("--ranks=", ranks),
+                  "--device=cpu", "--threads=1", "--metrics=" + metrics});
+  EXPECT_EQ(result.exit_status, 0) << result.errors;
+  Floats losses;
+  std::ifstream lines(metrics);
+  const std::string key = "\"loss\":";
+  for (std::string line; std::getline(lines, line);) {
+    if (const size_t at = line.find(key); at != std::string::npos) {
+      losses.push_back(std::stof(line.substr(at + key.size())));
+    }
+  }
+  return losses;
 }
 
 }  // namespace troupe::api

@@ -2,6 +2,7 @@
 #include <sstream>
 #include <thread>
 
+#include "api/graph.h"
 #include "api/scope.h"
 #include "comm/mpi_transport.h"
 #include "tests/api/ranks.h"
@@ -223,6 +224,18 @@ TEST(LaunchTest, AFailingRankEndsTheOthersWaits) {
   });
   EXPECT_EQ(status.message(), "rank 1 gives up");
   EXPECT_THAT(ErrorOf(launch({.ranks = 0}, absl::OkStatus)), HasSubstr("ranks must be from 1"));
+}
+
+TEST(LaunchTest, WhatOutlivesALaunchIsRefused) {
+  std::array<Tensor, 2> kept;
+  std::vector<Graph> graphs;
+  for (Tensor& tensor : kept) graphs.emplace_back(GraphOptions(), [&] { return tensor + 1; });
+  OnRanks(2, [&] {
+    kept[rank()] = ones({2}, {.placement = Placement::all("cuda")});
+    EXPECT_THAT(Values(graphs[rank()]()), Each(2));
+  });
+  EXPECT_THAT(ErrorOf(relu(kept[1])), HasSubstr("holds the shard of rank 1 of 2"));
+  EXPECT_THAT(ErrorOf(graphs[0]()), HasSubstr("but the launch has 1 rank"));
 }
 
 // Starts itself under mpirun, where each rank waits for a tensor that the other never sends.
