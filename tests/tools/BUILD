@@ -3,8 +3,9 @@ load("@rules_python//python:defs.bzl", "py_test")
 
 py_test(
     name = "tools_test",
-    size = "small",
+    size = "medium",
     srcs = glob(["*.py"]),
+    data = ["//api:libtroupe.so"],
     env = {
         "PATH": PREFIX + "/bin:/usr/bin:/bin",
         "TROUPE_ENVIRONMENT": PREFIX,
