@@ -1,5 +1,5 @@
-// What a small eager op costs once its inference is cached, and what it costs before. The target for
-// the cached ones is 3 us.
+// What a small eager op costs once its inference is cached, and what it costs before. The target
+// for the cached ones is 3 us.
 
 #include <benchmark/benchmark.h>
 
