@@ -46,6 +46,14 @@ class ClusterTest : public testing::Test {
   }
   static bool HasSteps(const std::string& metrics) { return ReadText(metrics).ends_with('\n'); }
 
+  // Of a run that saved to "end" and wrote "metrics".
+  std::string DifferenceFromOneRank() const {
+    const std::string metrics = ReadText(folder_ / "metrics");
+    return Difference(
+        {{}, ReadTensors(folder_ / "end"), Column(metrics, "loss"), Column(metrics, "grad_norm")},
+        RunJob(job_, 1).value());
+  }
+
   const ScratchFolder folder_;
   const TestJob job_ = Trained(Gpt({.layers = 1, .dropout = 0.1}));
 };

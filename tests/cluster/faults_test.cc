@@ -183,12 +183,7 @@ TEST_F(HostsTest, ThreeHostsMatchOneRank) {
                                            "--metrics=" + folder_ / "metrics"});
   ASSERT_EQ(run.exit_status, 0) << run.errors;
   EXPECT_THAT(run.output, HasSubstr("on 4 ranks"));
-  const std::string metrics = ReadText(folder_ / "metrics");
-  EXPECT_EQ(
-      Difference(
-          {{}, ReadTensors(folder_ / "end"), Column(metrics, "loss"), Column(metrics, "grad_norm")},
-          RunJob(job_, 1).value()),
-      "");
+  EXPECT_EQ(DifferenceFromOneRank(), "");
 }
 
 TEST_F(HostsTest, AHostThatIsCutOffEndsTheRun) {

@@ -73,12 +73,7 @@ TEST_F(ServeTest, JobsQueueAndNoneSpoilsThePoolForTheNext) {
                           "submit", "job.txtpb", "--pool=pool", "--load=start.safetensors",
                           "--save=end", "--metrics=metrics"}),
          0, "on 2 ranks.*step 4/4");
-  const std::string metrics = ReadText(folder_ / "metrics");
-  EXPECT_EQ(
-      Difference(
-          {{}, ReadTensors(folder_ / "end"), Column(metrics, "loss"), Column(metrics, "grad_norm")},
-          RunJob(job_, 1).value()),
-      "");
+  EXPECT_EQ(DifferenceFromOneRank(), "");
 
   // A signal closes the pool, and puts its job back.
   Submit({"--detach", "--steps=100000000"});
