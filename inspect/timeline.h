@@ -74,6 +74,7 @@ struct RankTimeline {
   std::string device;
   bool failed = false;     // These are only the last firings of a run that stalled or failed.
   std::string failure;     // The reason, if this rank knew it.
+  bool queued = false;     // The times are when work was queued for a GPU, not when it ran.
   double clock_error = 0;  // The most by which times may be off rank 0's clock.
   // For each stream, the first stream that the same thread serves.
   std::array<int, kStreamNames.size()> threads = {0, 1, 2, 3};

@@ -20,7 +20,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Op, name, kind, flops, bytes, in_loop, id, pe
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Actor, name, stream, role, per_micro_batch, inputs, outputs, ops)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Register, name, slots, per_micro_batch, holds_data)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(RankTimeline, run, rank, ranks, stage, micro_batches, device,
-                                   failed, failure, clock_error, threads, actors, registers)
+                                   failed, failure, queued, clock_error, threads, actors, registers)
 
 namespace {
 
@@ -67,11 +67,16 @@ class EventWriter {
   }
 
  private:
+  // Perfetto takes tid 0 for the pid, and would merge the stream of that number with compute.
+  size_t TrackOf(int stream) const {
+    return stream != kCompute && stream == rank_.rank ? kStreamNames.size() : stream;
+  }
+
   template <typename... Fields>
   void Add(char phase, int stream, const Fields&... fields) {
     absl::StrAppend(&text_, text_.empty() ? "" : kTraceSeparator, R"({"ph":")",
-                    std::string_view(&phase, 1), R"(","pid":)", rank_.rank, R"(,"tid":)", stream,
-                    fields..., "}");
+                    std::string_view(&phase, 1), R"(","pid":)", rank_.rank, R"(,"tid":)",
+                    TrackOf(stream), fields..., "}");
   }
 
   void AddMetadata(std::string_view name, int stream, const Json& arguments) {

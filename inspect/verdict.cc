@@ -64,6 +64,10 @@ Finding DescribeFailure(const Timeline& timeline) {
   } else {
     finding.advice = "The end of the timeline shows what each rank did last.";
   }
+  if (timeline[0].queued) {
+    finding.advice +=
+        " These times are when the host queued work, up to two steps ahead of the GPU.";
+  }
   return finding;
 }
 
@@ -235,8 +239,8 @@ class Judgement {
 
 std::vector<Finding> Judge(const Timeline& timeline, const Report& report) {
   // Without its peers, a rank cannot tell a slow transfer from a late one.
-  const bool has_all_ranks = std::ssize(timeline) == timeline[0].ranks;
-  std::vector<Finding> findings = has_all_ranks ? Judgement(report).Run() : std::vector<Finding>();
+  const bool can_tell = std::ssize(timeline) == timeline[0].ranks && !timeline[0].queued;
+  std::vector<Finding> findings = can_tell ? Judgement(report).Run() : std::vector<Finding>();
   if (timeline[0].failed) findings.insert(findings.begin(), DescribeFailure(timeline));
   return findings;
 }

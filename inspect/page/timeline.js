@@ -21,11 +21,13 @@ class Timeline {
       this.height = row.top + ROW;
     });
     canvas.style.height = `${this.height + BETWEEN_RANKS}px`;
+    this.measure();
     this.listen();
     this.show(model.typical);
   }
 
-  get width() { return Math.max(this.canvas.clientWidth - GUTTER, 1); }
+  // Asking the browser for each span would take most of a frame.
+  measure() { this.width = Math.max(this.canvas.clientWidth - GUTTER, 1); }
   xOf(time) { return GUTTER + (time - this.start) / this.length * this.width; }
   timeAt(x) { return this.start + (x - GUTTER) / this.width * this.length; }
 
@@ -140,6 +142,7 @@ class Timeline {
 
   draw() {
     const { canvas, pen, model } = this;
+    this.measure();
     canvas.width = canvas.clientWidth * devicePixelRatio;
     canvas.height = canvas.clientHeight * devicePixelRatio;
     pen.scale(devicePixelRatio, devicePixelRatio);

@@ -47,6 +47,7 @@ class SpanLog {
 
   // Once the stream is idle. On a GPU these times are the device's.
   absl::StatusOr<std::vector<Span>> TakeTrace();
+  bool is_on_device() const { return profiled_ != nullptr; }
   bool overflowed() const { return overflowed_; }
 
  private:

@@ -236,6 +236,7 @@ class Trace::Recorder {
     std::erase_if(spans, [&](const SpanLog::Span& span) { return span.end < horizon; });
     inspect::RankTimeline timeline = described_;
     timeline.failed = true;
+    timeline.queued = logs_[inspect::kCompute]->is_on_device();
     // A rank that was only aborted does not know why.
     if (!absl::IsAborted(cause)) timeline.failure = cause.message();
     AddSpans(spans, first_reading_, timeline);

@@ -265,6 +265,7 @@ TEST(TraceFile, HasReadyTimesArrowsAndCounters) {
            R"("step":2,"ready":21000.000,"register":"x","awaited":"release")",
            R"({"ph":"s","pid":1,"tid":2,"cat":"arrival","name":"x","id":1,"ts":9000.000})",
            R"({"ph":"f","pid":1,"tid":0,"cat":"arrival","name":"x","id":1,"ts":15000.000,)",
+           R"("pid":1,"tid":4,"name":"thread_name","args":{"name":"communication"})",
            R"("name":"g #2","ts":21000.000,"args":{"occupied slots":1})",
            R"("name":"g #2","ts":24000.000,"args":{"occupied slots":0})",
        }) {
