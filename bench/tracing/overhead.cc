@@ -68,7 +68,21 @@ absl::Status Time(std::vector<Variant>& variants) {
   return absl::OkStatus();
 }
 
-absl::Status Print(const std::vector<Variant>& variants) {
+// The ring costs far less than steps vary, so this also times it with no work between the spans.
+double RingAlone(const proto::Plan& plan, Trace& ring) {
+  constexpr int kSteps = 10'000;
+  const int64_t start = SteadyNanoseconds();
+  for (int step = 0; step < kSteps; ++step) {
+    for (const int actor : plan.order()) {
+      const Trace::Scope firing(&ring, {actor, step});
+      if (plan.actor(actor).stream() != proto::Actor::COMMUNICATION) continue;
+      const Trace::Scope collective(&ring, {actor, step}, 0);
+    }
+  }
+  return static_cast<double>(SteadyNanoseconds() - start) / kSteps;
+}
+
+absl::Status Print(const std::vector<Variant>& variants, double ring_alone) {
   const std::vector<double>& plain = variants[0].steps;
   std::cout << absl::StrFormat("a step with no recorder: %.2f ms\n", Median(plain) / 1e6);
   bool met = true;
@@ -86,6 +100,8 @@ absl::Status Print(const std::vector<Variant>& variants) {
     }
     std::cout << '\n';
   }
+  std::cout << absl::StrFormat("the ring by itself: %.0f ns a step, %.4f%%\n", ring_alone,
+                               100 * ring_alone / Median(plain));
   return met ? absl::OkStatus() : absl::OutOfRangeError("a target is missed");
 }
 
@@ -117,7 +133,7 @@ absl::Status Measure(const JobFile& file, Transport& host) {
         variant.executor, Executor::Create({&plan, rank.get(), &arena, read, variant.trace.get()}));
   }
   TROUPE_RETURN_IF_ERROR(Time(variants));
-  return host.rank() == 0 ? Print(variants) : absl::OkStatus();
+  return host.rank() == 0 ? Print(variants, RingAlone(plan, *variants[2].trace)) : absl::OkStatus();
 }
 
 absl::Status Main(std::span<char*> arguments) {
