@@ -3,6 +3,7 @@
 #include <gflags/gflags.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <iostream>
 #include <optional>
 
@@ -52,6 +53,19 @@ absl::Status SetFlag(const Command& command, std::string_view argument,
   return absl::OkStatus();
 }
 
+// A job's folder stands for its job.json, and gives --load its default.
+void OpenJobFolder(const Command& command, std::string& job) {
+  const std::filesystem::path folder = job;
+  std::error_code absent;
+  if (!std::filesystem::exists(folder / "job.json", absent)) return;
+  job = folder / "job.json";
+  const std::filesystem::path weights = folder / "weights.safetensors";
+  if (std::ranges::count(command.flags, "load") > 0 && !IsGiven("load") &&
+      std::filesystem::exists(weights, absent)) {
+    gflags::SetCommandLineOption("load", weights.c_str());
+  }
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<std::string>> ParseArguments(const Command& command,
@@ -66,6 +80,7 @@ absl::StatusOr<std::vector<std::string>> ParseArguments(const Command& command,
       operands.push_back(argument);
     }
   }
+  if (command.operands == "JOB" && operands.size() == 1) OpenJobFolder(command, operands[0]);
   const int64_t most = command.operands.empty() ? 0 : 1 + std::ranges::count(command.operands, ' ');
   const int64_t least = most - std::ranges::count(command.operands, '[');
   if (std::ssize(operands) >= least && std::ssize(operands) <= most) return operands;

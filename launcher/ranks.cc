@@ -11,7 +11,7 @@
 DECLARE_int32(threads);
 DEFINE_string(data_dir, "",
               "where the job's relative file names start; the default is the job's folder");
-DEFINE_string(load, "", "read the variables' values from this safetensors file");
+DEFINE_string(load, "", "read the variables' values from a safetensors file, index or folder");
 
 namespace troupe {
 

@@ -7,8 +7,10 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 from pathlib import Path
 
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, STATE
@@ -58,7 +60,7 @@ def parsing_flags(command: Sequence[str], output_base: Path) -> list[str]:
             bases = {"external": output_base, "bazel-out": STATE}
             base = bases.get(folder.parts[0], ROOT) if folder.parts else ROOT
             flags += [include[1], str(base / folder)]
-        elif argument.startswith(("-D", "-U", "-std=", "-m", "-fopenmp")):
+        elif argument.startswith(("-D", "-U", "-std=", "-m", "-fopenmp", "-include")):
             flags.append(argument)
     return flags
 
@@ -92,6 +94,19 @@ def _compile_flags(files: Sequence[Path]) -> dict[Path, list[str]] | None:
         ROOT / command[command.index("-c") + 1]: parsing_flags(command, output_base)
         for command in commands
     }
+
+
+def _precompile(header: str, folder: Path) -> list[str]:
+    """The flags that stand for GCC's `-include` of one of the precompiled headers."""
+    include = ENVIRONMENT / "include"
+    output = folder / f"{header}.pch"
+    flags = [*TOOLCHAIN_FLAGS, "-std=c++20", "-DNDEBUG", f"-isystem{include}"]
+    flags += ["-fpch-instantiate-templates", "-xc++-header"]
+    # Through an include, so that the libraries count as system headers, which are not checked.
+    source = folder / header
+    source.write_text(f"#include <{header}>\n")
+    subprocess.run(["clang-22", *flags, source, "-o", output], check=True)
+    return ["-include-pch", str(output)]
 
 
 def _check_source(source: Path, flags: Sequence[str], mark: Path) -> bool:
@@ -129,6 +144,13 @@ def check(files: Sequence[Path]) -> bool:
             jobs.append((source, flags, PASSED / fingerprint(inputs | settings, flags)))
     changed = [(source, flags, mark) for source, flags, mark in jobs if not mark.exists()]
     print(f"clang-tidy: {len(changed)} of {len(jobs)} sources need checking", flush=True)
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        results = [pool.submit(_check_source, *job) for job in changed]
-    return all(result.result() for result in results)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
+    ):
+        precompiled = functools.cache(lambda flag: _precompile(flag[len("-include") :], Path(folder)))
+        results = []
+        for source, flags, mark in changed:
+            parts = [precompiled(flag) if flag.startswith("-include") else [flag] for flag in flags]
+            results.append(pool.submit(_check_source, source, list(chain(*parts)), mark))
+return all(result.result() for result in results)

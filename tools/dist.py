@@ -14,7 +14,7 @@ MAX_BYTES = 45_000_000
 PLUGIN = "libtroupe_cuda.so"
 
 
-def _patchelf(*arguments: str | Path) -> str:
+def patchelf(*arguments: str | Path) -> str:
     return subprocess.check_output(["patchelf", *arguments], text=True).strip()
 
 
@@ -32,35 +32,41 @@ def add_binary(source: Path, destination: Path, environment: Path) -> None:
     # Folders of the system, such as CUDA's, are still worth a look on another host.
     system_folders = [
         folder
-        for folder in _patchelf("--print-rpath", source).split(":")
+        for folder in patchelf("--print-rpath", source).split(":")
         if folder.startswith("/")
         and not Path(folder).resolve().is_relative_to(environment.resolve())
     ]
     # Unlike a RUNPATH, an RPATH outranks an LD_LIBRARY_PATH with an older libstdc++ on it.
     rpath = ":".join(["$ORIGIN/../lib", *system_folders])
-    _patchelf("--force-rpath", "--set-rpath", rpath, destination)
-    for name in _patchelf("--print-needed", source).split():
+    patchelf("--force-rpath", "--set-rpath", rpath, destination)
+    for name in patchelf("--print-needed", source).split():
         library = environment / "lib" / name
         # The MPI library must be the one that belongs to the host's mpirun.
         if library.exists() and not name.startswith("libmpi.") and not (libraries / name).exists():
             add_binary(library, libraries / name, environment)
 
 
-def _builds_plugin() -> bool:
+def builds_plugin() -> bool:
     """Asks Bazel, since a plug-in on disk may be left from before CUDA was switched off."""
     query = ["bazel", "cquery", "--output=files", f"//runtime/cuda:{PLUGIN}"]
     answer = subprocess.run(query, cwd=ROOT, capture_output=True, text=True, check=True)
     return PLUGIN in answer.stdout
 
 
-def _assemble(package: Path) -> None:
+def add_products(package: Path) -> None:
+    """The troupe command, and the CUDA plug-in if the build has one."""
     add_binary(BAZEL_BIN / "launcher/troupe", package / "bin/troupe", ENVIRONMENT)
-    if _builds_plugin():
+    if builds_plugin():
         add_binary(BAZEL_BIN / "runtime/cuda" / PLUGIN, package / "lib" / PLUGIN, ENVIRONMENT)
     else:
-        print("dist: the CUDA plug-in is not built, so this package runs on the CPU only")
+        print("The CUDA plug-in is not built, so this package runs on the CPU only")
+
+
+def _assemble(package: Path) -> None:
+    add_products(package)
     extras = [ROOT / "README.md", ROOT / "LICENSE", ROOT / "tools/check_gpu.sh"]
-    for path in [*source_files(ROOT / "examples"), *source_files(ROOT / "bench"), *extras]:
+    folders = ["examples", "bench", "python/troupe", "python/troupe_binary"]
+    for path in [*(path for name in folders for path in source_files(ROOT / name)), *extras]:
         if path.exists() and path.name != "BUILD" and path.suffix not in (".cc", ".h", ".cu"):
             _copy(path, package / path.relative_to(ROOT))
 

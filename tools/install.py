@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.dist import PLUGIN, _builds_plugin, _patchelf, add_binary
+from tools.dist import PLUGIN, add_binary, builds_plugin, patchelf
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
 # The API's statuses and jobs are these libraries' types, at the versions that it was built with.
@@ -72,8 +72,8 @@ def install(prefix: Path, binaries: dict[str, Path], roots: list[Path], environm
             binary = staged / "lib/troupe" / name
             add_binary(source, binary, environment)
             if _lacks_mpi(binary):
-                rpath = f"{_patchelf('--print-rpath', binary)}:{environment}/lib"
-                _patchelf("--force-rpath", "--set-rpath", rpath, binary)
+                rpath = f"{patchelf('--print-rpath', binary)}:{environment}/lib"
+                patchelf("--force-rpath", "--set-rpath", rpath, binary)
                 print(f"install: this host has no Open MPI, so {name} uses that in {environment}")
         (staged / "lib/cmake/Troupe").mkdir(parents=True)
         (staged / "lib/cmake/Troupe/TroupeConfig.cmake").write_text(CMAKE_PACKAGE)
@@ -98,7 +98,7 @@ def main() -> int:
         "bin/troupe": BAZEL_BIN / "launcher/troupe",
         "lib/libtroupe.so": BAZEL_BIN / "api/libtroupe.so",
     }
-    if _builds_plugin():
+    if builds_plugin():
         binaries[f"lib/{PLUGIN}"] = BAZEL_BIN / "runtime/cuda" / PLUGIN
     try:
         install(prefix, binaries, [ROOT, BAZEL_BIN], ENVIRONMENT)

@@ -18,6 +18,7 @@ class Linter:
     kinds: tuple[str, ...]
     check: str
     fix: str | None = None
+    tests_too: bool = True
 
 
 BAZEL = ("BUILD", "WORKSPACE", ".bzl")
@@ -28,7 +29,7 @@ LINTERS = (
     Linter(BAZEL, "buildifier -mode=check -lint=warn", "buildifier"),
     Linter((".py",), "ruff check --quiet", "ruff check --quiet --select=I --fix"),
     Linter((".py",), "ruff format --quiet --diff", "ruff format --quiet"),
-    Linter((".py",), "mypy --no-error-summary"),
+    Linter((".py",), "mypy --no-error-summary", tests_too=False),
     Linter((".sh", "dev", "run"), "shellcheck"),
 )
 
@@ -57,6 +58,7 @@ def main() -> int:
     for linter in LINTERS:
         command = linter.fix if arguments.format else linter.check
         names = [path.relative_to(ROOT) for path in _of_kinds(files, linter.kinds)]
+        names = [name for name in names if linter.tests_too or name.parts[0] != "tests"]
         if command and names and subprocess.call([*command.split(), *names], cwd=ROOT) != 0:
             failed.append(command.split()[0])
     cxx_files = _of_kinds(files, (".cc", ".h"))

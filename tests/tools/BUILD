@@ -1,6 +1,11 @@
 load("@environment//:paths.bzl", "PREFIX")
 load("@rules_python//python:defs.bzl", "py_test")
 
+exports_files(
+    ["main.py"],
+    visibility = ["//tests/python:__pkg__"],
+)
+
 py_test(
     name = "tools_test",
     size = "medium",

@@ -1,4 +1,4 @@
-"""Runs this folder's tests under Bazel."""
+"""Runs the tests in the folder that is named, or else in this one, under Bazel."""
 
 import os
 import sys
@@ -9,4 +9,5 @@ import pytest
 if __name__ == "__main__":
     report = f"--junitxml={os.environ['XML_OUTPUT_FILE']}"
     scratch = f"--basetemp={os.environ['TEST_TMPDIR']}/pytest"
-    sys.exit(pytest.main([str(Path(__file__).parent), report, scratch, "-p", "no:cacheprovider"]))
+    folders = sys.argv[1:] or [str(Path(__file__).parent)]
+    sys.exit(pytest.main([*folders, report, scratch, "-p", "no:cacheprovider"]))

@@ -1,0 +1,8 @@
+load("@rules_python//python:defs.bzl", "py_library")
+
+py_library(
+    name = "python",
+    srcs = glob(["troupe*/**/*.py"]),
+    imports = ["."],
+    visibility = ["//tests/python:__pkg__"],
+)

@@ -1,0 +1,92 @@
+"""Runs the `troupe` binary, and turns its failures into exceptions."""
+
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import IO, TextIO
+
+import troupe_binary
+from troupe.errors import RefusedError, RunError, TroupeError
+
+Flag = str | int | float | bool | PathLike[str] | None
+NOTE = "troupe: note: "
+
+
+def run(
+    arguments: Sequence[str],
+    flags: Mapping[str, Flag],
+    *,
+    launcher: Sequence[str] = (),
+    show: bool = False,
+) -> str:
+    """Returns what the command prints. With `show`, the user sees that and its notes as they come.
+
+    A first Ctrl-C stops a run cleanly at the end of a step, and a second one at once.
+    """
+    if not (located := troupe_binary.locate()):
+        raise TroupeError("cannot find the troupe binary; in a checkout, use ./dev build and exec")
+    binary, environment = located
+    if not launcher:
+        # Without MPI, UCX's memory hooks are of no use, and take a third of a second to install.
+        environment.setdefault("UCX_MEM_EVENTS", "no")
+    words = [*launcher, binary, *arguments]
+    words += [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    output: list[str] = []
+    errors: list[str] = []
+    try:
+        process = subprocess.Popen(
+            words,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            # On a terminal the binary draws its own bar.
+            stdout=None if show and sys.stdout.isatty() else subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            encoding="utf-8",
+            errors="replace",
+            process_group=0,  # Or the terminal's Ctrl-C would have mpirun kill the ranks.
+        )
+    except OSError as error:
+        raise RefusedError(f"cannot start {words[0]}: {error.strerror}") from None
+    with process:
+        pipes = [
+            (process.stdout, output, sys.stdout, ""),
+            (process.stderr, errors, sys.stderr, NOTE),
+        ]
+        readers = [
+            threading.Thread(target=_read, args=(pipe, lines, echo if show else None, prefix))
+            for pipe, lines, echo, prefix in pipes
+            if pipe
+        ]
+        for reader in readers:
+            reader.start()
+        try:
+            _wait(process, stops_cleanly=show)
+        finally:
+            process.terminate()
+            for reader in readers:
+                reader.join()
+    if process.returncode != 0:
+        text = "".join(line for line in errors if not line.startswith(NOTE)).strip()
+        message = text.removeprefix("troupe: ") or f"troupe ended with status {process.returncode}"
+        raise (RefusedError if process.returncode == 2 else RunError)(message)
+    return "".join(output)
+
+
+def _read(pipe: IO[str], lines: list[str], echo: TextIO | None, prefix: str) -> None:
+    for line in pipe:
+        lines.append(line)
+        if echo and line.startswith(prefix):
+            print(line, end="", file=echo, flush=True)
+
+
+def _wait(process: subprocess.Popen[str], *, stops_cleanly: bool) -> None:
+    try:
+        process.wait()
+    except KeyboardInterrupt:
+        if not stops_cleanly:
+            raise
+        process.send_signal(signal.SIGUSR1)
+        process.wait()

@@ -1,0 +1,209 @@
+"""An imported model, and the ways to run it."""
+
+import dataclasses
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from troupe import command
+from troupe.data import FileName, Source, by_name, write
+from troupe.errors import RefusedError
+from troupe.model import Model
+from troupe.result import Result
+from troupe.settings import Message, Settings
+
+JOB = "job.json"
+WEIGHTS = "weights.safetensors"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    text: str  # As `troupe plan` prints it.
+    report: dict[str, Any]  # As with --json.
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+class Job:
+    """A model with the weights that it had when it was imported. Running it does not change it.
+
+    `data` is an array, a tensor, a file or `Tokens` for each input, by name or as a tuple; without
+    it the example serves. Other keywords are fields of `troupe.settings.Settings`, or else flags of
+    the command, such as `ranks`, `layout`, `device` and `checkpoint_dir`.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def train(self, data: Any = None, *, launcher: Sequence[str] = (), **keywords: Any) -> Result:
+        """Ranks are threads, unless `launcher` starts them, as ["mpirun", "-n", "4"] does."""
+        if self.model.loss is None:
+            raise RefusedError("the job has no loss: give from_torch the labels, or `loss=`")
+        settings, flags = _split(keywords)
+        with _scratch() as folder:
+            self._write(folder, data, settings)
+            files = {"metrics": folder / "metrics", "save": folder / "end"} | flags
+            command.run(["run", str(folder)], files, launcher=launcher, show=True)
+            lines = Path(files["metrics"]).read_text().splitlines()
+            weights = _read(files["save"], self.model.changing)
+        metrics = [json.loads(line) for line in lines]
+        batches = max((line["step"] for line in metrics), default=0) * (settings.micro_batches or 1)
+        weights |= {name: count + batches for name, count in self.model.counters.items()}
+        return Result(metrics, weights)
+
+    def forward(self, data: Any = None, **flags: command.Flag) -> dict[str, torch.Tensor]:
+        """The model's outputs and the loss for all rows as one batch, as in `eval()` mode."""
+        with _scratch() as folder:
+            self._write(folder, data, None)
+            command.run(["run", str(folder)], {"outputs": folder / "outputs", **flags})
+            values = _read(folder / "outputs", list(self.model.outputs.values()))
+        return {name: values[tensor] for name, tensor in self.model.outputs.items()}
+
+    def plan(self, **keywords: Any) -> Plan:
+        """Memory, collectives and modelled time. Needs no data and no device."""
+        settings, flags = _split(keywords)
+        settings = dataclasses.replace(settings, steps=settings.steps or 1, evaluation_data=None)
+        sources = {entry["name"]: Source([]) for entry in self.model.inputs}
+        with _scratch() as folder:
+            _write_json(folder / JOB, self._message(sources, {}, settings))
+            text = command.run(["plan", str(folder)], flags)
+            return Plan(
+                text, json.loads(command.run(["plan", str(folder)], flags | {"json": True}))
+            )
+
+    def save(self, folder: FileName, data: Any = None, **keywords: Any) -> None:
+        """Writes a folder for `mpirun troupe run FOLDER`, which needs no Python."""
+        settings, flags = _split(keywords)
+        if flags:
+            raise RefusedError(f"a job does not hold {list(flags)}; give flags to `troupe run`")
+        target = Path(folder)
+        target.mkdir(parents=True, exist_ok=True)
+        # Beside the target, so that a refusal or a full disk leaves an earlier job there whole.
+        with tempfile.TemporaryDirectory(dir=target) as draft:
+            self._write(Path(draft), data, settings)
+            for name in sorted(os.listdir(draft), key=JOB.__eq__):
+                shutil.move(Path(draft, name), target / name)
+
+    def _write(self, folder: Path, data: Any, settings: Settings | None) -> None:
+        sources = self._write_data(folder, "data", self.model.examples if data is None else data)
+        held_out = {}
+        if settings and settings.evaluation_data is not None:
+            held_out = self._write_data(folder, "held-out", settings.evaluation_data)
+        _write_json(folder / JOB, self._message(sources, held_out, settings))
+        save_file(self.model.weights, folder / WEIGHTS)
+
+    def _write_data(self, folder: Path, stem: str, data: Any) -> dict[str, Source]:
+        named = by_name(data, list(self.model.examples))
+        sources = {}
+        for number, entry in enumerate(self.model.inputs):
+            name = entry["name"]
+            if name not in named:
+                raise RefusedError(f"the {stem} lacks the input '{name}'")
+            sources[name] = write(
+                name, named[name], entry["shape"], folder / f"{stem}-{number}.npy"
+            )
+        return sources
+
+    def _message(
+        self,
+        sources: Mapping[str, Source],
+        held_out: Mapping[str, Source],
+        settings: Settings | None,
+    ) -> Message:
+        """With no settings, a job that runs forward on all rows."""
+        model = self.model
+        rows = min((source.rows for source in sources.values() if source.rows), default=None)
+        batch = (settings.batch_size if settings else rows) or len(
+            next(iter(model.examples.values()))
+        )
+        inputs = []
+        for entry in model.inputs:
+            source = sources[entry["name"]]
+            files = {
+                "shape": [batch, *entry["shape"]],
+                "file": source.files,
+                "tokens": source.tokens,
+            }
+            if held_out:
+                files["evaluation_file"] = held_out[entry["name"]].files
+            inputs.append(entry | files)
+        job = {"name": model.name, "input": inputs, "variable": model.variables, "op": model.ops}
+        if settings is None or model.loss is None:
+            return job | {"output": list(dict.fromkeys(model.outputs.values()))}
+
+        if settings.steps is None and rows is None:
+            raise RefusedError("give `steps`, since the data is in files")
+        train = {
+            "loss": model.loss,
+            "steps": max(1, (rows or 0) // batch) if settings.steps is None else settings.steps,
+            "schedule": settings.schedule.message(),
+            **_optimizer(settings),
+        }
+        for name in ("clip_norm", "shuffle", "micro_batches", "zero"):
+            train[name] = getattr(settings, name)
+        return job | {
+            "seed": settings.seed,
+            "variable": _with_overrides(model.variables, settings.per_parameter),
+            "train": train,
+            "evaluation": {"every": settings.evaluate_every} if held_out else None,
+        }
+
+
+def _optimizer(settings: Settings) -> Message:
+    if not hasattr(settings.optimizer, "message"):
+        kind = type(settings.optimizer)
+        raise RefusedError(f"the optimizer must be troupe.AdamW or troupe.SGD, not {kind}")
+    return settings.optimizer.message()
+
+
+def _split(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    names = {field.name for field in dataclasses.fields(Settings)}
+    settings = Settings(**{name: value for name, value in keywords.items() if name in names})
+    return settings, {name: value for name, value in keywords.items() if name not in names}
+
+
+def _with_overrides(
+    variables: Sequence[Message], overrides: Mapping[str, Mapping[str, float]]
+) -> list[Message]:
+    by_root = {variable["name"]: dict(variable) for variable in variables}
+    for pattern, fields in overrides.items():
+        matches = [variable for variable in variables if fnmatchcase(variable["name"], pattern)]
+        if not matches:
+            raise RefusedError(f"per_parameter: no parameter's name matches '{pattern}'")
+        for variable in matches:
+            by_root[variable.get("tied_to", variable["name"])].update(fields)
+    return list(by_root.values())
+
+
+@contextmanager
+def _scratch() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="troupe-") as name:
+        yield Path(name)
+
+
+def _write_json(path: Path, job: Message) -> None:
+    """An op to a line, so that a refusal's line number points at one."""
+
+    def lines(value: Any) -> str:
+        if not isinstance(value, list):
+            return json.dumps(value)
+        return "[" + ",".join(f"\n  {json.dumps(entry)}" for entry in value) + "]"
+
+    fields = [f'"{name}": {lines(value)}' for name, value in job.items()]
+    path.write_text("{" + ",\n".join(fields) + "}\n")
+
+
+def _read(path: FileName, names: Sequence[str]) -> dict[str, torch.Tensor]:
+    with safe_open(path, framework="pt") as file:
+        return {name: file.get_tensor(name).clone() for name in names}

@@ -1,0 +1,47 @@
+"""What a training run leaves."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+from troupe.data import FileName
+from troupe.errors import RefusedError
+
+
+@dataclass(frozen=True, repr=False)
+class Result:
+    # The lines of `troupe run --metrics`.
+    metrics: list[dict[str, Any]]
+    # What training changes, under its names in the model: trained parameters, and batch norm's
+    # running values. A tied parameter is here once.
+    weights: Mapping[str, torch.Tensor]
+
+    @property
+    def losses(self) -> list[float]:
+        steps = [line for line in self.metrics if "loss" in line]
+        return [float("nan") if line["loss"] is None else line["loss"] for line in steps]
+
+    @property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return [line for line in self.metrics if "evaluation_loss" in line]
+
+    def load_into(self, model: torch.nn.Module) -> None:
+        """Copies the weights in place, so ties hold. It changes all of them, or none."""
+        targets = dict(model.named_parameters(remove_duplicate=False))
+        targets |= dict(model.named_buffers(remove_duplicate=False))
+        for name, value in self.weights.items():
+            if name not in targets or targets[name].shape != value.shape:
+                raise RefusedError(f"the model has no '{name}' of shape {list(value.shape)}")
+        with torch.no_grad():
+            for name, value in self.weights.items():
+                targets[name].copy_(value)
+
+    def save(self, path: FileName) -> None:
+        """Writes the weights as safetensors. With a frozen base, those are only the adapters."""
+        save_file(dict(self.weights), path, metadata={"format": "pt"})
+
+    def __repr__(self) -> str:
+        return f"<Result of {len(self.losses)} steps, with {len(self.weights)} tensors>"
