@@ -2,13 +2,11 @@
 
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent
 MEBIBYTE = 1 << 20
 
 
@@ -40,10 +38,10 @@ def _run_once(arguments: tuple[str | Path, ...]) -> Measurement:
 
 
 def write_llama(path: Path, **sizes: int | str) -> Path:
-    """Writes the job that examples/llama.py prints for these sizes."""
+    """Writes the job that the `llama` example prints for these sizes."""
     flags = [f"--{name}={value}" for name, value in sizes.items()]
     with path.open("w") as job:
-        subprocess.run([sys.executable, ROOT / "examples/llama.py", *flags], stdout=job, check=True)
+        subprocess.run(["llama", *flags], stdout=job, check=True)
     return path
 
 

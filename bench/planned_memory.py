@@ -1,6 +1,6 @@
 """Compares a plan's peak with how much more memory its run takes than a tiny job's does.
 
-./dev exec python bench/planned_memory.py
+./dev examples && ./dev exec python bench/planned_memory.py
 """
 
 import json

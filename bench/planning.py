@@ -1,6 +1,6 @@
 """Times `troupe plan` on one core, for a large cluster and for long jobs.
 
-./dev exec python bench/planning.py
+./dev examples && ./dev exec python bench/planning.py
 """
 
 import sys
