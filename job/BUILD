@@ -6,6 +6,7 @@ package(default_visibility = [":users"])
 package_group(
     name = "users",
     packages = [
+        "//api/...",
         "//bench/...",
         "//job/...",
         "//launcher/...",

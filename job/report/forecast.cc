@@ -40,11 +40,12 @@ absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target tar
 }
 
 int64_t SentBytes(const proto::Plan& plan) {
-  int64_t bytes = 0;
+  // Exact up to 2^53, and a job far too large for any device cannot overflow it.
+  double bytes = 0;
   ForEachCollective(plan, [&](const proto::Collective& collective, int64_t times) {
-    bytes += times * collective.sent_bytes();
+    bytes += static_cast<double>(times) * static_cast<double>(collective.sent_bytes());
   });
-  return bytes;
+  return static_cast<int64_t>(std::min(bytes, 0x1p62));
 }
 
 }  // namespace troupe

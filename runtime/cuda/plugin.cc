@@ -8,13 +8,17 @@
 namespace troupe {
 namespace {
 
-// A distribution has bin/troupe and lib/; Bazel's output tree mirrors the sources under bin/.
+// A distribution has it in lib/, beside the API's library; Bazel's output tree mirrors the sources under bin/.
 absl::StatusOr<std::filesystem::path> FindPlugin() {
   std::error_code error;
   const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);
   std::filesystem::path bin = program.parent_path();
   while (bin.has_relative_path() && bin.filename() != "bin") bin = bin.parent_path();
-  for (const auto& folder : {program.parent_path().parent_path() / "lib", bin / "runtime/cuda"}) {
+  Dl_info self{};
+  const bool known = dladdr(reinterpret_cast<void*>(&OpenCudaPlugin), &self) != 0;
+  const std::filesystem::path library = known ? self.dli_fname : "";
+  for (const auto& folder : {program.parent_path().parent_path() / "lib", bin / "runtime/cuda",
+                             library.filename() == "libtroupe.so" ? library.parent_path() : ""}) {
     const std::filesystem::path path = folder / "libtroupe_cuda.so";
     if (path.is_absolute() && std::filesystem::exists(path, error)) return path;
   }
