@@ -153,4 +153,4 @@ def check(files: Sequence[Path]) -> bool:
         for source, flags, mark in changed:
             parts = [precompiled(flag) if flag.startswith("-include") else [flag] for flag in flags]
             results.append(pool.submit(_check_source, source, list(chain(*parts)), mark))
-return all(result.result() for result in results)
+        return all(result.result() for result in results)

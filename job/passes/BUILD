@@ -82,6 +82,7 @@ cc_library(
         ":import_layouts",
         ":import_ops",
         "//base",
+        "//base:nearest",
         "//job:job_file",
         "//job/graph",
         "//job/ops",
