@@ -28,3 +28,6 @@ dependencies:
   - ruff=0.16
   - mypy=2
   - shellcheck=0.11
+  - pip
+  - pip:
+      - nvidia-cudnn-frontend==1.18.0  # For its C++ headers.

@@ -34,6 +34,7 @@ struct GraphOptions {
   std::optional<Optimizer> optimizer;
   int64_t micro_batches = 1;
   int zero = 0;
+  proto::Train::Precision precision = proto::Train::F32;
 
   // The rest is for `troupe run`, and means what the job's fields do.
   std::vector<Input> inputs;

@@ -42,10 +42,15 @@ protobuf_library(
 
 cc_library(
     name = "attributes",
-    srcs = ["attributes.cc"],
+    srcs = [
+        "attributes.cc",
+        "chain.cc",
+    ],
     hdrs = [
         "attributes.h",
+        "chain.h",
         "device_kind.h",
+        "target.h",
     ],
     deps = ["//base"],
 )
@@ -57,6 +62,7 @@ cc_library(
     deps = [
         ":job_file",
         "//base",
+        "//job/fusion",
         "//job/graph",
         "//job/passes:autograd",
         "//job/passes:buckets",
@@ -66,6 +72,7 @@ cc_library(
         "//job/passes:import",
         "//job/passes:micro_batch",
         "//job/passes:optimizer",
+        "//job/passes:precision",
         "//job/passes:prune",
         "//job/passes:recompute",
         "//job/passes:reduce_gradients",

@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "job/fusion/fusion.h"
+#include "job/graph/loop.h"
 #include "job/passes/autograd.h"
 #include "job/passes/buckets.h"
 #include "job/passes/choose_layouts.h"
@@ -14,6 +16,7 @@
 #include "job/passes/import.h"
 #include "job/passes/micro_batch.h"
 #include "job/passes/optimizer.h"
+#include "job/passes/precision.h"
 #include "job/passes/prune.h"
 #include "job/passes/recompute.h"
 #include "job/passes/reduce_gradients.h"
@@ -76,9 +79,23 @@ void StoreVariablesAs(Graph& graph, const Graph& training) {
   ShardVariables(graph, stored);
 }
 
+// What every kind of step ends with, once its layouts and results are in place.
+void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) {
+  const auto fuse = [&](std::string_view name, void (*pass)(Graph&)) {
+    if (!target.one_op_per_actor) passes.Run(name, ForEachBlock<decltype(pass)>, pass);
+  };
+  fuse("heads in place", ReadHeadsInPlace);
+  fuse("cross-entropy", MergeCrossEntropy);
+  if (job.train().precision() != proto::Train::F32) fuse("pad classes", PadClasses);
+  passes.Run("precision", ChoosePrecision, job, target.device);
+  passes.Run("schedule", Schedule);
+  fuse("neighbours", FuseNeighbours);
+  fuse("overwrite", OverwriteSpareInputs);
+}
+
 }  // namespace
 
-absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks) {
+absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target) {
   const proto::Train& train = file.job.train();
   const bool trains = file.job.has_train();
   Passes passes(Import(file, {.ranks = ranks}));
@@ -101,12 +118,13 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks) {
     const ValueId summary = AddSummary(graph);
     if (trains) AddUpdates(graph, file.job, summary);
   });
-  passes.Run("schedule", Schedule);
+  ChooseKernels(passes, file.job, target);
   passes.Run("buckets", BucketGradients, kBucketBytes);
   return std::move(passes).Finish();
 }
 
-absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows) {
+absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows,
+                                        const Target& target) {
   const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
   Passes passes(ImportForward(file, ranks, rows));
   passes.Run("prune", Prune);
@@ -114,18 +132,19 @@ absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& traini
   passes.Run("choose layouts", ChooseLayouts);
   passes.Run("shard variables", StoreVariablesAs, training);
   passes.Run("summary", AddSummary);
-  passes.Run("schedule", Schedule);
+  ChooseKernels(passes, file.job, target);
   return std::move(passes).Finish();
 }
 
-absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling) {
+absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
+                                     const Target& target) {
   Passes passes(ImportForward(file, ranks, 1));
   passes.Run("decode", MakeDecoder, sampling);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
   passes.Run("outputs", AddOutputs);
   passes.Run("summary", AddSummary);
-  passes.Run("schedule", Schedule);
+  ChooseKernels(passes, file.job, target);
   return std::move(passes).Finish();
 }
 

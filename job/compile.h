@@ -8,17 +8,20 @@
 #include "job/graph/graph.h"
 #include "job/job_file.h"
 #include "job/passes/decode.h"
+#include "job/target.h"
 
 namespace troupe {
 
 // A training step, or a forward step if the job has no `train`.
-absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks);
+absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target = {});
 
 // A step that measures `rows` held-out samples, with the variables as `training` stores them.
-absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows);
+absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows,
+                                        const Target& target = {});
 
 // A step that continues a sequence with the language model that the job trains.
-absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling);
+absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
+                                     const Target& target = {});
 
 // The samples that one evaluation step takes: a micro-batch, so that it fits where training does.
 absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file);

@@ -24,7 +24,8 @@ DEFINE_bool(recompute, false,
             "compute activations again in the backward pass; --norecompute keeps all");
 DEFINE_string(memory_limit, "", "the most that a rank's plan may hold, as in 80GiB");
 DEFINE_int32(threads, 0, "compute threads of a CPU rank; the default is its share of the cores");
-DEFINE_bool(one_op_per_actor, false, "give each op its own actor, to see it in a trace");
+DEFINE_bool(one_op_per_actor, false,
+            "fuse nothing, and give each op its own actor, to see it in a trace");
 
 namespace troupe {
 namespace {

@@ -46,6 +46,7 @@ cc_library(
         "//base",
         "//job:plan",
         "//job:plan_proto",
+        "//runtime/kernels",
         "//runtime/observe:trace",
     ],
 )
@@ -96,6 +97,7 @@ cc_library(
         "//job/ops",
         "//runtime/data:safetensors",
         "//runtime/device",
+        "//runtime/kernels",
         "//third_party:abseil",
     ],
 )

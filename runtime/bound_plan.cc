@@ -1,10 +1,14 @@
 #include "runtime/bound_plan.h"
 
+#include <algorithm>
 #include <cstring>
+#include <iterator>
+#include <numeric>
 #include <set>
 #include <utility>
 
 #include "job/plan.h"
+#include "runtime/kernels/firing.h"
 #include "runtime/observe/describe_rank.h"
 
 namespace troupe {
@@ -59,6 +63,11 @@ struct BoundPlan::Bound {
   Region region;                             // Of a load.
   std::vector<Bound> condition;
   std::vector<Bound> body;
+
+  bool repeats = false;  // It is a kernel whose launches differ in nothing but their slots.
+  // A stretch of such kernels has no instruction. They are its body, and it has a recording of them
+  // for each way in which their slots can line up.
+  std::vector<std::unique_ptr<Kernel>> recordings;
 };
 
 struct BoundPlan::Cursor {
@@ -79,8 +88,70 @@ absl::Status BoundPlan::Bind() {
   for (const proto::Actor& actor : plan_.actor()) {
     int ops = 0;
     TROUPE_ASSIGN_OR_RETURN(actors_.emplace_back(), BindAll(actor.instruction(), ops));
+    if (device.records() && actor.stream() == proto::Actor::COMPUTE) {
+      TROUPE_RETURN_IF_ERROR(Annotate(RecordStretches(actors_.back(), actor), actor.name()));
+    }
   }
   return absl::OkStatus();
+}
+
+int64_t BoundPlan::FiringsPerStep(const proto::Actor& actor) const {
+  return actor.per_micro_batch() ? plan_.micro_batches() : 1;
+}
+
+absl::Status BoundPlan::RecordStretches(std::vector<Bound>& instructions,
+                                        const proto::Actor& actor) {
+  // A stretch's slots must rotate with the actor's firings.
+  const auto joins = [&](const Bound& bound) {
+    return bound.repeats && std::ranges::all_of(bound.addresses, [&](const Address& address) {
+             return address.slots == 1 || address.pieces_per_step == FiringsPerStep(actor);
+           });
+  };
+  std::vector<Bound> all = std::exchange(instructions, {});
+  for (auto first = all.begin(); first != all.end();) {
+    const auto end = std::find_if_not(first, all.end(), joins);
+    if (end - first > 1) {
+      Bound& stretch = instructions.emplace_back();
+      stretch.body.assign(std::move_iterator(first), std::move_iterator(end));
+      TROUPE_RETURN_IF_ERROR(Record(stretch, actor));
+      first = end;
+      continue;
+    }
+    TROUPE_RETURN_IF_ERROR(RecordStretches(first->condition, actor));
+    TROUPE_RETURN_IF_ERROR(RecordStretches(first->body, actor));
+    instructions.push_back(std::move(*first++));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BoundPlan::Record(Bound& stretch, const proto::Actor& actor) {
+  constexpr int64_t kMostRecordings = 12;
+  int64_t period = 1;
+  for (const Bound& bound : stretch.body) {
+    for (const Address& address : bound.addresses) {
+      period = std::lcm(period, address.slots);
+      if (period > kMostRecordings) return absl::OkStatus();
+    }
+  }
+  for (int64_t number = 0; number < period; ++number) {
+    const auto launches = [&](Stream& stream) {
+      Cursor cursor{
+          {.step = number / FiringsPerStep(actor), .index = number % FiringsPerStep(actor)},
+          {.stream = &stream, .workspace = setup_.arena->workspace(), .fault = faults_->fault()}};
+      return RunAll(stretch.body, cursor);
+    };
+    TROUPE_ASSIGN_OR_RETURN(stretch.recordings.emplace_back(),
+                            setup_.rank->device->Record(launches));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status BoundPlan::Replay(Bound& stretch, Cursor& cursor) {
+  if (stretch.recordings.empty() || cursor.times_ops) return RunAll(stretch.body, cursor);
+  const Firing& firing = cursor.firing;
+  const int64_t per_step = FiringsPerStep(plan_.actor(firing.actor));
+  const int64_t number = firing.step * per_step + firing.index % per_step;
+  return stretch.recordings[number % stretch.recordings.size()]->Run(cursor.launch);
 }
 
 absl::Status BoundPlan::Connect() {
@@ -143,6 +214,7 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
     if (!call.fault().empty()) spec.id = faults_->AddKernel(call.fault());
     TROUPE_ASSIGN_OR_RETURN(bound.kernel, setup_.rank->device->NewKernel(spec));
     bound.collects_faults = call.kind() == "read_fault";
+    bound.repeats = !bound.collects_faults && !DependsOnFiring(spec);
   } else if (instruction.has_collective()) {
     const proto::Collective& collective = instruction.collective();
     for (int index = 0; index < collective.send_to_size(); ++index) {
@@ -188,6 +260,10 @@ absl::Status BoundPlan::RunAll(std::vector<Bound>& instructions, Cursor& cursor)
   const Firing& firing = cursor.firing;
   Launch& launch = cursor.launch;
   for (Bound& bound : instructions) {
+    if (bound.instruction == nullptr) {
+      TROUPE_RETURN_IF_ERROR(Replay(bound, cursor));
+      continue;
+    }
     for (size_t index = 0; index < bound.pointers.size(); ++index) {
       bound.pointers[index] = bound.addresses[index].At(firing.step, firing.index);
     }

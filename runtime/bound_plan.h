@@ -65,6 +65,12 @@ class BoundPlan {
   absl::StatusOr<std::vector<Bound>> BindAll(const Instructions& instructions, int& ops);
   absl::Status BindOne(const proto::Instruction& instruction, Bound& bound, int& ops);
 
+  // On a GPU, a stretch of kernels starts as one CUDA graph. All are recorded before step 1.
+  int64_t FiringsPerStep(const proto::Actor& actor) const;
+  absl::Status RecordStretches(std::vector<Bound>& instructions, const proto::Actor& actor);
+  absl::Status Record(Bound& stretch, const proto::Actor& actor);
+  absl::Status Replay(Bound& stretch, Cursor& cursor);
+
   absl::Status Fire(const Firing& firing);
   absl::Status RunAll(std::vector<Bound>& instructions, Cursor& cursor);
   absl::Status RunLoop(Bound& bound, Cursor cursor);

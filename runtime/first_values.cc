@@ -13,6 +13,7 @@
 #include "job/plan.h"
 #include "runtime/data/safetensors.h"
 #include "runtime/device/random.h"
+#include "runtime/kernels/reals.h"
 
 namespace troupe {
 namespace {
@@ -38,7 +39,13 @@ void Fill(std::span<std::byte> bytes, double value) {
 void Initialize(const proto::StoredTensor& variable, uint64_t seed, const Region& region,
                 std::span<std::byte> out) {
   const proto::Init& init = variable.init();
-  if (init.has_normal()) {
+  if (variable.dtype() == proto::BF16) {
+    proto::StoredTensor wide = variable;
+    wide.set_dtype(proto::F32);
+    std::vector<float> values(ElementCount(region.shape));
+    Initialize(wide, seed, region, std::as_writable_bytes(std::span(values)));
+    std::ranges::transform(values, reinterpret_cast<uint16_t*>(out.data()), Narrow);
+  } else if (init.has_normal()) {
     DrawNormal(RandomKeyOf(seed, variable.name(0)), init.normal().std(),
                {variable.shape().begin(), variable.shape().end()}, region,
                reinterpret_cast<float*>(out.data()));

@@ -17,10 +17,10 @@ absl::StatusOr<std::vector<int64_t>> Generate(const JobFile& file, const proto::
                                               const Process& process, Transport& host) {
   TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Rank> rank,
                           Rank::Open(host, process.cuda, options));
-  const absl::StatusOr<Graph> graph = CompileDecoder(file, host.size(), sampling);
+  const Target target{host.rank(), rank->device->kind(), rank->threads};
+  const absl::StatusOr<Graph> graph = CompileDecoder(file, host.size(), sampling, target);
   const absl::StatusOr<proto::Plan> plan =
-      graph.ok() ? Lower(*graph, file.job, {host.rank(), rank->device->kind(), rank->threads})
-                 : graph.status();
+      graph.ok() ? Lower(*graph, file.job, target) : graph.status();
   TROUPE_RETURN_IF_ERROR(AgreeOn(host, plan.status()));
   const proto::StoredTensor& result = plan->output(0);
   TROUPE_RETURN_IF_ERROR(AgreeOn(host, result.has_shard()

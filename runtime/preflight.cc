@@ -52,17 +52,15 @@ absl::Status CheckVocabularies(const Graph& graph, const proto::Job& job, const 
 }
 
 absl::Status CheckRanksAgree(Transport& host, const proto::Job& job,
-                             const proto::RunOptions& options, const Dataset& dataset,
-                             DeviceKind device) {
+                             const proto::RunOptions& options, const Dataset& dataset) {
   // Hosts may differ in cores, and in where they keep the data.
   proto::RunOptions shared = options;
   shared.clear_threads();
   shared.clear_data_dir();
-  const std::array<std::pair<std::string_view, std::string>, 4> facts = {{
+  const std::array<std::pair<std::string_view, std::string>, 3> facts = {{
       {"jobs or layouts", job.SerializeAsString()},
       {"flags", shared.SerializeAsString()},
       {"amounts of data", absl::StrCat(dataset.batches(), " ", dataset.held_out_rows())},
-      {"kinds of device", absl::StrCat(static_cast<int>(device))},
   }};
   for (const auto& [what, value] : facts) {
     TROUPE_ASSIGN_OR_RETURN(

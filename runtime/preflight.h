@@ -5,7 +5,6 @@
 
 #include "base/status.h"
 #include "comm/transport.h"
-#include "job/device_kind.h"
 #include "job/graph/graph.h"
 #include "job/job_file.h"
 #include "runtime/data/dataset.h"
@@ -21,7 +20,6 @@ absl::Status CheckVocabularies(const Graph& graph, const proto::Job& job, const 
 
 // Every rank calls it. Ranks that differ in any of these would wait for one another for ever.
 absl::Status CheckRanksAgree(Transport& host, const proto::Job& job,
-                             const proto::RunOptions& options, const Dataset& dataset,
-                             DeviceKind device);
+                             const proto::RunOptions& options, const Dataset& dataset);
 
 }  // namespace troupe

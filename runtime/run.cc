@@ -35,8 +35,7 @@ class RankRun {
   absl::Status Run() {
     Notify(rank_.notice);
     TROUPE_RETURN_IF_ERROR(Agree(Compile()));
-    TROUPE_RETURN_IF_ERROR(
-        CheckRanksAgree(*rank_.host, job_, options_, *dataset_, rank_.device->kind()));
+    TROUPE_RETURN_IF_ERROR(CheckRanksAgree(*rank_.host, job_, options_, *dataset_));
     TROUPE_ASSIGN_OR_RETURN(arena_, Arena::Allocate(rank_, plans_));
     TROUPE_RETURN_IF_ERROR(SetState());
     TROUPE_RETURN_IF_ERROR(Agree(OpenFiles()));
@@ -70,7 +69,7 @@ class RankRun {
   absl::Status Compile() {
     const Target target{rank_.index(), rank_.device->kind(), rank_.threads,
                         options_.one_op_per_actor()};
-    TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file_, rank_.host->size()));
+    TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file_, rank_.host->size(), target));
     TROUPE_ASSIGN_OR_RETURN(plans_.emplace_back(), Lower(graph, job_, target));
     TROUPE_ASSIGN_OR_RETURN(steps_, StepsToRun(file_, options_));
     TROUPE_ASSIGN_OR_RETURN(dataset_, Dataset::Open(job_, DataFolder(file_, options_)));
@@ -79,7 +78,8 @@ class RankRun {
     TROUPE_ASSIGN_OR_RETURN(const int64_t batch, EvaluationBatch(file_));
     evaluation_parts_ = Evaluator::PartsOf(dataset_->held_out_rows(), batch);
     for (const Evaluator::Part& part : evaluation_parts_) {
-      TROUPE_ASSIGN_OR_RETURN(const Graph evaluation, CompileEvaluation(file_, graph, part.batch));
+      TROUPE_ASSIGN_OR_RETURN(const Graph evaluation,
+                              CompileEvaluation(file_, graph, part.batch, target));
       TROUPE_ASSIGN_OR_RETURN(plans_.emplace_back(), Lower(evaluation, job_, target));
     }
     return absl::OkStatus();

@@ -148,7 +148,9 @@ def check(files: Sequence[Path]) -> bool:
         tempfile.TemporaryDirectory() as folder,
         ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool,
     ):
-        precompiled = functools.cache(lambda flag: _precompile(flag[len("-include") :], Path(folder)))
+        precompiled = functools.cache(
+            lambda flag: _precompile(flag[len("-include") :], Path(folder))
+        )
         results = []
         for source, flags, mark in changed:
             parts = [precompiled(flag) if flag.startswith("-include") else [flag] for flag in flags]

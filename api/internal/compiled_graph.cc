@@ -55,9 +55,9 @@ absl::Status CompiledGraph::Compile() {
   Rank& rank = engine_->rank();
   const JobFile& file = recording_.file;
   TROUPE_RETURN_IF_ERROR(CheckRanksAgree(*rank.host, file.job));
-  TROUPE_ASSIGN_OR_RETURN(const troupe::Graph graph, CompileStep(file, rank.host->size()));
-  absl::StatusOr<proto::Plan> plan =
-      Lower(graph, file.job, {rank.index(), rank.device->kind(), rank.threads});
+  const Target target{rank.index(), rank.device->kind(), rank.threads};
+  TROUPE_ASSIGN_OR_RETURN(const troupe::Graph graph, CompileStep(file, rank.host->size(), target));
+  absl::StatusOr<proto::Plan> plan = Lower(graph, file.job, target);
   TROUPE_RETURN_IF_ERROR(AgreeOn(*rank.host, plan.status()));
   plan_ = *std::move(plan);
   return Bind(graph);

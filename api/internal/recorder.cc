@@ -116,6 +116,7 @@ void Recorder::AddSettings() {
   train.set_shuffle(options_.shuffle);
   if (options_.micro_batches != 1) train.set_micro_batches(options_.micro_batches);
   train.set_zero(options_.zero);
+  train.set_precision(options_.precision);
   const auto has_files = [](const proto::Input& input) { return !input.evaluation_file().empty(); };
   if (options_.held_out_fraction != 0 || std::ranges::any_of(job_.input(), has_files)) {
     job_.mutable_evaluation()->set_every(options_.evaluate_every);

@@ -30,6 +30,11 @@ OperandShapes Graph::ShapesOf(const Node& node) const {
   return operands;
 }
 
+const std::string& Graph::NameOf(const Node& node) const {
+  if (!node.label.empty()) return node.label;
+  return node.outputs.empty() ? origins[node.origin].name : values[node.outputs[0]].name;
+}
+
 std::vector<int> Producers(const Graph& graph) {
   std::vector<int> producers(graph.values.size(), -1);
   for (int index = 0; index < graph.nodes.size(); ++index) {

@@ -70,6 +70,10 @@ struct Node {
   std::string cause;
   std::vector<std::string> gradients;
 
+  // For a node that does the work of several: their names. Empty: its first output's.
+  std::string label;
+  bool overwrites = false;  // Its first output takes the memory of OpDefinition::spare_input.
+
   bool Is(std::string_view kind) const;
 };
 
@@ -79,6 +83,7 @@ struct Variable {
   ValueId value = kNoValue;
   bool trained = false;
   ValueId gradient = kNoValue;
+  bool stored_as_bf16 = false;  // Its value is F32 until ChoosePrecision.
 };
 
 struct NamedValue {
@@ -109,6 +114,8 @@ struct Graph {
   // The placement with these ranks and this mesh, which is added if it is new.
   const Placement* Intern(Placement placement);
   OperandShapes ShapesOf(const Node& node) const;
+  // For plans and traces.
+  const std::string& NameOf(const Node& node) const;
 
   // Calls visit(ValueId&) for the values that must be there at the end of a step.
   template <typename Visit>

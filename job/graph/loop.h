@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "job/graph/graph.h"
@@ -24,6 +25,19 @@ struct Loop {
   int64_t max_iterations = 0;
   bool reverse = false;
 };
+
+// Calls pass(Graph&) for the graph, and for the blocks of its loops at any depth.
+template <typename Pass>
+void ForEachBlock(Graph& graph, const Pass& pass) {
+  for (Node& node : graph.nodes) {
+    if (!node.loop) continue;
+    const auto loop = std::make_shared<Loop>(*node.loop);  // Other nodes may share the old one.
+    ForEachBlock(loop->condition, pass);
+    ForEachBlock(loop->body, pass);
+    node.loop = loop;
+  }
+  pass(graph);
+}
 
 inline int ParameterIndex(const Node& node) {
   return static_cast<int>(node.attributes.Integer("index"));

@@ -43,6 +43,18 @@ struct OpDefinition {
   // For an op whose kernel can record a fault: the values that it takes, in words.
   std::function<std::string(const Graph&, const Node&)> accepts;
   Storage storage = Storage::kFresh;
+  // How its kernel takes floats under mixed precision: a letter for each input, '>', and one for
+  // each output, where the last letter of a side also serves all later operands.
+  //   w  wide: as F32                e  as either F32 or BF16
+  //   n  narrow: as BF16             g  narrow on a GPU, and wide on a CPU
+  //   s  as either, but the same for all operands with this letter
+  std::string_view widths = "w>w";
+  // An input whose memory can take the first output, once nothing else needs it. -1: none.
+  int spare_input = -1;
+  bool fused = false;  // Made once layouts are chosen, so it needs no sharding rule.
+
+  // Otherwise it is a source, a loop, or a part of the step that only passes add.
+  bool is_ordinary() const { return fused || sharding != nullptr; }
 };
 
 }  // namespace troupe

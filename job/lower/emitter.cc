@@ -53,8 +53,7 @@ proto::Instruction& Emitter::Add(std::span<const Shard> inputs, std::span<const 
   Task& task = tasks_.emplace_back();
   task.stream = stream;
   task.node = node_;
-  task.instruction.set_name(node_->outputs.empty() ? graph_.origins[node_->origin].name
-                                                   : graph_.values[node_->outputs[0]].name);
+  task.instruction.set_name(graph_.NameOf(*node_));
   for (const Shard& input : inputs) input.WriteTo(*task.instruction.add_input());
   for (const Shard& output : outputs) output.WriteTo(*task.instruction.add_output());
   return task.instruction;

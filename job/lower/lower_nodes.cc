@@ -112,7 +112,7 @@ class NodeLowering {
         while (uses[source] == 1 && graph_.nodes[producers[source]].op->storage == Storage::kView) {
           source = graph_.nodes[producers[source]].inputs[0];
         }
-        const bool is_kernel = graph_.nodes[producers[source]].op->sharding != nullptr;
+        const bool is_kernel = graph_.nodes[producers[source]].op->is_ordinary();
         if (uses[source] == 1 && is_kernel) PlaceAt(source, buffer, bytes);
         PlaceAt(node.outputs[member], buffer, bytes);
         bytes += RoundUp(At(node.outputs[member]).bytes(), kBufferAlignment);
@@ -214,6 +214,7 @@ class NodeLowering {
       }
       inputs.resize(read_only);
     }
+    if (node.overwrites) shards_[node.outputs[0]] = inputs[node.op->spare_input];
     outputs.reserve(node.outputs.size());
     for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
     proto::KernelCall& kernel = emitter_.AddKernel(node.op->name, node.attributes, inputs, outputs);

@@ -37,6 +37,7 @@ cc_library(
     ],
     deps = [
         "//base",
+        "//job:attributes",
         "//job/graph",
         "//third_party:abseil",
         "//third_party:xxhash",

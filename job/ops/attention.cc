@@ -100,9 +100,11 @@ void Gradient(Backward& back) {
 // Each of `products` multiplies a [queries, keys] matrix into or out of the width.
 auto Flops(int first_input, int products) {
   return [=](const Attributes& attributes, std::span<const Shape> shapes) {
+    Shape q = shapes[first_input];
+    if (attributes.Has("packed_heads")) q[2] = attributes.Integer("packed_heads");
+    const int64_t keys = shapes[first_input + 1][attributes.Flag("time_major") ? 1 : 2];
     return (attributes.Flag("causal") ? 1.0 : 2.0) * products *
-           static_cast<double>(ElementCount(shapes[first_input])) *
-           static_cast<double>(shapes[first_input + 1][2]);
+           static_cast<double>(ElementCount(q)) * static_cast<double>(keys);
   };
 }
 
@@ -116,13 +118,15 @@ std::vector<OpDefinition> AttentionOps() {
        .build = Build,
        .sharding = Sharding,
        .gradient = Gradient,
-       .flops = Flops(0, 2)},
+       .flops = Flops(0, 2),
+       .widths = "g>gw"},
       {.name = "attention_backward",
        .sharding =
            [](const Graph& graph, const Node& node) {
              return ShardingRule{Sharding(graph, node).factors, {{0}}};
            },
-       .flops = Flops(1, 5)},
+       .flops = Flops(1, 5),
+       .widths = "gggggw>g"},
   };
 }
 

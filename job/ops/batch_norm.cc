@@ -36,7 +36,9 @@ absl::Status Check(const Builder& builder, Inputs inputs, const Attributes& attr
 
 absl::Status CheckRunning(const Builder& builder, ValueId value) {
   for (const Variable& variable : builder.graph().variables) {
-    if (variable.value == value && !variable.trained) return absl::OkStatus();
+    if (variable.value != value || variable.trained) continue;
+    if (!variable.stored_as_bf16) return absl::OkStatus();
+    return Refusal("training updates '", variable.names[0], "', so it must be F32");
   }
   return Refusal("training updates ", Describe(builder, value),
                  ", so it must be a frozen variable, and the op must be outside any loop");
@@ -108,8 +110,10 @@ std::vector<ValueId> ExpandBackward(Builder& builder, const Node& node) {
   const ValueId sums = builder.Emit("batch_norm_sums", {dy, x, mean, variance},
                                     {statistic, statistic}, node.attributes);
   // The input's gradient needs the sums whole. As gradients they stay partial, and join the others.
-  const ValueId dx = builder.Map("batch_norm_input_gradient", {dy, x, weight, mean, variance, builder.Map("identity", {sums}), builder.Map("identity", {sums + 1})},
-                  Attributes(node.attributes).Set("factor", 1 / count));
+  const ValueId dx = builder.Map("batch_norm_input_gradient",
+                                 {dy, x, weight, mean, variance, builder.Map("identity", {sums}),
+                                  builder.Map("identity", {sums + 1})},
+                                 Attributes(node.attributes).Set("factor", 1 / count));
   return {dx, sums, sums + 1};
 }
 

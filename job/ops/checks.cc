@@ -22,7 +22,9 @@ absl::Status CheckShape(const Shape& shape) {
 }
 
 absl::Status CheckType(const TensorType& type) {
-  if (type.dtype == DType::kBF16) return Refusal("BF16 is not available in this version; use F32");
+  if (type.dtype == DType::kBF16) {
+    return Refusal("only a frozen variable can be BF16; to compute in it, set train's precision");
+  }
   return CheckShape(type.shape);
 }
 

@@ -99,7 +99,8 @@ std::vector<OpDefinition> ContractOps() {
       {.name = "contract",
        .sharding = ContractSharding,
        .gradient = ContractGradient,
-       .flops = ContractFlops},
+       .flops = ContractFlops,
+       .widths = "n>e"},
       {.name = "diagonal", .sharding = DiagonalSharding(0), .gradient = DiagonalGradient},
       {.name = "diagonal_backward", .sharding = DiagonalSharding(1)},
   };

@@ -1,8 +1,10 @@
 // Ops that compute each element of their output from the matching elements of their inputs.
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
+#include "job/chain.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/ops/registry.h"
@@ -142,7 +144,8 @@ OpDefinition View(std::string_view name, Gradient gradient) {
                           const Attributes&) { return builder.Map(name, {inputs[0]}); },
           .sharding = Sharding({{0}}),
           .gradient = std::move(gradient),
-          .storage = OpDefinition::Storage::kView};
+          .storage = OpDefinition::Storage::kView,
+          .widths = "s>s"};
 }
 
 absl::StatusOr<ValueId> BuildDropout(Builder& builder, Inputs inputs, Attributes attributes) {
@@ -218,6 +221,12 @@ std::vector<OpDefinition> ElementwiseOps() {
        {"relu_backward", "tanh_backward", "sigmoid_backward", "gelu_backward", "silu_backward"}) {
     ops.push_back({.name = name, .sharding = Sharding({{0}})});
   }
+  for (const std::string_view name : ChainableKinds()) {
+    // Results that span many orders of magnitude mostly go on into sums and losses.
+    const bool stays_wide = name == "exp" || name == "log" || name == "rsqrt";
+    std::ranges::find(ops, name, &OpDefinition::name)->widths = stays_wide ? "e>w" : "e>e";
+  }
+  ops.push_back({.name = "chain", .fused = true});
   return ops;
 }
 

@@ -57,7 +57,8 @@ std::vector<OpDefinition> EmbeddingOps() {
        .accepts =
            [](const Graph& graph, const Node& node) {
              return absl::StrCat("ids from 0 to ", graph.shape(node.inputs[0])[0] - 1);
-           }},
+           },
+       .widths = "e>w"},
       {.name = "embedding_backward",
        .sharding =
            [](const Graph& graph, const Node& node) {

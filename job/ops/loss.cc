@@ -76,9 +76,13 @@ ShardingRule BackwardSharding(const Graph& graph, const Node& node) {
   return Sharding(2, {per_token ? "*" : "", "*c", "*", "*_", "*c"})(graph, node);
 }
 
-std::string AcceptedLabels(const Graph& graph, const Node& node) {
-  return absl::StrCat("labels from 0 to ", graph.shape(node.inputs[0]).back() - 1, ", or ",
-                      node.attributes.Integer("ignore_index"), " to ignore one");
+auto AcceptedLabels(int logits_input) {
+  return [=](const Graph& graph, const Node& node) {
+    const int64_t classes =
+        node.attributes.Integer("classes", graph.shape(node.inputs[logits_input]).back());
+    return absl::StrCat("labels from 0 to ", classes - 1, ", or ",
+                        node.attributes.Integer("ignore_index"), " to ignore one");
+  };
 }
 
 }  // namespace
@@ -93,14 +97,24 @@ std::vector<OpDefinition> LossOps() {
       {.name = "cross_entropy_sum",
        .sharding = Sharding(1, {"*c", "*", "*_", ""}),
        .gradient = Gradient,
-       .accepts = AcceptedLabels},
+       .accepts = AcceptedLabels(0),
+       .widths = "ew>w"},
       {.name = "cross_entropy_tokens",
        .sharding = Sharding(1, {"*c", "*", "*_", "*"}),
        .gradient = Gradient,
-       .accepts = AcceptedLabels},
-      {.name = "cross_entropy_backward", .sharding = BackwardSharding},
+       .accepts = AcceptedLabels(0),
+       .widths = "ew>w"},
+      {.name = "cross_entropy_backward",
+       .sharding = BackwardSharding,
+       .widths = "wew>e",
+       .spare_input = 1},
+      {.name = "cross_entropy_and_gradient",
+       .accepts = AcceptedLabels(1),
+       .widths = "we>ew",
+       .spare_input = 1,
+       .fused = true},
       {.name = "count_labels", .sharding = Sharding(0, {"*", ""})},
-      {.name = "count_correct", .sharding = Sharding(1, {"*_", "*", ""})},
+      {.name = "count_correct", .sharding = Sharding(1, {"*_", "*", ""}), .widths = "e>w"},
       {.name = "mean_divisor", .sharding = Sharding(0, {"", ""})},
   };
 }

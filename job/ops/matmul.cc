@@ -77,7 +77,7 @@ double Flops(const Attributes& attributes, std::span<const Shape> shapes) {
   const int64_t batches = ElementCount(*Broadcast(Leading(shapes[0]), Leading(shapes[1])));
   const int64_t depth = Columns(shapes[0], attributes.Flag("transpose_a"));
   return 2.0 * static_cast<double>(batches) * static_cast<double>(depth) *
-         static_cast<double>(Rows(shapes[2], false) * Columns(shapes[2], false));
+         static_cast<double>(Rows(shapes.back(), false) * Columns(shapes.back(), false));
 }
 
 }  // namespace
@@ -89,7 +89,8 @@ std::vector<OpDefinition> MatmulOps() {
            .build = Build,
            .sharding = Sharding,
            .gradient = Gradient,
-           .flops = Flops}};
+           .flops = Flops,
+           .widths = "n>e"}};
 }
 
 }  // namespace troupe

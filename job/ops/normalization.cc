@@ -102,9 +102,11 @@ std::vector<OpDefinition> NormalizationOps() {
                    .most_inputs = norm.most_inputs,
                    .build = std::bind_front(&Norm::Build, norm),
                    .sharding = std::bind_front(&Norm::Sharding, norm),
-                   .gradient = std::bind_front(&Norm::Gradient, norm)});
-    ops.push_back(
-        {.name = norm.backward, .sharding = std::bind_front(&Norm::BackwardSharding, norm)});
+                   .gradient = std::bind_front(&Norm::Gradient, norm),
+                   .widths = "ew>ew"});
+    ops.push_back({.name = norm.backward,
+                   .sharding = std::bind_front(&Norm::BackwardSharding, norm),
+                   .widths = "eew>ew"});
   }
   return ops;
 }

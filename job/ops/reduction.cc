@@ -101,14 +101,18 @@ void CumsumGradient(Backward& back) {
 
 std::vector<OpDefinition> ReductionOps() {
   return {
-      {.name = "sum", .build = Build("sum"), .sharding = SumSharding, .gradient = SumGradient},
+      {.name = "sum",
+       .build = Build("sum"),
+       .sharding = SumSharding,
+       .gradient = SumGradient,
+       .widths = "e>w"},
       {.name = "mean", .build = Build("mean")},
       {.name = "max", .build = Build("max"), .sharding = TwiceSharding, .gradient = MaxGradient},
       {.name = "cumsum",
        .build = BuildCumsum,
        .sharding = CumsumSharding,
        .gradient = CumsumGradient},
-      {.name = "log_sum_exp", .sharding = TwiceSharding},
+      {.name = "log_sum_exp", .sharding = TwiceSharding, .widths = "e>w"},
   };
 }
 

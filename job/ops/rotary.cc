@@ -51,7 +51,8 @@ std::vector<OpDefinition> RotaryOps() {
            .most_inputs = 2,
            .build = Build,
            .sharding = Sharding,
-           .gradient = Gradient}};
+           .gradient = Gradient,
+           .widths = "e>e"}};
 }
 
 }  // namespace troupe

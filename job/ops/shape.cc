@@ -191,7 +191,7 @@ absl::StatusOr<ValueId> BuildExpand(Builder& builder, Inputs inputs, const Attri
 
 std::vector<OpDefinition> ShapeOps() {
   constexpr int kMostJoined = 4096;
-  return {
+  std::vector<OpDefinition> ops = {
       {.name = "reshape",
        .build = BuildReshape,
        .sharding = ReshapeSharding,
@@ -231,6 +231,8 @@ std::vector<OpDefinition> ShapeOps() {
       {.name = "take_micro_batch", .sharding = AlongAxis},
       {.name = "collect_micro_batches", .sharding = AlongAxis},
   };
+  for (OpDefinition& op : ops) op.widths = "s>s";
+  return ops;
 }
 
 }  // namespace troupe

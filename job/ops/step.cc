@@ -26,7 +26,7 @@ std::vector<OpDefinition> StepOps() {
            [](const Graph& graph, const Node& node) {
              return ShardingRule{ElementwiseFactors(graph, node), {{0}}};
            }},
-      {.name = "reshard"},
+      {.name = "reshard", .widths = "s>s"},
       // A reshard of the first input into the memory of the second.
       {.name = "reshard_into", .storage = kInPlace},
       // Reshards its inputs with one all-reduce.

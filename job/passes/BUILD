@@ -152,6 +152,18 @@ cc_library(
 )
 
 cc_library(
+    name = "precision",
+    srcs = ["precision.cc"],
+    hdrs = ["precision.h"],
+    deps = [
+        "//job:attributes",
+        "//job:job_proto",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
     name = "prune",
     srcs = ["prune.cc"],
     hdrs = ["prune.h"],

@@ -55,10 +55,6 @@ absl::Status CheckTrain(const proto::Train& train) {
   if (train.zero() < 0 || train.zero() > 3) {
     return Refusal("zero must be 0, 1, 2 or 3, not ", train.zero());
   }
-  if (train.precision() != proto::Train::F32) {
-    return Refusal("precision ", proto::Train::Precision_Name(train.precision()),
-                   " is not available in this version; use F32");
-  }
   TROUPE_RETURN_IF_ERROR(CheckOptimizer(train));
   return Annotate(CheckSchedule(train), "schedule");
 }
@@ -87,8 +83,8 @@ absl::Status CheckVariable(const proto::Variable& variable) {
     }
     return absl::OkStatus();
   }
-  if (variable.dtype() != proto::F32 && variable.init().has_normal()) {
-    return Refusal("a normal init needs dtype F32");
+  if (!IsFloat(static_cast<DType>(variable.dtype())) && variable.init().has_normal()) {
+    return Refusal("a normal init needs dtype F32 or BF16");
   }
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("std", variable.init().normal().std()));
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("weight_decay", variable.weight_decay()));

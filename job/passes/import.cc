@@ -130,14 +130,17 @@ class Importer {
 
   absl::Status ImportRoot(int index, int origin) {
     const proto::Variable& variable = job_.variable(index);
-    const TensorType type = TypeOf(variable);
+    TensorType type = TypeOf(variable);
+    const bool stored_as_bf16 = type.dtype == DType::kBF16 && variable.frozen();
+    if (stored_as_bf16) type.dtype = DType::kF32;
     TROUPE_RETURN_IF_ERROR(CheckType(type));
     TROUPE_ASSIGN_OR_RETURN(const Layout layout, LayoutOf(variable, type));
     const ValueId value = AddSource("variable", index, origin, type, layout);
     graph_.variables.push_back({.names = {variable.name()},
                                 .job_index = index,
                                 .value = value,
-                                .trained = training_ && !variable.frozen() && IsFloat(type.dtype)});
+                                .trained = training_ && !variable.frozen() && IsFloat(type.dtype),
+                                .stored_as_bf16 = stored_as_bf16});
     return scope_.Define(variable.name(), {value, origin});
   }
 
@@ -173,7 +176,7 @@ class Importer {
       return Refusal("is frozen, but is a name of '", root.names[0], "', which is not");
     }
     // F32 is also what an unset dtype reads as.
-    if (const DType dtype = graph_.type(root.value).dtype;
+    if (const DType dtype = TypeOf(job_.variable(root_index)).dtype;
         tie.dtype() != proto::F32 && TypeOf(tie).dtype != dtype) {
       return Refusal("has another dtype than '", root.names[0], "', which is ", NameOf(dtype));
     }

@@ -15,7 +15,7 @@ const proto::Plan& Forecast::FullestPlan() const {
 }
 
 absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target) {
-  TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, ranks));
+  TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, ranks, target));
   Forecast forecast{.classes = RankClasses(graph), .hardware = HardwareOf(target.device)};
   for (const std::vector<int>& members : forecast.classes) {
     target.rank = members[0];

@@ -148,12 +148,14 @@ class Job:
             "loss": model.loss,
             "steps": max(1, (rows or 0) // batch) if settings.steps is None else settings.steps,
             "schedule": settings.schedule.message(),
+            "precision": settings.precision.upper(),
             **_optimizer(settings),
         }
         for name in ("clip_norm", "shuffle", "micro_batches", "zero"):
             train[name] = getattr(settings, name)
         return job | {
             "seed": settings.seed,
+            "nondeterministic": settings.nondeterministic,
             "variable": _with_overrides(model.variables, settings.per_parameter),
             "train": train,
             "evaluation": {"every": settings.evaluate_every} if held_out else None,

@@ -55,6 +55,8 @@ class Settings:
     seed: int = 0
     micro_batches: int | None = None
     zero: int | None = None
+    precision: Literal["f32", "bf16", "tf32"] = "f32"
+    nondeterministic: bool = False
     evaluation_data: Any = None
     evaluate_every: int = 0
     # `weight_decay` and `lr_scale` by pattern of names, as in {"*.bias": {"weight_decay": 0}}.

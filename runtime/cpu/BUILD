@@ -45,10 +45,10 @@ cc_library(
 cc_library(
     name = "kernels",
     srcs = [
-        "activations.cc",
         "arithmetic.cc",
         "attention.cc",
         "batch_norm.cc",
+        "chain.cc",
         "conversions.cc",
         "convolution.cc",
         "convolution.h",
@@ -63,6 +63,7 @@ cc_library(
         "losses.cc",
         "matmul.cc",
         "matmul.h",
+        "matmul_widened.cc",
         "normalization.cc",
         "onednn.cc",
         "onednn.h",

@@ -1,9 +1,11 @@
-// Elementwise arithmetic on floats and integers. Vector instructions wrap on overflow.
+// Elementwise arithmetic on integers, and sums over micro-batches. Vector instructions wrap on
+// overflow.
 
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/broadcast.h"
+#include "runtime/kernels/chain_plan.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/arithmetic.cc"
@@ -28,10 +30,6 @@ struct Multiplication {
   }
 };
 
-struct Division {
-  static HWY_INLINE Floats Apply(Floats a, Floats b) { return hn::Div(a, b); }
-};
-
 template <typename Operation, typename T>
 Body BinaryOf(const KernelSpec& spec) {
   return [loop = BroadcastLoop(spec)](const Launch& launch) {
@@ -52,32 +50,25 @@ Body BinaryOf(const KernelSpec& spec) {
   };
 }
 
-template <typename Operation>
-Body Binary(const KernelSpec& spec) {
-  return WithNumberType(spec.outputs[0].dtype,
-                        [&]<typename T>(T) { return BinaryOf<Operation, T>(spec); });
-}
-
+template <typename T>
 Body Negate(const KernelSpec& spec) {
-  const int64_t count = ElementCount(spec.outputs[0].shape);
-  return WithNumberType(spec.outputs[0].dtype, [&]<typename T>(T) -> Body {
-    return [count](const Launch& launch) {
-      const T* x = launch.Input<T>(0);
-      T* y = launch.Output<T>(0);
-      ParallelForEachVector<T>(count, [=](auto lanes) { lanes.Store(hn::Neg(lanes.Load(x)), y); });
-    };
-  });
+  return [count = ElementCount(spec.outputs[0].shape)](const Launch& launch) {
+    const T* x = launch.Input<T>(0);
+    T* y = launch.Output<T>(0);
+    ParallelForEachVector<T>(count, [=](auto lanes) { lanes.Store(hn::Neg(lanes.Load(x)), y); });
+  };
 }
 
-Body Scale(const KernelSpec& spec) {
-  const int64_t count = ElementCount(spec.outputs[0].shape);
-  const auto factor = static_cast<float>(spec.attributes.Real("factor"));
-  return [=](const Launch& launch) {
-    const auto* x = launch.Input<float>(0);
-    auto* y = launch.Output<float>(0);
-    ParallelForEachVector(
-        count, [=](auto lanes) { lanes.Store(hn::Mul(lanes.Load(x), Splat(factor)), y); });
-  };
+template <typename T>
+Body IntegerArithmetic(const KernelSpec& spec) {
+  if (spec.kind == "neg") return Negate<T>(spec);
+  if (spec.kind == "add") return BinaryOf<Addition, T>(spec);
+  return spec.kind == "sub" ? BinaryOf<Subtraction, T>(spec) : BinaryOf<Multiplication, T>(spec);
+}
+
+KernelOrError NewIntegerArithmetic(const KernelSpec& spec) {
+  return KernelFromBody(spec.outputs[0].dtype == DType::kI32 ? IntegerArithmetic<int32_t>(spec)
+                                                             : IntegerArithmetic<int64_t>(spec));
 }
 
 Body Accumulate(const KernelSpec& spec) {
@@ -95,14 +86,8 @@ Body Accumulate(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  const OperandTypes numbers = {{kNumbers}, {kNumbers}};
-  AddKernel(table, "add", Binary<Addition>, numbers);
-  AddKernel(table, "sub", Binary<Subtraction>, numbers);
-  AddKernel(table, "mul", Binary<Multiplication>, numbers);
-  AddKernel(table, "div", BinaryOf<Division, float>);
-  AddKernel(table, "neg", Negate, numbers);
-  AddKernel(table, "scale", Scale);
-  AddKernel(table, "accumulate", Accumulate, numbers);
+  AddChainKinds(table, NewChain, NewIntegerArithmetic);
+  AddKernel(table, "accumulate", Accumulate, {{kNumbers}, {kNumbers}});
 }
 
 }  // namespace

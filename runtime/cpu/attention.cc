@@ -30,11 +30,11 @@ void MultiplyTiles(int64_t keys, const Tile& factors, Tile& tile) {
   });
 }
 
-void ScaleRows(const PerQuery& factors, int64_t count, int64_t width, float* rows) {
+void ScaleRows(const PerQuery& factors, int64_t count, Rows rows) {
   for (int64_t query = 0; query < count; ++query) {
     const Floats factor = Splat(factors[query]);
-    float* row = rows + query * width;
-    ForEachVector(0, width,
+    float* row = rows[query];
+    ForEachVector(0, rows.width,
                   [&](auto lanes) { lanes.Store(hn::Mul(lanes.Load(row), factor), row); });
   }
 }
@@ -75,53 +75,48 @@ float Normalizer(float sum) { return sum == 0 ? 0 : 1 / sum; }
 
 void Forward(const AttentionGeometry& geometry, const Launch& launch, const QueryBlock& block,
              float* scratch) {
-  const int64_t width = geometry.width;
-  const int64_t value_width = geometry.value_width;
-  const float* k = launch.Input<float>(1) + block.key_row() * width;
-  const float* v = launch.Input<float>(2) + block.key_row() * value_width;
-  float* y = launch.Output<float>(0) + block.query_row() * value_width;
+  const Rows k = block.AsKeys(launch.inputs[1]);
+  const Rows v = block.AsValues(launch.inputs[2]);
+  const Rows y = block.AsResults(launch.outputs[0]);
   float* log_sum_exp = launch.Output<float>(1) + block.query_row();
   float* q_transposed = scratch;
-  block.Transpose(launch.Input<float>(0) + block.query_row() * width, width, geometry.scale,
-                  q_transposed);
+  block.Transpose(block.AsQueries(launch.inputs[0]), geometry.scale, q_transposed);
 
   RunningSoftmax softmax;
   HWY_ALIGN Tile weights;
   HWY_ALIGN Tile dropout;
   bool started = false;
   block.ForEachTile([&](int64_t key, int64_t keys) {
-    QueryBlock::Pair(k + key * width, keys, width, q_transposed, weights);
+    QueryBlock::Pair(k.From(key), keys, q_transposed, weights);
     block.Mask(key, keys, weights);
     const PerQuery corrections = softmax.Add(keys, weights);
-    if (started) ScaleRows(corrections, block.size(), value_width, y);
+    if (started) ScaleRows(corrections, block.size(), y);
     if (geometry.dropout.threshold != 0) {
       block.DrawDropout(launch, key, keys, dropout);
       MultiplyTiles(keys, dropout, weights);
     }
-    block.SumOverKeys(weights, keys, v + key * value_width, value_width, y, started);
+    block.SumOverKeys(weights, keys, v.From(key), y, started);
     started = true;
   });
-  if (!started) std::fill_n(y, block.size() * value_width, 0.0F);
+  if (!started) y.Clear(block.size());
 
   PerQuery normalizers;
   for (int64_t query = 0; query < block.size(); ++query) {
     normalizers[query] = Normalizer(softmax.sum[query]);
     log_sum_exp[query] = softmax.largest[query] + std::log(softmax.sum[query]);
   }
-  ScaleRows(normalizers, block.size(), value_width, y);
+  ScaleRows(normalizers, block.size(), y);
 }
 
 // For a block of one query, as in decoding, whose tile would be nearly all padding. Here a vector
 // spans the width, and then the keys.
 void ForwardAlone(const AttentionGeometry& geometry, const Launch& launch,
                   const QueryBlock& block) {
-  const int64_t width = geometry.width;
-  const int64_t value_width = geometry.value_width;
-  const float* q = launch.Input<float>(0) + block.query_row() * width;
-  const float* k = launch.Input<float>(1) + block.key_row() * width;
-  const float* v = launch.Input<float>(2) + block.key_row() * value_width;
-  float* y = launch.Output<float>(0) + block.query_row() * value_width;
-  std::fill_n(y, value_width, 0.0F);
+  const float* q = block.AsQueries(launch.inputs[0]).data;
+  const Rows k = block.AsKeys(launch.inputs[1]);
+  const Rows v = block.AsValues(launch.inputs[2]);
+  const Rows y = block.AsResults(launch.outputs[0]);
+  y.Clear(1);
 
   float largest = hwy::LowestValue<float>();
   float sum = 0;
@@ -129,9 +124,9 @@ void ForwardAlone(const AttentionGeometry& geometry, const Launch& launch,
   block.ForEachTile([&](int64_t first_key, int64_t keys) {
     const float before = largest;
     for (int64_t i = 0; i < keys; ++i) {
-      const float* key = k + (first_key + i) * width;
+      const float* key = k[first_key + i];
       Floats products = Splat(0.0F);
-      ForEachVector(0, width, [&](auto lanes) {
+      ForEachVector(0, k.width, [&](auto lanes) {
         products = hn::MulAdd(lanes.Load(q), lanes.Load(key), products);
       });
       const float score = geometry.scale * hn::ReduceSum(FloatTag(), products);
@@ -145,10 +140,10 @@ void ForwardAlone(const AttentionGeometry& geometry, const Launch& launch,
     });
     const float correction = std::exp(before - largest);
     sum = sum * correction + static_cast<float>(added);
-    ScaleRows({correction}, 1, value_width, y);
-    Multiply({1, value_width, keys, weights.data(), 0, 1, v + first_key * value_width, y, true});
+    ScaleRows({correction}, 1, y);
+    Multiply({1, v.width, keys, weights.data(), 0, 1, v[first_key], v.stride, y.data, 0, true});
   });
-  ScaleRows({Normalizer(sum)}, 1, value_width, y);
+  ScaleRows({Normalizer(sum)}, 1, y);
   launch.Output<float>(1)[block.query_row()] = largest + std::log(sum);
 }
 
@@ -170,28 +165,25 @@ void SoftmaxGradient(int64_t keys, const PerQuery& log_sum_exp, const PerQuery& 
 // Writes the block's rows of dq, and adds to its group's dk and dv.
 void Backward(const AttentionGeometry& geometry, const Launch& launch, const QueryBlock& block,
               float* scratch) {
-  const int64_t width = geometry.width;
-  const int64_t value_width = geometry.value_width;
-  const float* dy = launch.Input<float>(0) + block.query_row() * value_width;
-  const float* q = launch.Input<float>(1) + block.query_row() * width;
-  const float* k = launch.Input<float>(2) + block.key_row() * width;
-  const float* v = launch.Input<float>(3) + block.key_row() * value_width;
-  const float* y = launch.Input<float>(4) + block.query_row() * value_width;
-  float* dq = launch.Output<float>(0) + block.query_row() * width;
-  float* dk = launch.Output<float>(1) + block.key_row() * width;
-  float* dv = launch.Output<float>(2) + block.key_row() * value_width;
+  const Rows dy = block.AsResults(launch.inputs[0]);
+  const Rows q = block.AsQueries(launch.inputs[1]);
+  const Rows k = block.AsKeys(launch.inputs[2]);
+  const Rows v = block.AsValues(launch.inputs[3]);
+  const Rows y = block.AsResults(launch.inputs[4]);
+  const Rows dq = block.AsQueries(launch.outputs[0]);
+  const Rows dk = block.AsKeys(launch.outputs[geometry.GradientOutput(1)]);
+  const Rows dv = block.AsValues(launch.outputs[geometry.GradientOutput(2)]);
   float* q_transposed = scratch;
-  float* dy_transposed = scratch + width * kQueryBlock;
-  block.Transpose(q, width, geometry.scale, q_transposed);
-  block.Transpose(dy, value_width, 1, dy_transposed);
+  float* dy_transposed = scratch + q.width * kQueryBlock;
+  block.Transpose(q, geometry.scale, q_transposed);
+  block.Transpose(dy, 1, dy_transposed);
 
   // Averaged under the probabilities, their gradient is dy . y, with or without dropout.
   PerQuery mean_gradient = {};
   PerQuery log_sum_exp = {};
   for (int64_t query = 0; query < block.size(); ++query) {
-    const int64_t row = query * value_width;
-    mean_gradient[query] = static_cast<float>(SumOver(0, value_width, [&](auto lanes) {
-      return hn::Mul(lanes.Load(dy + row), lanes.Load(y + row));
+    mean_gradient[query] = static_cast<float>(SumOver(0, y.width, [&](auto lanes) {
+      return hn::Mul(lanes.Load(dy[query]), lanes.Load(y[query]));
     }));
     // Kept finite, so that a query that sees no key has probabilities of 0 and not NaN.
     log_sum_exp[query] =
@@ -204,21 +196,21 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
   HWY_ALIGN Tile dropout;
   bool started = false;
   block.ForEachTile([&](int64_t key, int64_t keys) {
-    QueryBlock::Pair(k + key * width, keys, width, q_transposed, weights);
+    QueryBlock::Pair(k.From(key), keys, q_transposed, weights);
     block.Mask(key, keys, weights);
-    QueryBlock::Pair(v + key * value_width, keys, value_width, dy_transposed, gradients);
+    QueryBlock::Pair(v.From(key), keys, dy_transposed, gradients);
     if (drops) {
       block.DrawDropout(launch, key, keys, dropout);
       MultiplyTiles(keys, dropout, gradients);
     }
     SoftmaxGradient(keys, log_sum_exp, mean_gradient, geometry.scale, weights, gradients);
     if (drops) MultiplyTiles(keys, dropout, weights);
-    block.SumOverQueries(weights, keys, dy, value_width, dv + key * value_width);
-    block.SumOverQueries(gradients, keys, q, width, dk + key * width);
-    block.SumOverKeys(gradients, keys, k + key * width, width, dq, started);
+    block.SumOverQueries(weights, keys, dy, dv.From(key));
+    block.SumOverQueries(gradients, keys, q, dk.From(key));
+    block.SumOverKeys(gradients, keys, k.From(key), dq, started);
     started = true;
   });
-  if (!started) std::fill_n(dq, block.size() * width, 0.0F);
+  if (!started) dq.Clear(block.size());
 }
 
 // Calls visit(task, scratch) for each task, with a thread's own part of the workspace.
@@ -254,11 +246,11 @@ void RunForward(const AttentionGeometry& geometry, const Launch& launch) {
 // One thread takes all the heads of a group, since they add to the same dk and dv.
 void RunBackward(const AttentionGeometry& geometry, const Launch& launch) {
   const int64_t heads = geometry.heads_per_group;
-  const int64_t key_count = geometry.keys * geometry.width;
-  const int64_t value_count = geometry.keys * geometry.value_width;
+  void* dk = launch.outputs[geometry.GradientOutput(1)];
+  void* dv = launch.outputs[geometry.GradientOutput(2)];
   const auto run_group = [&](int64_t group, float* scratch) {
-    std::fill_n(launch.Output<float>(1) + group * key_count, key_count, 0.0F);
-    std::fill_n(launch.Output<float>(2) + group * value_count, value_count, 0.0F);
+    Rows(dk, geometry.k_rows, group, 0, geometry.width).Clear(geometry.keys);
+    Rows(dv, geometry.v_rows, group, 0, geometry.value_width).Clear(geometry.keys);
     for (int64_t head = group * heads; head < (group + 1) * heads; ++head) {
       for (int64_t query = 0; query < geometry.queries; query += kQueryBlock) {
         Backward(geometry, launch, QueryBlock(geometry, launch, head, query), scratch);
@@ -280,8 +272,7 @@ KernelOrError NewAttention(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  table.Add("attention", AttentionTypes(3), NewAttention<RunForward>);
-  table.Add("attention_backward", AttentionTypes(6), NewAttention<RunBackward>);
+  AddAttentionKinds(table, kFloats, NewAttention<RunForward>, NewAttention<RunBackward>);
 }
 
 }  // namespace

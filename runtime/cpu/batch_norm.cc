@@ -62,12 +62,17 @@ class Channel {
            });
   }
 
-  void Apply(const float* x, const Statistics& statistics, float weight, float bias,
-             float* y) const {
+  // `addend` may be null.
+  void Apply(const float* x, const Statistics& statistics, float weight, float bias, float* y,
+             const float* addend = nullptr, bool relu = false) const {
     const Floats mean = Splat(statistics.mean);
     const Floats scale = SplatFloat(weight * statistics.inverse_deviation);
-    Write(y,
-          [&](auto lanes) { return hn::MulAdd(hn::Sub(lanes.Load(x), mean), scale, Splat(bias)); });
+    const Floats floor = Splat(relu ? 0 : -kInfinity);
+    Write(y, [&](auto lanes) {
+      Floats value = hn::MulAdd(hn::Sub(lanes.Load(x), mean), scale, Splat(bias));
+      if (addend != nullptr) value = hn::Add(value, lanes.Load(addend));
+      return hn::IfThenZeroElse(hn::Lt(value, floor), value);
+    });
   }
 
   // For statistics that do not depend on x.
@@ -136,11 +141,14 @@ Body ChannelSum(const KernelSpec& spec) {
 }
 
 Body Apply(const KernelSpec& spec) {
+  const bool adds = spec.attributes.Flag("addend");
+  const bool relu = spec.attributes.Flag("relu");
   const double eps = spec.attributes.Real("eps");
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
     const Statistics statistics(channel.Input(launch, 3), channel.Input(launch, 4), eps);
     channel.Apply(launch.Input<float>(0), statistics, channel.Input(launch, 1),
-                  channel.Input(launch, 2), launch.Output<float>(0));
+                  channel.Input(launch, 2), launch.Output<float>(0),
+                  adds ? launch.Input<float>(5) : nullptr, relu);
   });
 }
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <cmath>
 #include <functional>
 #include <limits>
@@ -12,6 +11,7 @@
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/broadcast.h"
+#include "runtime/kernels/reals.h"
 
 namespace troupe {
 namespace {
@@ -33,13 +33,6 @@ To Convert(From value) {
   }
 }
 
-// Rounds to the nearest, and ties to even.
-uint16_t BFloat16Bits(float value) {
-  if (std::isnan(value)) return 0x7FC0;
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return (bits + 0x7FFFU + (bits >> 16U & 1U)) >> 16U;
-}
-
 template <typename Visit>
 Body WithNumberOrBoolType(DType dtype, Visit visit) {
   return dtype == DType::kBool ? visit(bool{}) : WithNumberType(dtype, visit);
@@ -58,7 +51,7 @@ Body Constant(const KernelSpec& spec) {
   const Operand& y = spec.outputs[0];
   const int64_t count = ElementCount(y.shape);
   const double value = spec.attributes.Real("value");
-  if (y.dtype == DType::kBF16) return Fill(count, BFloat16Bits(static_cast<float>(value)));
+  if (y.dtype == DType::kBF16) return Fill(count, Narrow(static_cast<float>(value)));
   return WithNumberOrBoolType(y.dtype,
                               [&]<typename T>(T) { return Fill(count, Convert<T>(value)); });
 }

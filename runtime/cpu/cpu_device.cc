@@ -30,7 +30,6 @@ class CpuStream final : public HostStream {
 class CpuDevice final : public Device {
  public:
   explicit CpuDevice(int threads) : threads_(threads) {
-    AddActivationKernels(kernels_);
     AddArithmeticKernels(kernels_);
     AddAttentionKernels(kernels_);
     AddBatchNormKernels(kernels_);

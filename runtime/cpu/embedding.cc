@@ -42,7 +42,7 @@ struct Lookup {
 Body Embedding(const KernelSpec& spec) {
   const Lookup lookup(spec.inputs[0], spec.inputs[1]);
   const int64_t all_rows = spec.inputs[0].logical_shape[0];
-  return [=, kernel = spec.id](const Launch& launch) {
+  return [=, kernel = spec.id, reals = RealOperands(spec)](const Launch& launch) {
     for (int64_t i = 0; i < lookup.ids; ++i) {
       const int64_t id = lookup.Id(launch, i);
       if (id < 0 || id >= all_rows) RecordFault(launch, kernel, id);
@@ -51,7 +51,7 @@ Body Embedding(const KernelSpec& spec) {
       for (int64_t i = begin; i < end; ++i) {
         float* y = launch.Output<float>(0) + i * lookup.width;
         if (const int64_t row = lookup.Row(launch, i); row >= 0) {
-          std::copy_n(launch.Input<float>(0) + row * lookup.width, lookup.width, y);
+          CopyReals(reals.Input(launch, 0) + row * lookup.width, lookup.width, {y});
         } else {
           std::fill_n(y, lookup.width, 0.0F);
         }
@@ -82,7 +82,7 @@ Body EmbeddingBackward(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  AddKernel(table, "embedding", Embedding, {{kFloats, kIntegers}});
+  AddKernel(table, "embedding", Embedding, {{kReals, kIntegers}});
   AddKernel(table, "embedding_backward", EmbeddingBackward, {{kFloats, kIntegers}});
 }
 

@@ -6,8 +6,9 @@
 
 namespace troupe {
 
+KernelOrError NewChain(const KernelSpec& spec);
+
 // `threads` is the size of the team that will run the kernels.
-void AddActivationKernels(KernelTable& table);
 void AddArithmeticKernels(KernelTable& table);
 void AddAttentionKernels(KernelTable& table);
 void AddBatchNormKernels(KernelTable& table);

@@ -7,6 +7,7 @@
 
 #include "base/shape.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/kernels/reals.h"
 
 // Highway includes this file once for each instruction set, and flips the guard in between.
 #if defined(TROUPE_RUNTIME_CPU_LOOPS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -36,6 +37,34 @@ HWY_INLINE auto Splat(T value) {
   return hn::Set(hn::ScalableTag<T>(), value);
 }
 
+using HalfTag = hn::Rebind<uint16_t, FloatTag>;
+using WordTag = hn::RebindToUnsigned<FloatTag>;
+
+// As Widen and Narrow in runtime/kernels/reals.h.
+HWY_INLINE Floats WidenLanes(hn::Vec<HalfTag> halves) {
+  return hn::BitCast(FloatTag(), hn::ShiftLeft<16>(hn::PromoteTo(WordTag(), halves)));
+}
+HWY_INLINE hn::Vec<HalfTag> NarrowLanes(Floats values) {
+  const auto bits = hn::BitCast(WordTag(), values);
+  const auto bias = hn::Add(hn::And(hn::ShiftRight<16>(bits), Splat(1U)), Splat(0x7FFFU));
+  const auto is_nan = hn::RebindMask(WordTag(), hn::IsNaN(values));
+  return hn::TruncateTo(HalfTag(), hn::IfThenElse(is_nan, Splat(uint32_t{kNarrowNan}),
+                                                  hn::ShiftRight<16>(hn::Add(bits, bias))));
+}
+
+// Tails are rare, and inlining these would double the kernels' code.
+HWY_NOINLINE inline Floats LoadTail(Reals from, int64_t count) {
+  return from.narrow ? WidenLanes(hn::LoadN(HalfTag(), from.halves(), count))
+                     : hn::LoadN(FloatTag(), from.floats(), count);
+}
+HWY_NOINLINE inline void StoreTail(Floats values, Reals to, int64_t count) {
+  if (to.narrow) {
+    hn::StoreN(NarrowLanes(values), HalfTag(), to.halves(), count);
+  } else {
+    hn::StoreN(values, FloatTag(), to.floats(), count);
+  }
+}
+
 // One vector's worth of positions in arrays of T: `count` of them, from `first`.
 template <typename T, bool kWhole>
 struct Lanes {
@@ -54,6 +83,20 @@ struct Lanes {
       hn::StoreU(values, Tag(), array + first);
     } else {
       hn::StoreN(values, Tag(), array + first, count);
+    }
+  }
+  HWY_INLINE Floats Load(Reals array) const {
+    if constexpr (!kWhole) return LoadTail(array + first, count);
+    return array.narrow ? WidenLanes(hn::LoadU(HalfTag(), array.halves() + first))
+                        : hn::LoadU(FloatTag(), array.floats() + first);
+  }
+  HWY_INLINE void Store(Floats values, Reals array) const {
+    if constexpr (!kWhole) {
+      StoreTail(values, array + first, count);
+    } else if (array.narrow) {
+      hn::StoreU(NarrowLanes(values), HalfTag(), array.halves() + first);
+    } else {
+      hn::StoreU(values, FloatTag(), array.floats() + first);
     }
   }
   // Replaces the lanes past the end.
@@ -75,6 +118,10 @@ void ParallelForEachVector(int64_t count, Visit visit) {
   ParallelFor(DivideRoundingUp(count, kLanes<T>), kLanes<T>, [&](int64_t begin, int64_t end) {
     ForEachVector<T>(begin * kLanes<T>, std::min(end * kLanes<T>, count), visit);
   });
+}
+
+inline void CopyReals(Reals from, int64_t count, Reals to) {
+  ForEachVector(0, count, [=](auto lanes) { lanes.Store(lanes.Load(from), to); });
 }
 
 // The sum of term(lanes) over [begin, end). Short blocks add up in float, and the blocks in double.

@@ -22,6 +22,8 @@ struct Labels {
   DType dtype;
   int64_t count;
   int64_t ignored;
+  RealOperands reals;
+  int64_t row_length = 0;  // The classes, and any padding.
   int64_t classes = 0;
   int64_t first_class = 0;
   int64_t all_classes = 0;
@@ -33,16 +35,27 @@ struct Labels {
         dtype(spec.inputs[index].dtype),
         count(ElementCount(spec.inputs[index].shape)),
         ignored(spec.attributes.Integer("ignore_index", -100)),
+        reals(spec),
         smoothing(spec.attributes.Real("label_smoothing")) {
     if (index == 0) return;
     const Operand& logits = spec.inputs[index - 1];
-    classes = logits.shape.back();
+    row_length = logits.shape.back();
+    classes = spec.attributes.Integer("classes", row_length);
     first_class = logits.start.back();
-    all_classes = logits.logical_shape.back();
+    all_classes = spec.attributes.Integer("classes", logits.logical_shape.back());
   }
 
   int64_t At(const Launch& launch, int64_t row) const {
     return IntegerAt(launch.inputs[input], dtype, row);
+  }
+  Reals Logits(const Launch& launch, int64_t row) const {
+    return reals.Input(launch, input - 1) + row * row_length;
+  }
+  void RecordFaults(const Launch& launch, int64_t kernel) const {
+    for (int64_t row = 0; row < count; ++row) {
+      const int64_t label = At(launch, row);
+      if (label != ignored && !Counts(label)) RecordFault(launch, kernel, label);
+    }
   }
   bool Counts(int64_t label) const { return label != ignored && label >= 0 && label < all_classes; }
   bool InShard(int64_t label) const {
@@ -60,7 +73,7 @@ Body CrossEntropySum(const KernelSpec& spec) {
       if (label == labels.ignored) continue;
       if (!labels.Counts(label)) RecordFault(launch, id, label);
       if (!labels.InShard(label)) continue;
-      const float* logits = launch.Input<float>(0) + row * labels.classes;
+      const Reals logits = labels.Logits(launch, row);
       sum += double{launch.Input<float>(2)[row]} - logits[label - labels.first_class];
     }
     *launch.Output<float>(0) = static_cast<float>(sum);
@@ -68,7 +81,7 @@ Body CrossEntropySum(const KernelSpec& spec) {
 }
 
 // This shard's part of one row's loss.
-double TokenLoss(const Labels& labels, int64_t label, const float* logits, float log_sum_exp) {
+double TokenLoss(const Labels& labels, int64_t label, Reals logits, float log_sum_exp) {
   if (!labels.Counts(label)) return 0;
   double loss = 0;
   if (labels.InShard(label)) {
@@ -81,14 +94,11 @@ double TokenLoss(const Labels& labels, int64_t label, const float* logits, float
 
 Body CrossEntropyTokens(const KernelSpec& spec) {
   return [labels = Labels(spec, 1), id = spec.id](const Launch& launch) {
-    for (int64_t row = 0; row < labels.count; ++row) {
-      const int64_t label = labels.At(launch, row);
-      if (label != labels.ignored && !labels.Counts(label)) RecordFault(launch, id, label);
-    }
+    labels.RecordFaults(launch, id);
     const int64_t cost = labels.smoothing == 0 ? 1 : labels.classes;
     ParallelFor(labels.count, cost, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        const float* logits = launch.Input<float>(0) + row * labels.classes;
+        const Reals logits = labels.Logits(launch, row);
         launch.Output<float>(0)[row] = static_cast<float>(
             TokenLoss(labels, labels.At(launch, row), logits, launch.Input<float>(2)[row]));
       }
@@ -96,27 +106,53 @@ Body CrossEntropyTokens(const KernelSpec& spec) {
   };
 }
 
+// dy is input 0, and the gradient is output 0, which may be the logits themselves.
+void WriteGradient(const Labels& labels, const Launch& launch, int64_t row, int64_t dy_stride,
+                   float log_sum_exp) {
+  const Reals logits = labels.Logits(launch, row);
+  const Reals dlogits = labels.reals.Output(launch, 0) + row * labels.row_length;
+  const int64_t label = labels.At(launch, row);
+  const int64_t written = labels.Counts(label) ? labels.classes : 0;
+  const float dy = launch.Input<float>(0)[row * dy_stride];
+  const auto floor = static_cast<float>(labels.Floor());
+  const bool holds_label = labels.Counts(label) && labels.InShard(label);
+  const float chosen = holds_label ? logits[label - labels.first_class] : 0;
+  ForEachVector(0, written, [=](auto lanes) {
+    const Floats probability = Exponential(hn::Sub(lanes.Load(logits), Splat(log_sum_exp)));
+    lanes.Store(hn::Mul(hn::Sub(probability, Splat(floor)), Splat(dy)), dlogits);
+  });
+  ForEachVector(written, labels.row_length, [=](auto lanes) { lanes.Store(Splat(0.0F), dlogits); });
+  if (!holds_label) return;
+  const auto target = static_cast<float>(1 - labels.smoothing) + floor;
+  dlogits.Set(label - labels.first_class, (std::exp(chosen - log_sum_exp) - target) * dy);
+}
+
+int64_t GradientStride(const KernelSpec& spec) {
+  return ElementCount(spec.inputs[0].shape) == 1 ? 0 : 1;
+}
+
 Body CrossEntropyBackward(const KernelSpec& spec) {
-  const int64_t dy_stride = ElementCount(spec.inputs[0].shape) == 1 ? 0 : 1;
-  return [labels = Labels(spec, 2), dy_stride](const Launch& launch) {
-    const auto floor = static_cast<float>(labels.Floor());
-    const auto peak = static_cast<float>(1 - labels.smoothing);
+  return [labels = Labels(spec, 2), dy_stride = GradientStride(spec)](const Launch& launch) {
     ParallelFor(labels.count, 2 * labels.classes, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        float* dlogits = launch.Output<float>(0) + row * labels.classes;
-        const int64_t label = labels.At(launch, row);
-        if (!labels.Counts(label)) {
-          std::fill_n(dlogits, labels.classes, 0.0F);
-          continue;
-        }
-        const float* logits = launch.Input<float>(1) + row * labels.classes;
-        const float log_sum_exp = launch.Input<float>(3)[row];
-        const float dy = launch.Input<float>(0)[row * dy_stride];
-        ForEachVector(0, labels.classes, [=](auto lanes) {
-          const Floats probability = Exponential(hn::Sub(lanes.Load(logits), Splat(log_sum_exp)));
-          lanes.Store(hn::Mul(hn::Sub(probability, Splat(floor)), Splat(dy)), dlogits);
-        });
-        if (labels.InShard(label)) dlogits[label - labels.first_class] -= peak * dy;
+        WriteGradient(labels, launch, row, dy_stride, launch.Input<float>(3)[row]);
+      }
+    });
+  };
+}
+
+// A row stays in the cache from its first reading to its last.
+Body CrossEntropyAndGradient(const KernelSpec& spec) {
+  return [labels = Labels(spec, 2), dy_stride = GradientStride(spec),
+          id = spec.id](const Launch& launch) {
+    labels.RecordFaults(launch, id);
+    ParallelFor(labels.count, 4 * labels.classes, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        const Reals logits = labels.Logits(launch, row);
+        const float log_sum_exp = LogSumExpOf(logits, labels.classes);
+        launch.Output<float>(1)[row] =
+            static_cast<float>(TokenLoss(labels, labels.At(launch, row), logits, log_sum_exp));
+        WriteGradient(labels, launch, row, dy_stride, log_sum_exp);
       }
     });
   };
@@ -133,10 +169,12 @@ Body CountLabels(const KernelSpec& spec) {
 }
 
 // As in PyTorch's argmax, NaN is the largest value.
-bool IsFirstLargest(const float* row, int64_t size, int64_t position) {
+bool IsFirstLargest(Reals row, int64_t size, int64_t position) {
   const float value = row[position];
   if (std::isnan(value)) {
-    return std::none_of(row, row + position, [](float other) { return std::isnan(other); });
+    return SumOver(0, position, [&](auto lanes) {
+             return hn::IfThenElseZero(hn::IsNaN(lanes.Load(row)), Splat(1.0F));
+           }) == 0;
   }
   const auto unless = [](auto holds) { return hn::IfThenZeroElse(holds, Splat(1.0F)); };
   const auto below = [&](auto lanes) { return unless(hn::Lt(lanes.Load(row), Splat(value))); };
@@ -150,7 +188,7 @@ Body CountCorrect(const KernelSpec& spec) {
       double count = 0;
       for (int64_t row = begin; row < end; ++row) {
         const int64_t label = labels.At(launch, row);
-        const float* logits = launch.Input<float>(0) + row * labels.classes;
+        const Reals logits = labels.Logits(launch, row);
         if (labels.Counts(label) && IsFirstLargest(logits, labels.classes, label)) ++count;
       }
       return count;
@@ -167,12 +205,14 @@ Body MeanDivisor(const KernelSpec& /*spec*/) {
 
 void AddKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
-  AddKernel(table, "cross_entropy_sum", CrossEntropySum, {{kFloats, kIntegers, kFloats}});
-  AddKernel(table, "cross_entropy_tokens", CrossEntropyTokens, {{kFloats, kIntegers, kFloats}});
+  AddKernel(table, "cross_entropy_sum", CrossEntropySum, {{kReals, kIntegers, kFloats}});
+  AddKernel(table, "cross_entropy_tokens", CrossEntropyTokens, {{kReals, kIntegers, kFloats}});
   AddKernel(table, "cross_entropy_backward", CrossEntropyBackward,
-            {{kFloats, kFloats, kIntegers, kFloats}});
+            {{kFloats, kReals, kIntegers, kFloats}, {kReals}});
+  AddKernel(table, "cross_entropy_and_gradient", CrossEntropyAndGradient,
+            {{kFloats, kReals, kIntegers}, {kReals, kFloats}});
   AddKernel(table, "count_labels", CountLabels, {{kIntegers}, {kCount}});
-  AddKernel(table, "count_correct", CountCorrect, {{kFloats, kIntegers}, {kCount}});
+  AddKernel(table, "count_correct", CountCorrect, {{kReals, kIntegers}, {kCount}});
   AddKernel(table, "mean_divisor", MeanDivisor, {{kCount}});
 }
 

@@ -1,6 +1,7 @@
 // Elementary functions of vectors, with IEEE results for infinities and NaN.
 
 #include <array>
+#include <cmath>
 #include <cstddef>
 
 // Highway includes this file once for each instruction set, and flips the guard in between.
@@ -55,6 +56,24 @@ HWY_INLINE Floats Exponential(Floats x) {
   constexpr std::array kSeries = {0.00139261818F, 0.00836317763F, 0.0416665546F, 0.16666577F,
                                   0.5F,           1.0F,           1.0F};
   return hn::IfThenZeroElse(vanishes, TimesPowerOfTwo(Polynomial(rest, kSeries), power));
+}
+
+// May lose a NaN, which then shows in the sum of exponentials.
+template <typename Pointer>
+HWY_INLINE float Largest(Pointer row, int64_t size) {
+  Floats largest = Splat(-kInfinity);
+  ForEachVector(0, size, [&](auto lanes) {
+    largest = hn::Max(largest, lanes.Fill(lanes.Load(row), -kInfinity));
+  });
+  return hn::ReduceMax(FloatTag(), largest);
+}
+
+inline float LogSumExpOf(Reals row, int64_t size) {
+  const float largest = Largest(row, size);
+  const float shift = std::isinf(largest) ? 0 : largest;
+  const double sum = SumOver(
+      0, size, [=](auto lanes) { return Exponential(hn::Sub(lanes.Load(row), Splat(shift))); });
+  return static_cast<float>(shift + std::log(sum));
 }
 
 HWY_INLINE Floats Sigmoid(Floats x) {

@@ -9,7 +9,7 @@
 #include "job/device_kind.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
-#include "runtime/kernels/matmul_plan.h"
+#include "runtime/kernels/chain_plan.h"
 
 namespace troupe {
 namespace {
@@ -18,19 +18,21 @@ using onednn::Handle;
 
 // A batch of [rows, columns] matrices. A stride of 0 repeats one matrix.
 absl::StatusOr<onednn::Layout> Matrices(int64_t batch, int64_t stride, int64_t rows,
-                                        int64_t columns, bool transposed) {
+                                        int64_t columns, bool transposed, DType dtype) {
   return onednn::StridedLayout(
       {stride == 0 ? 1 : batch, rows, columns},
-      {stride == 0 ? rows * columns : stride, transposed ? 1 : columns, transposed ? rows : 1});
+      {stride == 0 ? rows * columns : stride, transposed ? 1 : columns, transposed ? rows : 1},
+      dtype);
 }
 
 absl::StatusOr<onednn::Description> Describe(const Handle<dnnl_engine>& engine, const Gemm& gemm,
                                              bool accumulate) {
-  TROUPE_ASSIGN_OR_RETURN(const auto a,
-                          Matrices(gemm.batch, gemm.a_stride, gemm.m, gemm.k, gemm.transpose_a));
-  TROUPE_ASSIGN_OR_RETURN(const auto b,
-                          Matrices(gemm.batch, gemm.b_stride, gemm.k, gemm.n, gemm.transpose_b));
-  TROUPE_ASSIGN_OR_RETURN(const auto y, Matrices(gemm.batch, gemm.y_stride, gemm.m, gemm.n, false));
+  TROUPE_ASSIGN_OR_RETURN(const auto a, Matrices(gemm.batch, gemm.a_stride, gemm.m, gemm.k,
+                                                 gemm.transpose_a, gemm.factor_dtype));
+  TROUPE_ASSIGN_OR_RETURN(const auto b, Matrices(gemm.batch, gemm.b_stride, gemm.k, gemm.n,
+                                                 gemm.transpose_b, gemm.factor_dtype));
+  TROUPE_ASSIGN_OR_RETURN(
+      const auto y, Matrices(gemm.batch, gemm.y_stride, gemm.m, gemm.n, false, gemm.result_dtype));
   TROUPE_ASSIGN_OR_RETURN(const auto settings, onednn::Settings(accumulate));
   TROUPE_ASSIGN_OR_RETURN(
       const auto handle,
@@ -56,9 +58,14 @@ class Product {
     Product product;
     product.gemm_ = gemm;
     product.accumulate_ = accumulate;
-    if (PrefersSgemm(gemm)) return product;
+    const bool narrow = gemm.factor_dtype == DType::kBF16;
+    if (!narrow && PrefersSgemm(gemm)) return product;
 
-    TROUPE_ASSIGN_OR_RETURN(const auto description, Describe(engine, gemm, accumulate));
+    const absl::StatusOr<onednn::Description> offer = Describe(engine, gemm, accumulate);
+    // oneDNN multiplies BF16 only on processors with AVX-512 or later.
+    if (narrow && (!offer.ok() || offer->IsReference())) return product;
+    TROUPE_RETURN_IF_ERROR(offer.status());
+    const onednn::Description& description = *offer;
     // dnnl_sgemm also takes the shapes that want more scratch memory than the plan sets aside.
     if (description.BytesOf(DNNL_ARG_SCRATCHPAD) > WorkspaceBytes(DeviceKind::kCpu, threads)) {
       return product;
@@ -70,8 +77,10 @@ class Product {
     return product;
   }
 
-  absl::Status Run(float* a, float* b, float* y, void* scratch) const {
-    return primitive_.has_value() ? primitive_->Run({a, b, y, scratch}) : RunSgemm(a, b, y);
+  absl::Status Run(Reals a, Reals b, Reals y, std::span<std::byte> workspace) const {
+    if (primitive_.has_value()) return primitive_->Run({a.data, b.data, y.data, workspace.data()});
+    if (a.narrow) return MultiplyWidened(gemm_, a, b, y, accumulate_, workspace);
+    return RunSgemm(a.floats(), b.floats(), y.floats());
   }
 
  private:
@@ -94,9 +103,9 @@ class Product {
 }  // namespace
 
 std::unique_ptr<Kernel> NewEmptyProduct(const Operand& result) {
-  return KernelFromBody([count = ElementCount(result.shape)](const Launch& launch) {
-    std::fill_n(launch.Output<float>(0), count, 0.0F);
-  });
+  const int64_t bytes = ElementCount(result.shape) * SizeOf(result.dtype);
+  return KernelFromBody(
+      [=](const Launch& launch) { std::fill_n(launch.Output<std::byte>(0), bytes, std::byte{0}); });
 }
 
 KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engine, int threads) {
@@ -107,14 +116,13 @@ KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engin
   if (std::ranges::any_of(plan.calls, &GemmCall::accumulate)) {
     TROUPE_ASSIGN_OR_RETURN(add, Product::Prepare(engine, plan.gemm, true, threads));
   }
-  return KernelFrom([calls = std::move(plan.calls), write = std::move(write),
-                     add = std::move(add)](const Launch& launch) {
+  return KernelFrom([calls = std::move(plan.calls), write = std::move(write), add = std::move(add),
+                     reals = RealOperands(spec)](const Launch& launch) {
     for (const GemmCall& call : calls) {
       const Product& product = call.accumulate ? add : write;
-      TROUPE_RETURN_IF_ERROR(product.Run(static_cast<float*>(launch.inputs[0]) + call.a_offset,
-                                         static_cast<float*>(launch.inputs[1]) + call.b_offset,
-                                         launch.Output<float>(0) + call.y_offset,
-                                         launch.workspace.data()));
+      TROUPE_RETURN_IF_ERROR(product.Run(
+          reals.Input(launch, 0) + call.a_offset, reals.Input(launch, 1) + call.b_offset,
+          reals.Output(launch, 0) + call.y_offset, launch.workspace));
     }
     return absl::OkStatus();
   });
@@ -122,14 +130,12 @@ KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engin
 
 void AddMatmulKernels(KernelTable& table, int threads) {
   const auto engine = onednn::NewEngine();
-  table.Add("matmul", [=](const KernelSpec& spec) -> KernelOrError {
+  const auto product = [=](const KernelSpec& spec) -> KernelOrError {
     TROUPE_RETURN_IF_ERROR(engine.status());
     return NewMatmul(spec, *engine, threads);
-  });
-  table.Add("contract", [=](const KernelSpec& spec) -> KernelOrError {
-    TROUPE_RETURN_IF_ERROR(engine.status());
-    return NewMatmul(ContractAsMatmul(spec), *engine, threads);
-  });
+  };
+  AddProductKinds(
+      table, [=](const KernelSpec& spec) { return ProductThenChain(spec, product, NewChain); });
 }
 
 }  // namespace troupe

@@ -2,6 +2,8 @@
 
 #include "runtime/cpu/onednn.h"
 #include "runtime/device/kernel.h"
+#include "runtime/kernels/matmul_plan.h"
+#include "runtime/kernels/reals.h"
 
 namespace troupe {
 
@@ -11,5 +13,9 @@ KernelOrError NewMatmul(const KernelSpec& spec, const onednn::Handle<dnnl_engine
 
 // For a product with an empty operand: it fills the result with zeros.
 std::unique_ptr<Kernel> NewEmptyProduct(const Operand& result);
+
+// A Gemm of BF16 factors in float32 arithmetic, for processors that cannot multiply BF16.
+absl::Status MultiplyWidened(const Gemm& gemm, Reals a, Reals b, Reals y, bool accumulate,
+                             std::span<std::byte> workspace);
 
 }  // namespace troupe

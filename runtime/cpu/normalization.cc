@@ -6,6 +6,7 @@
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/kernels/norm_operands.h"
 #include "runtime/kernels/reduction.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -23,119 +24,109 @@ HWY_INLINE float MeanOver(int64_t width, Term term) {
   return static_cast<float>(SumOver(0, width, term) * (1.0 / static_cast<double>(width)));
 }
 
-template <bool kCentred>
-Body Normalize(const KernelSpec& spec) {
-  const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
-  const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
-  return [=](const Launch& launch) {
-    ParallelFor(split.outer, 2 * split.size, [&](int64_t begin, int64_t end) {
-      const int64_t width = split.size;
-      const auto* weight = launch.Input<float>(1);
-      const auto* bias = launch.inputs.size() > 2 ? launch.Input<float>(2) : nullptr;
-      auto* means = kCentred ? launch.Output<float>(1) : nullptr;
-      auto* inverse_deviations = launch.Output<float>(kCentred ? 2 : 1);
-      for (int64_t row = begin; row < end; ++row) {
-        const float* x = launch.Input<float>(0) + row * width;
-        float* y = launch.Output<float>(0) + row * width;
-        const float mean =
-            kCentred ? MeanOver(width, [=](auto lanes) { return lanes.Load(x); }) : 0;
-        const auto centred = [=](auto lanes) { return hn::Sub(lanes.Load(x), Splat(mean)); };
-        const float variance =
-            MeanOver(width, [=](auto lanes) { return hn::Mul(centred(lanes), centred(lanes)); });
-        const float inverse_deviation = 1 / std::sqrt(variance + epsilon);
-        ForEachVector(0, width, [=](auto lanes) {
-          const Floats normal = hn::Mul(centred(lanes), Splat(inverse_deviation));
-          const Floats shift = bias != nullptr ? lanes.Load(bias) : Splat(0.0F);
-          lanes.Store(hn::MulAdd(normal, lanes.Load(weight), shift), y);
-        });
-        if (kCentred) means[row] = mean;
-        inverse_deviations[row] = inverse_deviation;
-      }
+void NormalizeRow(const NormOperands& operands, int64_t row, int64_t width, float epsilon) {
+  const float* weight = operands.weight;
+  const Reals bias = operands.bias;
+  const Reals y = operands.y + row * width;
+  Reals x = operands.x + row * width;
+  if (operands.addend) {
+    const Reals addend = operands.addend + row * width;
+    const Reals sum = operands.sum + row * width;
+    ForEachVector(0, width, [=](auto lanes) {
+      lanes.Store(hn::Add(lanes.Load(x), lanes.Load(addend)), sum);
     });
-  };
+    x = sum;
+  }
+  const float mean =
+      operands.mean != nullptr ? MeanOver(width, [=](auto lanes) { return lanes.Load(x); }) : 0;
+  const auto centred = [=](auto lanes) { return hn::Sub(lanes.Load(x), Splat(mean)); };
+  const float variance =
+      MeanOver(width, [=](auto lanes) { return hn::Mul(centred(lanes), centred(lanes)); });
+  const float inverse_deviation = 1 / std::sqrt(variance + epsilon);
+  ForEachVector(0, width, [=](auto lanes) {
+    const Floats normal = hn::Mul(centred(lanes), Splat(inverse_deviation));
+    lanes.Store(hn::MulAdd(normal, lanes.Load(weight), bias ? lanes.Load(bias) : Splat(0.0F)), y);
+  });
+  if (operands.mean != nullptr) operands.mean[row] = mean;
+  operands.inverse_deviation[row] = inverse_deviation;
 }
 
-// The inputs of a backward kernel.
-template <bool kCentred>
-struct Saved {
-  int64_t width;
-  const float* dy;
-  const float* x;
-  const float* weight;
-  const float* means;
-  const float* inverse_deviations;
+KernelOrError NewNorm(const KernelSpec& spec) {
+  const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
+  const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
+  return KernelFromBody([=, binder = NormBinder(spec)](const Launch& launch) {
+    const NormOperands operands = binder.Forward(launch);
+    ParallelFor(split.outer, 2 * split.size, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) NormalizeRow(operands, row, split.size, epsilon);
+    });
+  });
+}
 
-  // `column` is where `lanes` counts from.
-  HWY_INLINE Floats OutputGradient(int64_t row, int64_t column, auto lanes) const {
-    return lanes.Load(dy + row * width + column);
-  }
-  HWY_INLINE Floats Normal(int64_t row, int64_t column, auto lanes) const {
-    Floats value = lanes.Load(x + row * width + column);
-    if (kCentred) value = hn::Sub(value, Splat(means[row]));
-    return hn::Mul(value, Splat(inverse_deviations[row]));
+// One row of x from some column on, as the norm made it before its weight.
+struct NormalRow {
+  Reals x;
+  float mean;
+  float inverse_deviation;
+
+  NormalRow(const NormOperands& operands, int64_t row, int64_t first)
+      : x(operands.x + first),
+        mean(operands.mean != nullptr ? operands.mean[row] : 0),
+        inverse_deviation(operands.inverse_deviation[row]) {}
+
+  HWY_INLINE Floats At(auto lanes) const {
+    return hn::Mul(hn::Sub(lanes.Load(x), Splat(mean)), Splat(inverse_deviation));
   }
 };
 
-template <bool kCentred>
-void InputGradient(Saved<kCentred> saved, int64_t begin, int64_t end, float* dx) {
-  for (int64_t row = begin; row < end; ++row) {
-    const auto gradient = [&](auto lanes) {
-      return hn::Mul(saved.OutputGradient(row, 0, lanes), lanes.Load(saved.weight));
-    };
-    const Floats mean = Splat(kCentred ? MeanOver(saved.width, gradient) : 0);
-    const Floats projection = Splat(MeanOver(saved.width, [&](auto lanes) {
-      return hn::Mul(gradient(lanes), saved.Normal(row, 0, lanes));
-    }));
-    const Floats factor = Splat(saved.inverse_deviations[row]);
-    ForEachVector(0, saved.width, [&](auto lanes) {
-      const Floats along = hn::MulAdd(saved.Normal(row, 0, lanes), projection, mean);
-      lanes.Store(hn::Mul(hn::Sub(gradient(lanes), along), factor), dx + row * saved.width);
-    });
-  }
+void InputGradient(const NormOperands& operands, int64_t row, int64_t width) {
+  const NormalRow normal(operands, row, row * width);
+  const Reals dx = operands.dx + row * width;
+  const Reals addend = operands.addend ? operands.addend + row * width : Reals();
+  const auto gradient = [dy = operands.dy + row * width, weight = operands.weight](auto lanes) {
+    return hn::Mul(lanes.Load(dy), lanes.Load(weight));
+  };
+  const float mean = operands.mean != nullptr ? MeanOver(width, gradient) : 0;
+  const float projection =
+      MeanOver(width, [=](auto lanes) { return hn::Mul(gradient(lanes), normal.At(lanes)); });
+  ForEachVector(0, width, [=](auto lanes) {
+    const Floats along = hn::MulAdd(normal.At(lanes), Splat(projection), Splat(mean));
+    const Floats own = hn::Mul(hn::Sub(gradient(lanes), along), Splat(normal.inverse_deviation));
+    lanes.Store(addend ? hn::Add(own, lanes.Load(addend)) : own, dx);
+  });
 }
 
-// Columns [begin, end) of dweight, and of dbias if it is not null.
-template <bool kCentred>
-void ParameterGradients(Saved<kCentred> saved, int64_t rows, int64_t begin, int64_t end,
-                        float* dweight, float* dbias) {
+// Columns [begin, end) of dweight, and of dbias if there is one.
+void ParameterGradients(const NormOperands& operands, const AxisSplit& split, int64_t begin,
+                        int64_t end) {
   for (int64_t column = begin; column < end; column += kColumnTile) {
     const int64_t columns = std::min(kColumnTile, end - column);
-    const auto dy = [=](int64_t row, auto lanes) {
-      return saved.OutputGradient(row, column, lanes);
+    const auto dy = [=, width = split.size](int64_t row, auto lanes) {
+      return lanes.Load(operands.dy + (row * width + column));
     };
-    const auto product = [=](int64_t row, auto lanes) {
-      return hn::Mul(dy(row, lanes), saved.Normal(row, column, lanes));
+    const auto product = [=, width = split.size](int64_t row, auto lanes) {
+      return hn::Mul(dy(row, lanes), NormalRow(operands, row, row * width + column).At(lanes));
     };
-    ReduceColumns<Addition>(0, rows, columns, product, dweight + column);
-    if (dbias != nullptr) ReduceColumns<Addition>(0, rows, columns, dy, dbias + column);
+    ReduceColumns<Addition>(0, split.outer, columns, product, operands.dweight + column);
+    if (operands.dbias != nullptr) {
+      ReduceColumns<Addition>(0, split.outer, columns, dy, operands.dbias + column);
+    }
   }
 }
 
-template <bool kCentred>
-Body NormalizeBackward(const KernelSpec& spec) {
-  return [split = SplitAtLastAxis(spec.inputs[0].shape)](const Launch& launch) {
-    const Saved<kCentred> saved = {split.size,
-                                   launch.Input<float>(0),
-                                   launch.Input<float>(1),
-                                   launch.Input<float>(2),
-                                   kCentred ? launch.Input<float>(3) : nullptr,
-                                   launch.Input<float>(kCentred ? 4 : 3)};
+KernelOrError NewNormBackward(const KernelSpec& spec) {
+  const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
+  return KernelFromBody([=, binder = NormBinder(spec)](const Launch& launch) {
+    const NormOperands operands = binder.Backward(launch);
     ParallelFor(split.outer, 2 * split.size, [&](int64_t begin, int64_t end) {
-      InputGradient(saved, begin, end, launch.Output<float>(0));
+      for (int64_t row = begin; row < end; ++row) InputGradient(operands, row, split.size);
     });
     ParallelFor(split.size, split.outer, [&](int64_t begin, int64_t end) {
-      ParameterGradients(saved, split.outer, begin, end, launch.Output<float>(1),
-                         launch.outputs.size() > 2 ? launch.Output<float>(2) : nullptr);
+      ParameterGradients(operands, split, begin, end);
     });
-  };
+  });
 }
 
-void AddKernels(KernelTable& table) {
-  AddKernel(table, "layer_norm", Normalize<true>);
-  AddKernel(table, "layer_norm_backward", NormalizeBackward<true>);
-  AddKernel(table, "rms_norm", Normalize<false>);
-  AddKernel(table, "rms_norm_backward", NormalizeBackward<false>);
-}
+void AddKernels(KernelTable& table) { AddNormKinds(table, NewNorm, NewNormBackward); }
 
 }  // namespace
 }  // namespace troupe::HWY_NAMESPACE

@@ -1,5 +1,7 @@
 #include "runtime/cpu/onednn.h"
 
+#include <string_view>
+
 #include "oneapi/dnnl/dnnl_debug.h"
 
 namespace troupe::onednn {
@@ -9,9 +11,10 @@ absl::Status Check(dnnl_status_t status) {
   return absl::InternalError(absl::StrCat("oneDNN failed: ", dnnl_status2str(status)));
 }
 
-absl::StatusOr<Layout> StridedLayout(const Shape& shape, const Shape& strides) {
+absl::StatusOr<Layout> StridedLayout(const Shape& shape, const Shape& strides, DType dtype) {
   return Make(dnnl_memory_desc_create_with_strides, dnnl_memory_desc_destroy,
-              static_cast<int>(shape.size()), shape.data(), dnnl_f32, strides.data());
+              static_cast<int>(shape.size()), shape.data(),
+              dtype == DType::kBF16 ? dnnl_bf16 : dnnl_f32, strides.data());
 }
 
 absl::StatusOr<Layout> AnyLayout(const Shape& shape) {
@@ -41,6 +44,12 @@ const_dnnl_memory_desc_t Description::LayoutOf(int argument) const {
 
 int64_t Description::BytesOf(int argument) const {
   return static_cast<int64_t>(dnnl_memory_desc_get_size(LayoutOf(argument)));
+}
+
+bool Description::IsReference() const {
+  const char* name = "";
+  dnnl_primitive_desc_query(handle.get(), dnnl_query_impl_info_str, 0, static_cast<void*>(&name));
+  return std::string_view(name).starts_with("ref");
 }
 
 absl::StatusOr<Primitive> Primitive::Prepare(const Description& description,

@@ -8,6 +8,7 @@
 #include <memory>
 #include <vector>
 
+#include "base/dtype.h"
 #include "base/shape.h"
 #include "base/status.h"
 #include "oneapi/dnnl/dnnl.h"
@@ -44,7 +45,8 @@ class ScopedTeamSize {
 
 using Layout = Handle<dnnl_memory_desc>;
 
-absl::StatusOr<Layout> StridedLayout(const Shape& shape, const Shape& strides);
+absl::StatusOr<Layout> StridedLayout(const Shape& shape, const Shape& strides,
+                                     DType dtype = DType::kF32);
 // Leaves the choice to the primitive.
 absl::StatusOr<Layout> AnyLayout(const Shape& shape);
 
@@ -60,6 +62,8 @@ struct Description {
   // `argument` is a DNNL_ARG_ constant.
   const_dnnl_memory_desc_t LayoutOf(int argument) const;
   int64_t BytesOf(int argument) const;
+  // Whether it is one of the plain loops that oneDNN falls back on.
+  bool IsReference() const;
 };
 
 // A primitive, ready to run on any memory.

@@ -30,6 +30,29 @@ inline constexpr int64_t kKeyBlock = 64;
 using Tile = std::array<float, kKeyBlock * kQueryBlock>;
 using PerQuery = std::array<float, kQueryBlock>;
 
+// Rows of `width` floats that lie `stride` apart.
+struct Rows {
+  float* data;
+  int64_t width;
+  int64_t stride;
+
+  Rows(void* operand, const HeadRows& layout, int64_t head, int64_t first_row, int64_t row_width)
+      : data(static_cast<float*>(operand) + layout.At(head, first_row)),
+        width(row_width),
+        stride(layout.row_stride) {}
+  Rows(float* dense, int64_t row_width) : data(dense), width(row_width), stride(row_width) {}
+
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Rows From(int64_t row) const {
+    Rows rest = *this;
+    rest.data += row * stride;
+    return rest;
+  }
+  void Clear(int64_t count) const {
+    for (int64_t row = 0; row < count; ++row) std::fill_n((*this)[row], width, 0.0F);
+  }
+};
+
 // Up to kQueryBlock queries of one head, and the operations on their tiles.
 class QueryBlock {
  public:
@@ -43,9 +66,21 @@ class QueryBlock {
         filter_(geometry, launch, head / geometry.heads, first, size_) {}
 
   int64_t size() const { return size_; }
-  // Its first row in q, y and log-sum-exp, and its group's in k and v.
+  // Its first row in log-sum-exp.
   int64_t query_row() const { return head_ * geometry_.queries + first_; }
-  int64_t key_row() const { return head_ / geometry_.heads_per_group * geometry_.keys; }
+  // Its rows of an operand that is laid out as q or y, and its group's of one laid out as k or v.
+  Rows AsQueries(void* operand) const {
+    return {operand, geometry_.q_rows, head_, first_, geometry_.width};
+  }
+  Rows AsResults(void* operand) const {
+    return {operand, geometry_.y_rows, head_, first_, geometry_.value_width};
+  }
+  Rows AsKeys(void* operand) const {
+    return {operand, geometry_.k_rows, head_ / geometry_.heads_per_group, 0, geometry_.width};
+  }
+  Rows AsValues(void* operand) const {
+    return {operand, geometry_.v_rows, head_ / geometry_.heads_per_group, 0, geometry_.value_width};
+  }
   const KeyFilter& filter() const { return filter_; }
 
   // Calls visit(first key, keys) for each tile in which some query may see some key.
@@ -55,32 +90,32 @@ class QueryBlock {
   }
 
   // Writes factor * rows[size, width] as [width, kQueryBlock], padded with zeros.
-  void Transpose(const float* rows, int64_t width, float factor, float* transposed) const {
-    if (size_ < kQueryBlock) std::fill_n(transposed, width * kQueryBlock, 0.0F);
+  void Transpose(Rows rows, float factor, float* transposed) const {
+    if (size_ < kQueryBlock) std::fill_n(transposed, rows.width * kQueryBlock, 0.0F);
     for (int64_t query = 0; query < size_; ++query) {
+      const float* row = rows[query];
 #pragma GCC unroll 8
-      for (int64_t i = 0; i < width; ++i) {
-        transposed[i * kQueryBlock + query] = factor * rows[query * width + i];
-      }
+      for (int64_t i = 0; i < rows.width; ++i)
+        transposed[i * kQueryBlock + query] = factor * row[i];
     }
   }
 
   // tile[keys, queries] = rows[keys, width] transposed[width, queries].
-  static void Pair(const float* rows, int64_t keys, int64_t width, const float* transposed,
-                   Tile& tile) {
-    Multiply({keys, kQueryBlock, width, rows, width, 1, transposed, tile.data(), false});
+  static void Pair(Rows rows, int64_t keys, const float* transposed, Tile& tile) {
+    Multiply({keys, kQueryBlock, rows.width, rows.data, rows.stride, 1, transposed, kQueryBlock,
+              tile.data(), kQueryBlock, false});
   }
 
   // result[queries, width] (+)= tile^T rows[keys, width].
-  void SumOverKeys(const Tile& tile, int64_t keys, const float* rows, int64_t width, float* result,
-                   bool accumulate) const {
-    Multiply({size_, width, keys, tile.data(), 1, kQueryBlock, rows, result, accumulate});
+  void SumOverKeys(const Tile& tile, int64_t keys, Rows rows, Rows result, bool accumulate) const {
+    Multiply({size_, rows.width, keys, tile.data(), 1, kQueryBlock, rows.data, rows.stride,
+              result.data, result.stride, accumulate});
   }
 
   // result[keys, width] += tile rows[queries, width].
-  void SumOverQueries(const Tile& tile, int64_t keys, const float* rows, int64_t width,
-                      float* result) const {
-    Multiply({keys, width, size_, tile.data(), kQueryBlock, 1, rows, result, true});
+  void SumOverQueries(const Tile& tile, int64_t keys, Rows rows, Rows result) const {
+    Multiply({keys, rows.width, size_, tile.data(), kQueryBlock, 1, rows.data, rows.stride,
+              result.data, result.stride, true});
   }
 
   // Sets the scores of keys that their query does not see to minus infinity.
@@ -103,7 +138,7 @@ class QueryBlock {
       const int64_t row = geometry_.DropoutRow(head_, first_ + query, launch.micro_batch);
       DropoutFactors(geometry_.dropout, launch.step, row + first_key, keys, &rows[query * keys]);
     }
-    Transpose(rows.data(), keys, 1, factors.data());
+    Transpose({rows.data(), keys}, 1, factors.data());
   }
 
  private:

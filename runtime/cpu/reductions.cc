@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
@@ -34,15 +35,15 @@ struct Maximum {
 
 // Reduces iterations [begin, end) of `loop`, whose inner stride is 1, to one vector. Halving the
 // range keeps the rounding error of a long sum small.
-template <typename Operation, typename T>
-hn::Vec<hn::ScalableTag<T>> ReduceRange(const StridedLoop<1>& loop, const T* x, int64_t begin,
+template <typename Operation, typename T, typename Pointer>
+hn::Vec<hn::ScalableTag<T>> ReduceRange(const StridedLoop<1>& loop, Pointer x, int64_t begin,
                                         int64_t end) {
   constexpr int64_t kBlock = 64 * kLanes<T>;
   constexpr T kIdentity = Operation::template kIdentity<T>;
   if (end - begin > kBlock) {
     const int64_t middle = begin + RoundUp((end - begin) / 2, kBlock);
-    const auto first_half = ReduceRange<Operation>(loop, x, begin, middle);
-    return Operation::Apply(first_half, ReduceRange<Operation>(loop, x, middle, end));
+    const auto first_half = ReduceRange<Operation, T>(loop, x, begin, middle);
+    return Operation::Apply(first_half, ReduceRange<Operation, T>(loop, x, middle, end));
   }
   auto total = Splat(kIdentity);
   ForEachStretch(loop, begin, end, [&](auto offsets, int64_t, int64_t length) {
@@ -53,29 +54,29 @@ hn::Vec<hn::ScalableTag<T>> ReduceRange(const StridedLoop<1>& loop, const T* x, 
   return total;
 }
 
-template <typename Operation, typename T>
-T ReduceAll(const StridedLoop<1>& loop, const T* x) {
+template <typename Operation, typename T, typename Pointer>
+T ReduceAll(const StridedLoop<1>& loop, Pointer x) {
   std::array<T, kLanes<T>> lanes;
-  hn::StoreU(ReduceRange<Operation>(loop, x, 0, loop.count), hn::ScalableTag<T>(), lanes.data());
+  hn::StoreU(ReduceRange<Operation, T>(loop, x, 0, loop.count), hn::ScalableTag<T>(), lanes.data());
   auto total = Splat(Operation::template kIdentity<T>);
   for (const T lane : lanes) total = Operation::Apply(total, Splat(lane));
   return hn::GetLane(total);
 }
 
 // Computes y[begin] to y[end].
-template <typename Operation, typename T>
-void ReduceSome(const Reduction& plan, const T* x, T* y, int64_t begin, int64_t end) {
+template <typename Operation, typename T, typename Pointer>
+void ReduceSome(const Reduction& plan, Pointer x, T* y, int64_t begin, int64_t end) {
   if (plan.reduced.count == 0) {
     std::fill(y + begin, y + end, Operation::template kIdentity<T>);
   } else if (plan.ReducesInnermost()) {
     for (int64_t i = begin; i < end; ++i) {
-      y[i] = ReduceAll<Operation>(plan.reduced, x + plan.kept.At(i).of[0]);
+      y[i] = ReduceAll<Operation, T>(plan.reduced, x + plan.kept.At(i).of[0]);
     }
   } else {
     const StridedLoop<1> rows = plan.reduced;
     ForEachStretch(plan.kept, begin, end, [&](auto offsets, int64_t first, int64_t length) {
       for (int64_t column = 0; column < length; column += kColumnTile) {
-        const T* tile = x + offsets.of[0] + column;
+        const Pointer tile = x + offsets.of[0] + column;
         ReduceColumns<Operation>(
             0, rows.count, std::min(kColumnTile, length - column),
             [&](int64_t row, auto lanes) { return lanes.Load(tile + rows.At(row).of[0]); },
@@ -89,34 +90,25 @@ template <typename Operation>
 Body Reduce(const KernelSpec& spec) {
   const Reduction plan = PlanReduction(spec.inputs[0].shape, spec.attributes.Integers("axes"));
   return WithNumberType(spec.inputs[0].dtype, [&]<typename T>(T) -> Body {
-    return [plan](const Launch& launch) {
+    return [plan, reals = RealOperands(spec)](const Launch& launch) {
       ParallelFor(plan.kept.count, plan.reduced.count, [&](int64_t begin, int64_t end) {
-        ReduceSome<Operation>(plan, launch.Input<T>(0), launch.Output<T>(0), begin, end);
+        if constexpr (std::is_floating_point_v<T>) {
+          ReduceSome<Operation>(plan, reals.Input(launch, 0), launch.Output<T>(0), begin, end);
+        } else {
+          ReduceSome<Operation>(plan, launch.Input<T>(0), launch.Output<T>(0), begin, end);
+        }
       });
     };
   });
 }
 
-// May lose a NaN, which then shows in the sum of exponentials.
-HWY_INLINE float Largest(const float* row, int64_t size) {
-  Floats largest = Splat(-kInfinity);
-  ForEachVector(0, size, [&](auto lanes) {
-    largest = hn::Max(largest, lanes.Fill(lanes.Load(row), -kInfinity));
-  });
-  return hn::ReduceMax(FloatTag(), largest);
-}
-
 Body LogSumExp(const KernelSpec& spec) {
-  return [split = SplitAtLastAxis(spec.inputs[0].shape)](const Launch& launch) {
+  const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
+  return [split, reals = RealOperands(spec)](const Launch& launch) {
     ParallelFor(split.outer, 2 * split.size, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        const float* x = launch.Input<float>(0) + row * split.size;
-        const float largest = Largest(x, split.size);
-        const float shift = std::isinf(largest) ? 0 : largest;
-        const double sum = SumOver(0, split.size, [=](auto lanes) {
-          return Exponential(hn::Sub(lanes.Load(x), Splat(shift)));
-        });
-        launch.Output<float>(0)[row] = static_cast<float>(shift + std::log(sum));
+        launch.Output<float>(0)[row] =
+            LogSumExpOf(reals.Input(launch, 0) + row * split.size, split.size);
       }
     });
   };
@@ -221,10 +213,9 @@ Body SoftmaxBackward(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  const OperandTypes numbers = {{kNumbers}, {kNumbers}};
-  AddKernel(table, "sum", Reduce<Addition>, numbers);
-  AddKernel(table, "max", Reduce<Maximum>, numbers);
-  AddKernel(table, "log_sum_exp", LogSumExp);
+  AddKernel(table, "sum", Reduce<Addition>, {{kReals | kIntegers}, {kNumbers}});
+  AddKernel(table, "max", Reduce<Maximum>, {{kNumbers}, {kNumbers}});
+  AddKernel(table, "log_sum_exp", LogSumExp, {{kReals}});
   AddKernel(table, "softmax", Softmax);
   AddKernel(table, "softmax_backward", SoftmaxBackward);
 }

@@ -10,6 +10,7 @@
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/broadcast.h"
+#include "runtime/kernels/reals.h"
 #include "runtime/kernels/rotary_geometry.h"
 
 namespace troupe {
@@ -56,6 +57,7 @@ class Rotation {
  public:
   explicit Rotation(const KernelSpec& spec)
       : geometry_(PlanRotary(spec)),
+        reals_(spec),
         dtype_(spec.inputs[1].dtype),
         positions_(ElementCount(spec.inputs[1].shape)),
         rows_per_position_(geometry_.heads *
@@ -91,24 +93,25 @@ class Rotation {
       sines[i] = std::sin(angle);
       cosines[i] = std::cos(angle);
     }
-    const int64_t time = geometry_.time;
-    const int64_t first_row = index / time * geometry_.heads * time + index % time;
     const int64_t stride = geometry_.First(1);
     const int64_t partner = geometry_.Second(0);
+    const Reals x = reals_.Input(launch, 0);
+    const Reals y = reals_.Output(launch, 0);
     for (int64_t row = 0; row < rows_per_position_; ++row) {
-      const int64_t offset = (first_row + row * time) * 2 * geometry_.pairs + first_pair * stride;
-      const float* x = launch.Input<float>(0) + offset;
-      float* y = launch.Output<float>(0) + offset;
-      for (int64_t i = 0; i < pairs; ++i, x += stride, y += stride) {
-        const float first = x[0];
-        const float second = x[partner];
-        y[0] = first * cosines[i] - second * sines[i];
-        y[partner] = second * cosines[i] + first * sines[i];
+      int64_t at =
+          first_pair * stride + geometry_.Row(index / geometry_.time + row / geometry_.heads,
+                                              row % geometry_.heads, index % geometry_.time);
+      for (int64_t i = 0; i < pairs; ++i, at += stride) {
+        const float first = x[at];
+        const float second = x[at + partner];
+        y.Set(at, first * cosines[i] - second * sines[i]);
+        y.Set(at + partner, second * cosines[i] + first * sines[i]);
       }
     }
   }
 
   RotaryGeometry geometry_;
+  RealOperands reals_;
   DType dtype_;
   int64_t positions_;
   int64_t rows_per_position_;
@@ -123,7 +126,7 @@ void AddScalarMathKernels(KernelTable& table) {
   AddKernel(table, "sin", Unary<Sine>);
   AddKernel(table, "cos", Unary<Cosine>);
   AddKernel(table, "pow", Power);
-  AddKernel(table, "rotary", Rotary, {{kFloats, kIntegers}});
+  AddKernel(table, "rotary", Rotary, {{kReals, kIntegers}, {kReals}});
 }
 
 }  // namespace troupe

@@ -17,7 +17,7 @@
 HWY_BEFORE_NAMESPACE();
 namespace troupe::HWY_NAMESPACE {
 
-// y[rows, columns] = a[rows, depth] b[depth, columns], or that added to y. The rows of b and y are
+// y[rows, columns] = a[rows, depth] b[depth, columns], or that added to y. Each row of b and y is
 // contiguous; a has two strides, so that it can be read transposed.
 struct SmallMatmul {
   int64_t rows;
@@ -27,7 +27,9 @@ struct SmallMatmul {
   int64_t a_row_stride;
   int64_t a_depth_stride;
   const float* b;
+  int64_t b_row_stride;
   float* y;
+  int64_t y_row_stride;
   bool accumulate;
 };
 
@@ -35,14 +37,14 @@ struct SmallMatmul {
 template <int kRows, int kVectors>
 HWY_INLINE void MultiplyTile(const SmallMatmul& product, int64_t first_row, auto lanes) {
   constexpr int64_t kStep = kLanes<float>;
-  const int64_t columns = product.columns;
   const float* a = product.a + first_row * product.a_row_stride;
   const float* b = product.b;
-  float* y = product.y + first_row * columns;
+  float* y = product.y + first_row * product.y_row_stride;
   Floats sums[kRows * kVectors];  // NOLINT(modernize-avoid-c-arrays): keeps vector alignment.
 #pragma GCC unroll 32
   for (Floats& sum : sums) sum = Splat(0.0F);
-  for (int64_t k = 0; k < product.depth; ++k, a += product.a_depth_stride, b += columns) {
+  for (int64_t k = 0; k < product.depth;
+       ++k, a += product.a_depth_stride, b += product.b_row_stride) {
 #pragma GCC unroll 32
     for (int i = 0; i < kRows * kVectors; ++i) {
       sums[i] = hn::MulAdd(Splat(a[i / kVectors * product.a_row_stride]),
@@ -51,7 +53,7 @@ HWY_INLINE void MultiplyTile(const SmallMatmul& product, int64_t first_row, auto
   }
 #pragma GCC unroll 32
   for (int i = 0; i < kRows * kVectors; ++i) {
-    float* to = y + i / kVectors * columns + i % kVectors * kStep;
+    float* to = y + i / kVectors * product.y_row_stride + i % kVectors * kStep;
     lanes.Store(product.accumulate ? hn::Add(lanes.Load(to), sums[i]) : sums[i], to);
   }
 }

@@ -124,22 +124,40 @@ cuda_library(
 )
 
 cc_library(
+    name = "cudnn_attention",
+    srcs = ["cudnn_attention.cc"],
+    hdrs = ["cudnn_attention.h"],
+    copts = ["-Og"],  # It runs before step 1, and optimising the frontend takes a minute.
+    target_compatible_with = NEEDS_CUDA,
+    deps = [
+        "//base",
+        "//runtime/kernels",
+        "@cuda//:cudnn_frontend",
+    ],
+)
+
+cc_library(
     name = "device",
     srcs = [
+        "attention.cc",
         "convolution.cc",
         "cublas_gemm.cc",
         "cublas_gemm.h",
         "cuda_device.cc",
+        "cuda_graph.cc",
+        "cuda_graph.h",
         "cudnn_convolution.cc",
         "cudnn_convolution.h",
         "cudnn_descriptor.cc",
         "cudnn_descriptor.h",
+        "cudnn_library.h",
         "library_call.cc",
         "library_call.h",
         "matmul.cc",
     ],
     hdrs = ["cuda_device.h"],
     deps = [
+        ":cudnn_attention",
         ":kernels",
         ":launch",
         ":stream",

@@ -71,11 +71,19 @@ struct WeightTerms {
   }
 };
 
+// What follows the norm in the same kernel. `addend` may be null.
+struct Epilogue {
+  const float* addend = nullptr;
+  bool relu = false;
+};
+
 __global__ void Apply(Normal normal, const float* __restrict__ weight,
-                      const float* __restrict__ bias, float* __restrict__ y) {
+                      const float* __restrict__ bias, Epilogue epilogue, float* __restrict__ y) {
   ForEachElement(normal.channels.elements(), [&](int64_t i) {
     const int64_t channel = normal.channels.Of(i);
-    y[i] = normal.At(i, channel) * weight[channel] + bias[channel];
+    float value = normal.At(i, channel) * weight[channel] + bias[channel];
+    if (epilogue.addend != nullptr) value += epilogue.addend[i];
+    y[i] = epilogue.relu && value < 0 ? 0 : value;
   });
 }
 
@@ -141,9 +149,10 @@ class BatchNorm {
   }
 
   // The weight and the bias are inputs 1 and 2, and y is output 0.
-  absl::Status Normalize(const Launch& launch, const Normal& normal) const {
+  absl::Status Normalize(const Launch& launch, const Normal& normal, Epilogue epilogue = {}) const {
     return apply_.Start(*launch.stream, BlocksForElements(channels_.elements()), normal,
-                        launch.Input<float>(1), launch.Input<float>(2), launch.Output<float>(0));
+                        launch.Input<float>(1), launch.Input<float>(2), epilogue,
+                        launch.Output<float>(0));
   }
 
   // dy is input 0.
@@ -167,7 +176,7 @@ class BatchNorm {
   float epsilon_;
   Reducer<Plus, Moments> moments_;
   Reducer<Plus, WeightTerms> weight_terms_;
-  GpuFunction<Normal, const float*, const float*, float*> apply_{Apply};
+  GpuFunction<Normal, const float*, const float*, Epilogue, float*> apply_{Apply};
   GpuFunction<Normal, Feedback, const float*, const float*, float*> input_gradient_{InputGradient};
 };
 
@@ -184,9 +193,11 @@ KernelOrError NewChannelSum(const KernelSpec& spec) {
 }
 
 KernelOrError NewApply(const KernelSpec& spec) {
-  return KernelFrom([norm = BatchNorm(spec, 0)](const Launch& launch) {
-    return norm.Normalize(launch, norm.NormalOf(launch.Input<float>(0), launch.Input<float>(3),
-                                                launch.Input<float>(4)));
+  const bool relu = spec.attributes.Flag("relu");
+  return KernelFrom([=, norm = BatchNorm(spec, 0)](const Launch& launch) {
+    const Normal normal =
+        norm.NormalOf(launch.Input<float>(0), launch.Input<float>(3), launch.Input<float>(4));
+    return norm.Normalize(launch, normal, {OptionalInput(launch, 5), relu});
   });
 }
 

@@ -12,15 +12,6 @@ namespace {
 
 using Result = Convolution::Result;
 
-// What the convolutions on one device share.
-struct Library {
-  explicit Library(Rehearsal rehearsal) : rehearsal(std::move(rehearsal)) {}
-
-  const Rehearsal rehearsal;
-  std::mutex mutex;    // Guards the handle.
-  CudnnHandle handle;  // Made for the first convolution, so that other jobs do not load cuDNN.
-};
-
 CudnnConvolution::Operands OperandsOf(const Launch& launch, Result result) {
   const auto* first = launch.Input<float>(0);
   const auto* second = launch.Input<float>(1);
@@ -51,7 +42,7 @@ struct Slices {
   }
 };
 
-absl::StatusOr<Slices> PrepareSlices(const Library& library, Convolution slice, int64_t count,
+absl::StatusOr<Slices> PrepareSlices(const CudnnLibrary& library, Convolution slice, int64_t count,
                                      int64_t alignment) {
   slice.samples /= count;
   slice.accumulate = slice.result == Result::kWeight && count > 1;
@@ -64,15 +55,15 @@ absl::StatusOr<Slices> PrepareSlices(const Library& library, Convolution slice, 
       const CudnnConvolution prepared,
       CudnnConvolution::Prepare(library.handle, slice, alignment, kLibraryWorkspaceBytes));
   const float* operand = library.rehearsal.Placeholder(alignment);
-  TROUPE_RETURN_IF_ERROR(library.rehearsal.Load([&](cudaStream_t stream) {
+  library.rehearsal.Load([&](cudaStream_t stream) {
     return prepared.Start({operand, operand, operand, library.rehearsal.Workspace()}, stream);
-  }));
+  });
   const int64_t zeroed = slice.accumulate ? ElementCount(slice.weight()) : 0;
   return Slices{prepared, count, x_stride, y_stride, zeroed * SizeOf(DType::kF32)};
 }
 
 // Fewer samples need less workspace, and keep a tensor within the sizes that engines take.
-absl::StatusOr<Slices> PrepareFewestSlices(const Library& library, const Convolution& whole,
+absl::StatusOr<Slices> PrepareFewestSlices(const CudnnLibrary& library, const Convolution& whole,
                                            int64_t alignment) {
   for (int64_t count = 1; count < whole.samples; ++count) {
     if (whole.samples % count != 0) continue;
@@ -82,14 +73,13 @@ absl::StatusOr<Slices> PrepareFewestSlices(const Library& library, const Convolu
   return PrepareSlices(library, whole, whole.samples, alignment);
 }
 
-KernelOrError NewConvolution(const std::shared_ptr<Library>& library, Result result,
+KernelOrError NewConvolution(const std::shared_ptr<CudnnLibrary>& library, Result result,
                              const KernelSpec& spec) {
-  const Convolution whole = {PlanConvolution(spec), result};
+  const Convolution whole = {PlanConvolution(spec), result, spec.attributes.Flag("tf32"),
+                             spec.attributes.Flag("nondeterministic")};
   if (whole.empty()) return NewZeros(spec.outputs[0]);
   const std::scoped_lock lock(library->mutex);
-  if (library->handle == nullptr) {
-    TROUPE_ASSIGN_OR_RETURN(library->handle, NewCudnnHandle());
-  }
+  TROUPE_RETURN_IF_ERROR(library->Start());
   TROUPE_ASSIGN_OR_RETURN(const Slices aligned,
                           PrepareFewestSlices(*library, whole, kVectorAlignment));
   TROUPE_ASSIGN_OR_RETURN(const Slices unaligned,
@@ -104,16 +94,13 @@ KernelOrError NewConvolution(const std::shared_ptr<Library>& library, Result res
 
 }  // namespace
 
-absl::Status AddConvolutionKernels(KernelTable& table, int ordinal) {
-  TROUPE_ASSIGN_OR_RETURN(Rehearsal rehearsal, Rehearsal::Create(ordinal));
-  const auto library = std::make_shared<Library>(std::move(rehearsal));
+void AddConvolutionKernels(KernelTable& table, const std::shared_ptr<CudnnLibrary>& library) {
   const auto add = [&](const char* kind, Result result) {
     table.Add(kind, [=](const KernelSpec& spec) { return NewConvolution(library, result, spec); });
   };
   add("conv2d", Result::kY);
   add("conv2d_backward_input", Result::kX);
   add("conv2d_backward_weight", Result::kWeight);
-  return absl::OkStatus();
 }
 
 }  // namespace troupe::cuda

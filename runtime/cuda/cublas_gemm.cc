@@ -19,16 +19,17 @@ absl::Status CublasStatus(cublasStatus_t status, const char* action = "describe 
 // `value` must have the type that cublasLt.h gives for the attribute.
 template <typename Setter, typename Object, typename Attribute, typename T>
 absl::Status Set(Setter setter, Object* object, Attribute attribute, T value) {
-  return CublasStatus(setter(object, attribute, &value, sizeof(value)));
+  return CublasStatus(setter(object, attribute, static_cast<const void*>(&value), sizeof(T)));
 }
 
 // For row-major matrices that are [rows, columns] before any transposition.
 absl::StatusOr<std::shared_ptr<cublasLtMatrixLayoutOpaque_t>> NewLayout(
-    int64_t rows, int64_t columns, bool transposed, int64_t batch, int64_t stride) {
+    int64_t rows, int64_t columns, bool transposed, int64_t batch, int64_t stride, DType dtype) {
   if (transposed) std::swap(rows, columns);
   cublasLtMatrixLayout_t layout = nullptr;
-  TROUPE_RETURN_IF_ERROR(CublasStatus(cublasLtMatrixLayoutCreate(
-      &layout, CUDA_R_32F, /*rows=*/columns, /*cols=*/rows, /*ld=*/columns)));
+  TROUPE_RETURN_IF_ERROR(CublasStatus(
+      cublasLtMatrixLayoutCreate(&layout, dtype == DType::kBF16 ? CUDA_R_16BF : CUDA_R_32F,
+                                 /*rows=*/columns, /*cols=*/rows, /*ld=*/columns)));
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> owner(layout, cublasLtMatrixLayoutDestroy);
   const auto setter = cublasLtMatrixLayoutSetAttribute;
   TROUPE_RETURN_IF_ERROR(
@@ -48,52 +49,61 @@ absl::StatusOr<CublasHandle> NewCublasHandle() {
 }
 
 absl::StatusOr<CublasGemm> CublasGemm::Prepare(CublasHandle handle, const Gemm& gemm,
-                                               uint32_t alignment, uint64_t workspace_limit) {
+                                               const Settings& settings) {
   if (std::max({gemm.m, gemm.n, gemm.k, gemm.batch}) > std::numeric_limits<int32_t>::max()) {
     return Refusal("cuBLASLt cannot multiply [", gemm.m, ", ", gemm.k, "] by [", gemm.k, ", ",
                    gemm.n, "]: sizes must be below 2^31");
   }
   CublasGemm prepared;
   prepared.handle_ = std::move(handle);
-  TROUPE_RETURN_IF_ERROR(prepared.Describe(gemm));
-  TROUPE_RETURN_IF_ERROR(prepared.Choose(alignment, workspace_limit));
+  TROUPE_RETURN_IF_ERROR(prepared.Describe(gemm, settings));
+  TROUPE_RETURN_IF_ERROR(prepared.Choose(gemm, settings));
   return prepared;
 }
 
-absl::Status CublasGemm::Describe(const Gemm& gemm) {
+absl::Status CublasGemm::Describe(const Gemm& gemm, const Settings& settings) {
   cublasLtMatmulDesc_t product = nullptr;
-  // TF32 would need CUBLAS_COMPUTE_32F_FAST_TF32.
-  TROUPE_RETURN_IF_ERROR(
-      CublasStatus(cublasLtMatmulDescCreate(&product, CUBLAS_COMPUTE_32F, CUDA_R_32F)));
+  const bool tf32 = settings.tf32 && gemm.factor_dtype == DType::kF32;
+  const cublasComputeType_t arithmetic = tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+  TROUPE_RETURN_IF_ERROR(CublasStatus(cublasLtMatmulDescCreate(&product, arithmetic, CUDA_R_32F)));
   product_.reset(product, cublasLtMatmulDescDestroy);
   const auto setter = cublasLtMatmulDescSetAttribute;
   TROUPE_RETURN_IF_ERROR(
       Set(setter, product, CUBLASLT_MATMUL_DESC_TRANSA, Operation(gemm.transpose_b)));
   TROUPE_RETURN_IF_ERROR(
       Set(setter, product, CUBLASLT_MATMUL_DESC_TRANSB, Operation(gemm.transpose_a)));
-  TROUPE_ASSIGN_OR_RETURN(a_,
-                          NewLayout(gemm.m, gemm.k, gemm.transpose_a, gemm.batch, gemm.a_stride));
-  TROUPE_ASSIGN_OR_RETURN(b_,
-                          NewLayout(gemm.k, gemm.n, gemm.transpose_b, gemm.batch, gemm.b_stride));
-  TROUPE_ASSIGN_OR_RETURN(y_, NewLayout(gemm.m, gemm.n, false, gemm.batch, gemm.y_stride));
+  TROUPE_RETURN_IF_ERROR(Set(setter, product, CUBLASLT_MATMUL_DESC_EPILOGUE,
+                             static_cast<uint32_t>(settings.epilogue)));
+  if (settings.epilogue == CUBLASLT_EPILOGUE_GELU_AUX ||
+      settings.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS) {
+    TROUPE_RETURN_IF_ERROR(Set(setter, product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, gemm.n));
+  }
+  TROUPE_ASSIGN_OR_RETURN(a_, NewLayout(gemm.m, gemm.k, gemm.transpose_a, gemm.batch, gemm.a_stride,
+                                        gemm.factor_dtype));
+  TROUPE_ASSIGN_OR_RETURN(b_, NewLayout(gemm.k, gemm.n, gemm.transpose_b, gemm.batch, gemm.b_stride,
+                                        gemm.factor_dtype));
+  TROUPE_ASSIGN_OR_RETURN(
+      y_, NewLayout(gemm.m, gemm.n, false, gemm.batch, gemm.y_stride, gemm.result_dtype));
   return absl::OkStatus();
 }
 
-absl::Status CublasGemm::Choose(uint32_t alignment, uint64_t workspace_limit) {
+absl::Status CublasGemm::Choose(const Gemm& gemm, const Settings& settings) {
   cublasLtMatmulPreferenceOpaque_t preference;
   TROUPE_RETURN_IF_ERROR(CublasStatus(cublasLtMatmulPreferenceInit(&preference)));
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     return Set(cublasLtMatmulPreferenceSetAttribute, &preference, attribute, value);
   };
-  TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_limit));
+  TROUPE_RETURN_IF_ERROR(
+      prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, settings.workspace_limit));
   // When the sum is split, its parts go to the workspace and are added in a fixed order.
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                                 uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
-  for (const auto attribute :
-       {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES,
-        CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES}) {
-    TROUPE_RETURN_IF_ERROR(prefer(attribute, alignment));
-  }
+  const uint32_t of_factors = settings.alignment;
+  const auto of_result = std::max<uint32_t>(of_factors, SizeOf(gemm.result_dtype));
+  TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, of_factors));
+  TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, of_factors));
+  TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, of_result));
+  TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, of_result));
   int found = 0;
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_.get(), product_.get(), b_.get(), a_.get(), y_.get(),
@@ -103,6 +113,15 @@ absl::Status CublasGemm::Choose(uint32_t alignment, uint64_t workspace_limit) {
 }
 
 absl::Status CublasGemm::Start(const Operands& operands, cudaStream_t stream) const {
+  const auto setter = cublasLtMatmulDescSetAttribute;
+  if (operands.bias != nullptr) {
+    TROUPE_RETURN_IF_ERROR(
+        Set(setter, product_.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias));
+  }
+  if (operands.before_activation != nullptr) {
+    TROUPE_RETURN_IF_ERROR(Set(setter, product_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
+                               operands.before_activation));
+  }
   const float alpha = 1;
   const float beta = operands.accumulate ? 1 : 0;
   return CublasStatus(

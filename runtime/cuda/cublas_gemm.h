@@ -15,21 +15,29 @@ using CublasHandle = std::shared_ptr<cublasLtContext>;
 // For the current GPU.
 absl::StatusOr<CublasHandle> NewCublasHandle();
 
-// A batch of products in full float32, by the first algorithm that cuBLASLt's heuristic offers.
+// A batch of products with float32 sums, by the first algorithm that cuBLASLt's heuristic offers.
 // That choice depends on the GPU, the library and the arguments of Prepare, and never on timing.
 class CublasGemm {
  public:
+  struct Settings {
+    bool tf32 = false;
+    uint32_t alignment = 0;  // Of every operand, in bytes.
+    uint64_t workspace_limit = 0;
+    cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+  };
   struct Operands {
-    const float* a;
-    const float* b;
-    float* y;
+    const void* a;
+    const void* b;
+    void* y;
     bool accumulate;
     void* workspace;  // workspace_bytes(), at a multiple of kBufferAlignment.
+    // For an epilogue that has them. Both have y's dtype.
+    const void* bias = nullptr;
+    void* before_activation = nullptr;
   };
 
-  // Every pointer to a, b and y will be a multiple of `alignment` bytes.
   static absl::StatusOr<CublasGemm> Prepare(CublasHandle handle, const Gemm& gemm,
-                                            uint32_t alignment, uint64_t workspace_limit);
+                                            const Settings& settings);
 
   int64_t workspace_bytes() const { return static_cast<int64_t>(choice_.workspaceSize); }
   absl::Status Start(const Operands& operands, cudaStream_t stream) const;
@@ -37,8 +45,8 @@ class CublasGemm {
  private:
   CublasGemm() = default;
 
-  absl::Status Describe(const Gemm& gemm);
-  absl::Status Choose(uint32_t alignment, uint64_t workspace_limit);
+  absl::Status Describe(const Gemm& gemm, const Settings& settings);
+  absl::Status Choose(const Gemm& gemm, const Settings& settings);
 
   CublasHandle handle_;
   std::shared_ptr<cublasLtMatmulDescOpaque_t> product_;

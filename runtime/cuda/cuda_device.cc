@@ -3,9 +3,11 @@
 #include <string>
 #include <utility>
 
+#include "runtime/cuda/cuda_graph.h"
 #include "runtime/cuda/cuda_memory.h"
 #include "runtime/cuda/cuda_status.h"
 #include "runtime/cuda/cuda_stream.h"
+#include "runtime/cuda/cudnn_library.h"
 #include "runtime/cuda/families.h"
 #include "runtime/kernels/kernel_table.h"
 
@@ -47,6 +49,11 @@ class CudaDevice final : public Device {
     });
   }
 
+  bool records() const override { return true; }
+  KernelOrError Record(absl::FunctionRef<absl::Status(Stream&)> launches) override {
+    return RecordGraph(ordinal_, launches);
+  }
+
  private:
   int ordinal_;
   std::string description_;
@@ -62,11 +69,9 @@ absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal) {
       CudaStatus(cudaGetDeviceProperties(&properties, ordinal), "describe the GPU"));
   KernelTable kernels("CUDA");
   AddArgmaxKernels(kernels);
-  AddAttentionKernels(kernels);
   AddBatchNormKernels(kernels);
   AddCopyKernels(kernels);
   AddCumsumKernel(kernels);
-  AddDropoutKernel(kernels);
   AddElementwiseKernels(kernels);
   AddEmbeddingKernels(kernels);
   AddIndexingKernels(kernels);
@@ -77,7 +82,10 @@ absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal) {
   AddRotaryKernel(kernels);
   AddSoftmaxKernels(kernels);
   AddTrainingKernels(kernels);
-  TROUPE_RETURN_IF_ERROR(AddConvolutionKernels(kernels, ordinal));
+  TROUPE_ASSIGN_OR_RETURN(Rehearsal rehearsal, Rehearsal::Create(ordinal));
+  const auto cudnn = std::make_shared<CudnnLibrary>(std::move(rehearsal));
+  AddAttentionKernels(kernels, cudnn);
+  AddConvolutionKernels(kernels, cudnn);
   TROUPE_RETURN_IF_ERROR(AddMatmulKernels(kernels, ordinal));
   return std::make_unique<CudaDevice>(ordinal, absl::StrCat("GPU ", ordinal, ", ", properties.name),
                                       std::move(kernels));

@@ -83,25 +83,20 @@ absl::StatusOr<std::vector<CudnnDescriptor>> Candidates(const CudnnDescriptor& g
   return heuristic.Parts(CUDNN_ATTR_ENGINEHEUR_RESULTS, CUDNN_BACKEND_ENGINECFG_DESCRIPTOR, count);
 }
 
-// On tensor cores, float32 is TF32.
-bool IsExactAndRepeats(const CudnnDescriptor& configuration) {
-  constexpr std::array kUnwanted = {
-      CUDNN_NUMERICAL_NOTE_TENSOR_CORE, CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
-      CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION, CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC};
+bool IsAllowed(const CudnnDescriptor& configuration, const Convolution& convolution) {
+  std::vector unwanted = {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
+                          CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION};
+  // On tensor cores, float32 is TF32.
+  if (!convolution.tf32) unwanted.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  if (!convolution.nondeterministic) unwanted.push_back(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
   const auto engines =
       configuration.Parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1);
   if (!engines.ok() || engines->empty()) return false;
   const auto notes = engines->front().NumericalNotes();
-  return notes.ok() && std::ranges::find_first_of(*notes, kUnwanted) == notes->end();
+  return notes.ok() && std::ranges::find_first_of(*notes, unwanted) == notes->end();
 }
 
 }  // namespace
-
-absl::StatusOr<CudnnHandle> NewCudnnHandle() {
-  cudnnHandle_t handle = nullptr;
-  TROUPE_RETURN_IF_ERROR(CudnnStatus(cudnnCreate(&handle), "start"));
-  return CudnnHandle(handle, cudnnDestroy);
-}
 
 absl::StatusOr<CudnnConvolution> CudnnConvolution::Prepare(CudnnHandle handle,
                                                            const Convolution& convolution,
@@ -123,7 +118,7 @@ absl::StatusOr<CudnnConvolution> CudnnConvolution::Prepare(CudnnHandle handle,
       continue;
     }
     for (const CudnnDescriptor& configuration : *candidates) {
-      if (!IsExactAndRepeats(configuration)) continue;
+      if (!IsAllowed(configuration, convolution)) continue;
       CudnnDescriptor plan = CudnnDescriptor(CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR)
                                  .Set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, configuration)
                                  .Set(CUDNN_ATTR_EXECUTION_PLAN_HANDLE, handle.get())
@@ -137,9 +132,9 @@ absl::StatusOr<CudnnConvolution> CudnnConvolution::Prepare(CudnnHandle handle,
     }
   }
   return absl::NotFoundError(absl::StrCat(
-      "cuDNN has no deterministic float32 engine that convolves ", ToString(convolution.x()),
-      " with ", ToString(convolution.weight()), " in ", workspace_limit, " bytes of workspace",
-      last_failure.ok() ? "" : "; ", last_failure.message()));
+      "cuDNN has no engine, of those that the job allows, that convolves ",
+      ToString(convolution.x()), " with ", ToString(convolution.weight()), " in ", workspace_limit,
+      " bytes of workspace", last_failure.ok() ? "" : "; ", last_failure.message()));
 }
 
 absl::Status CudnnConvolution::Start(const Operands& operands, cudaStream_t stream) const {

@@ -6,21 +6,18 @@
 
 #include "base/status.h"
 #include "runtime/cuda/cudnn_descriptor.h"
+#include "runtime/cuda/cudnn_library.h"
 #include "runtime/kernels/image_geometry.h"
 
 namespace troupe::cuda {
-
-// One thread at a time may use it.
-using CudnnHandle = std::shared_ptr<cudnnContext>;
-
-// For the current GPU.
-absl::StatusOr<CudnnHandle> NewCudnnHandle();
 
 // One of the three computations of y = conv2d(x, weight). A gradient takes its tensor's place.
 struct Convolution : ImageGeometry {
   enum class Result : uint8_t { kY, kX, kWeight };
 
   Result result = Result::kY;
+  bool tf32 = false;  // These two are what the job allows.
+  bool nondeterministic = false;
   bool accumulate = false;  // Adds to the result.
 
   Shape x() const { return {samples, channels, height.input, width.input}; }
@@ -28,8 +25,8 @@ struct Convolution : ImageGeometry {
   Shape y() const { return {samples, outputs, height.output, width.output}; }
 };
 
-// A convolution by the first engine of cuDNN's heuristics that is deterministic and computes in
-// full float32. That depends on the GPU, the library and the arguments of Prepare, never on timing.
+// A convolution by the first engine of cuDNN's heuristics that is as exact and repeatable as
+// asked. That depends on the GPU, the library and the arguments of Prepare, never on timing.
 class CudnnConvolution {
  public:
   struct Operands {

@@ -1,4 +1,3 @@
-#include <bit>
 #include <type_traits>
 
 #include "runtime/cuda/element_types.h"
@@ -6,6 +5,8 @@
 #include "runtime/cuda/grid.cuh"
 #include "runtime/cuda/operations.cuh"
 #include "runtime/kernels/broadcast.h"
+#include "runtime/kernels/chain_plan.h"
+#include "runtime/kernels/reals.h"
 
 namespace troupe::cuda {
 namespace {
@@ -88,21 +89,23 @@ KernelOrError WithCastType(DType dtype, Make make) {
   return dtype == DType::kBool ? make(bool()) : WithNumberType(dtype, make);
 }
 
-template <typename Operation>
-KernelOrError NewArithmetic(const KernelSpec& spec) {
-  return WithWrappingType(spec.inputs[0].dtype,
-                          [&](auto in) { return NewBroadcast<Operation, decltype(in)>(spec); });
+// Unsigned, so that it wraps.
+template <typename T>
+KernelOrError NewArithmeticOf(const KernelSpec& spec) {
+  if (spec.kind == "neg") return NewMap<T>(spec, Negate());
+  if (spec.kind == "add") return NewBroadcast<Add, T>(spec);
+  return spec.kind == "sub" ? NewBroadcast<Subtract, T>(spec) : NewBroadcast<Multiply, T>(spec);
+}
+
+KernelOrError NewIntegerArithmetic(const KernelSpec& spec) {
+  return spec.outputs[0].dtype == DType::kI32 ? NewArithmeticOf<uint32_t>(spec)
+                                              : NewArithmeticOf<uint64_t>(spec);
 }
 
 template <typename Operation>
 KernelOrError NewComparison(const KernelSpec& spec) {
   return WithNumberType(spec.inputs[0].dtype,
                         [&](auto in) { return NewBroadcast<Operation, decltype(in)>(spec); });
-}
-
-KernelOrError NewNeg(const KernelSpec& spec) {
-  return WithWrappingType(spec.inputs[0].dtype,
-                          [&](auto in) { return NewMap<decltype(in)>(spec, Negate()); });
 }
 
 template <typename Out>
@@ -116,13 +119,6 @@ KernelOrError NewCast(const KernelSpec& spec) {
                       [&](auto out) { return NewCastTo<decltype(out)>(spec); });
 }
 
-// Rounds to the nearest, and ties to even.
-uint16_t BFloat16Bits(float value) {
-  if (value != value) return 0x7FC0;
-  const auto bits = std::bit_cast<uint32_t>(value);
-  return static_cast<uint16_t>((bits + 0x7FFF + (bits >> 16 & 1)) >> 16);
-}
-
 template <typename T>
 KernelOrError NewFill(const KernelSpec& spec, T value) {
   return NewMap<T>(spec, Constant<T>{value});
@@ -131,7 +127,7 @@ KernelOrError NewFill(const KernelSpec& spec, T value) {
 KernelOrError NewConstant(const KernelSpec& spec) {
   const double value = spec.attributes.Real("value");
   const DType dtype = spec.outputs[0].dtype;
-  if (dtype == DType::kBF16) return NewFill(spec, BFloat16Bits(static_cast<float>(value)));
+  if (dtype == DType::kBF16) return NewFill(spec, Narrow(static_cast<float>(value)));
   return WithCastType(dtype,
                       [&](auto out) { return NewFill(spec, CastTo<decltype(out)>()(value)); });
 }
@@ -168,19 +164,6 @@ KernelOrError NewArange(const KernelSpec& spec) {
                         [&](auto out) { return NewArangeOf<decltype(out)>(spec); });
 }
 
-KernelOrError NewScale(const KernelSpec& spec) {
-  return NewMap<float>(spec, Scale{static_cast<float>(spec.attributes.Real("factor"))});
-}
-
-KernelOrError NewGelu(const KernelSpec& spec) {
-  return spec.attributes.Flag("tanh") ? NewFloatMap<TanhGelu>(spec) : NewFloatMap<Gelu>(spec);
-}
-
-KernelOrError NewGeluBackward(const KernelSpec& spec) {
-  return spec.attributes.Flag("tanh") ? NewFloatMap<TanhGeluBackward>(spec)
-                                      : NewFloatMap<GeluBackward>(spec);
-}
-
 template <typename T>
 KernelOrError NewAccumulateOf(const KernelSpec& spec) {
   const GpuFunction add(AddInto<T>);
@@ -208,32 +191,13 @@ void AddElementwiseKernels(KernelTable& table) {
   table.Add("constant", {.outputs = {kAnyDType}}, NewConstant);
   table.Add("arange", {.outputs = {kNumbers}}, NewArange);
   table.Add("cast", {{kCastable}, {kCastable}}, NewCast);
-  table.Add("add", arithmetic, NewArithmetic<Add>);
-  table.Add("sub", arithmetic, NewArithmetic<Subtract>);
-  table.Add("mul", arithmetic, NewArithmetic<Multiply>);
-  table.Add("div", NewBroadcast<Divide, float>);
+  AddChainKinds(table, NewChain, NewIntegerArithmetic);
   table.Add("pow", NewBroadcast<Power, float>);
   table.Add("less", comparison, NewComparison<Less>);
   table.Add("equal", comparison, NewComparison<Equal>);
   table.Add("where", {{Only(DType::kBool), kAnyDType}, {kAnyDType}}, NewWhere);
-  table.Add("neg", arithmetic, NewNeg);
-  table.Add("scale", NewScale);
-  table.Add("relu", NewFloatMap<Relu>);
-  table.Add("silu", NewFloatMap<Silu>);
-  table.Add("tanh", NewFloatMap<Tanh>);
-  table.Add("sigmoid", NewFloatMap<Sigmoid>);
-  table.Add("exp", NewFloatMap<Exp>);
-  table.Add("log", NewFloatMap<Log>);
-  table.Add("sqrt", NewFloatMap<Sqrt>);
-  table.Add("rsqrt", NewFloatMap<InverseSqrt>);
   table.Add("sin", NewFloatMap<Sin>);
   table.Add("cos", NewFloatMap<Cos>);
-  table.Add("gelu", NewGelu);
-  table.Add("relu_backward", NewFloatMap<ReluBackward>);
-  table.Add("tanh_backward", NewFloatMap<TanhBackward>);
-  table.Add("sigmoid_backward", NewFloatMap<SigmoidBackward>);
-  table.Add("silu_backward", NewFloatMap<SiluBackward>);
-  table.Add("gelu_backward", NewGeluBackward);
   table.Add("accumulate", arithmetic, NewAccumulate);
 }
 

@@ -3,12 +3,13 @@
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/ids.cuh"
 #include "runtime/cuda/team.cuh"
+#include "runtime/kernels/reals.h"
 
 namespace troupe::cuda {
 namespace {
 
-__global__ void LookUp(Teams teams, IdRange rows, int64_t width, const float* __restrict__ table,
-                       Ids ids, float* __restrict__ y) {
+__global__ void LookUp(Teams teams, IdRange rows, int64_t width, Reals table, Ids ids,
+                       float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t id = ids[team.task];
     const bool held = rows.Holds(id);
@@ -107,9 +108,9 @@ KernelOrError NewEmbedding(const KernelSpec& spec) {
   const DType id_dtype = spec.inputs[1].dtype;
   const Teams teams = Teams::ForRows(ElementCount(spec.inputs[1].shape), width);
   const IdCheck check(spec, 1, table.logical_shape[0]);
-  return KernelFrom([=](const Launch& launch) {
+  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
     TROUPE_RETURN_IF_ERROR(check.Run(launch));
-    return look_up.Start(*launch.stream, teams.blocks(), teams, rows, width, launch.Input<float>(0),
+    return look_up.Start(*launch.stream, teams.blocks(), teams, rows, width, reals.Input(launch, 0),
                          {launch.inputs[1], id_dtype}, launch.Output<float>(0));
   });
 }
@@ -136,7 +137,7 @@ KernelOrError NewEmbeddingBackward(const KernelSpec& spec) {
 }  // namespace
 
 void AddEmbeddingKernels(KernelTable& table) {
-  table.Add("embedding", {.inputs = {kFloats, kIntegers}}, NewEmbedding);
+  table.Add("embedding", {.inputs = {kReals, kIntegers}}, NewEmbedding);
   table.Add("embedding_backward", {.inputs = {kFloats, kIntegers}}, NewEmbeddingBackward);
 }
 

@@ -11,12 +11,15 @@ namespace troupe::cuda {
 
 inline constexpr int64_t kWorkspaceBytes = WorkspaceBytes(DeviceKind::kCuda, 1);
 
+KernelOrError NewChain(const KernelSpec& spec);
+// For what cuDNN does not take. They compute without tensor cores.
+KernelOrError NewTiledAttention(const KernelSpec& spec);
+KernelOrError NewTiledAttentionBackward(const KernelSpec& spec);
+
 void AddArgmaxKernels(KernelTable& table);
-void AddAttentionKernels(KernelTable& table);
 void AddBatchNormKernels(KernelTable& table);
 void AddCopyKernels(KernelTable& table);
 void AddCumsumKernel(KernelTable& table);
-void AddDropoutKernel(KernelTable& table);
 void AddElementwiseKernels(KernelTable& table);
 void AddEmbeddingKernels(KernelTable& table);
 void AddIndexingKernels(KernelTable& table);
@@ -27,8 +30,7 @@ void AddReductionKernels(KernelTable& table);
 void AddRotaryKernel(KernelTable& table);
 void AddSoftmaxKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
-// These use a library on GPU `ordinal`, which is current.
-absl::Status AddConvolutionKernels(KernelTable& table, int ordinal);
+// This uses a library on GPU `ordinal`, which is current.
 absl::Status AddMatmulKernels(KernelTable& table, int ordinal);
 
 }  // namespace troupe::cuda

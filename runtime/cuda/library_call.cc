@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "runtime/cuda/cuda_graph.h"
 #include "runtime/cuda/cuda_memory.h"
-#include "runtime/cuda/cuda_stream.h"
 #include "runtime/cuda/launch.h"
 
 namespace troupe::cuda {
@@ -27,20 +27,8 @@ absl::StatusOr<Rehearsal> Rehearsal::Create(int ordinal) {
   return rehearsal;
 }
 
-absl::Status Rehearsal::Load(absl::FunctionRef<absl::Status(cudaStream_t)> call) const {
-  // A stream of its own, because a capture that fails may leave it unusable.
-  TROUPE_ASSIGN_OR_RETURN(const auto owner, NewCudaStream(ordinal_, Device::StreamRole::kCompute));
-  cudaStream_t stream = NativeStream(*owner);
-  if (cudaStreamBeginCapture(stream, cudaStreamCaptureModeRelaxed) != cudaSuccess) {
-    return absl::OkStatus();
-  }
-  call(stream).IgnoreError();
-  cudaGraph_t graph = nullptr;
-  if (cudaStreamEndCapture(stream, &graph) != cudaSuccess) return absl::OkStatus();
-  cudaGraphExec_t loaded = nullptr;
-  if (cudaGraphInstantiate(&loaded, graph, 0) == cudaSuccess) cudaGraphExecDestroy(loaded);
-  cudaGraphDestroy(graph);
-  return absl::OkStatus();
+void Rehearsal::Load(absl::FunctionRef<absl::Status(cudaStream_t)> call) const {
+  RecordGraph(ordinal_, [&](Stream& stream) { return call(NativeStream(stream)); }).IgnoreError();
 }
 
 }  // namespace troupe::cuda

@@ -16,7 +16,7 @@ namespace troupe::cuda {
 // What is sure to be left of a launch's workspace once its start is aligned.
 inline constexpr int64_t kLibraryWorkspaceBytes = kWorkspaceBytes - kBufferAlignment;
 
-// What the fastest algorithms need. Launches promise only a float's alignment.
+// What the fastest algorithms need. Launches promise only an element's alignment.
 inline constexpr int kVectorAlignment = 16;
 bool AreVectorAligned(std::initializer_list<const void*> operands);
 
@@ -36,7 +36,7 @@ class Rehearsal {
   void* Workspace() const { return placeholder_.get(); }
 
   // A call that cannot be rehearsed is no error: its first launch loads it, or says why it cannot.
-  absl::Status Load(absl::FunctionRef<absl::Status(cudaStream_t)> call) const;
+  void Load(absl::FunctionRef<absl::Status(cudaStream_t)> call) const;
 
  private:
   Rehearsal() = default;

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "runtime/cuda/exponentials.cuh"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/ids.cuh"
 #include "runtime/cuda/reducer.cuh"
@@ -15,32 +16,40 @@ int64_t IgnoredLabel(const KernelSpec& spec) {
 struct LabelledLogits {
   IdRange classes;
   IdRange all_classes;
+  int64_t row_length;  // The classes, and any padding.
   int64_t rows;
   int64_t ignored;
   float smoothing;
   Ids labels;
-  const float* logits = nullptr;
+  Reals logits;
 
   // The labels are the input after the logits.
   LabelledLogits(const KernelSpec& spec, size_t input)
-      : classes{spec.inputs[input].start.back(), spec.inputs[input].shape.back()},
-        all_classes{0, spec.inputs[input].logical_shape.back()},
+      : classes{spec.inputs[input].start.back(),
+                spec.attributes.Integer("classes", spec.inputs[input].shape.back())},
+        all_classes{0, spec.attributes.Integer("classes", spec.inputs[input].logical_shape.back())},
+        row_length(spec.inputs[input].shape.back()),
         rows(ElementCount(spec.inputs[input + 1].shape)),
         ignored(IgnoredLabel(spec)),
         smoothing(static_cast<float>(spec.attributes.Real("label_smoothing"))),
-        labels{nullptr, spec.inputs[input + 1].dtype} {}
+        labels{nullptr, spec.inputs[input + 1].dtype},
+        logits{nullptr, spec.inputs[input].dtype == DType::kBF16} {}
 
   LabelledLogits Bind(const Launch& launch, size_t input) const {
     LabelledLogits bound = *this;
-    bound.logits = launch.Input<float>(input);
+    bound.logits.data = launch.inputs[input];
     bound.labels.data = launch.inputs[input + 1];
     return bound;
   }
 
-  __device__ const float* Row(int64_t row) const { return logits + row * classes.count; }
+  __device__ Reals Row(int64_t row) const { return logits + row * row_length; }
   __device__ bool Holds(int64_t label) const { return label != ignored && classes.Holds(label); }
   __device__ bool Counts(int64_t label) const {
     return label != ignored && all_classes.Holds(label);
+  }
+  // The logit at a row's label, if that is in this shard.
+  __device__ float Chosen(int64_t row) const {
+    return Holds(labels[row]) ? Row(row)[labels[row] - classes.first] : 0;
   }
   // The part of a row's target that smoothing gives to every class.
   __device__ float EvenShare() const { return smoothing / static_cast<float>(all_classes.count); }
@@ -52,8 +61,7 @@ struct RowLosses {
   const float* log_sum_exp;
 
   __device__ float operator()(int64_t /*output*/, int64_t row) const {
-    const int64_t label = in.labels[row];
-    return in.Holds(label) ? log_sum_exp[row] - in.Row(row)[label - in.classes.first] : 0;
+    return in.Holds(in.labels[row]) ? log_sum_exp[row] - in.Chosen(row) : 0;
   }
 };
 
@@ -67,38 +75,82 @@ struct CountedLabels {
   }
 };
 
+// Every thread of the block calls it.
+__device__ __forceinline__ float TokenLoss(const Team& team, const LabelledLogits& in,
+                                           float log_sum_exp, float chosen) {
+  const int64_t label = in.labels[team.task];
+  float loss = in.Holds(label) ? (1 - in.smoothing) * (log_sum_exp - chosen) : 0;
+  // Without smoothing, a logit of minus infinity must not make the loss NaN.
+  if (in.smoothing != 0) {
+    float sum = 0;
+    ForEachPacket(team, in.classes.count, [&](Lanes lanes) {
+      const Packet logits = lanes.Load(in.Row(team.task), log_sum_exp);
+      ForEachLane([&](int i) { sum += log_sum_exp - logits.at[i]; });
+    });
+    loss += in.EvenShare() * team.Sum(sum);
+  }
+  return in.Counts(label) ? loss : 0;
+}
+
 __global__ void TokenLosses(Teams teams, LabelledLogits in, const float* __restrict__ log_sum_exp,
                             float* __restrict__ losses) {
   teams.ForEachTask([&](const Team& team) {
-    float loss = (1 - in.smoothing) * RowLosses{in, log_sum_exp}(0, team.task);
-    // Without smoothing, a logit of minus infinity must not make the loss NaN.
-    if (in.smoothing != 0) {
-      const float* logits = in.Row(team.task);
-      const float shift = log_sum_exp[team.task];
-      float sum = 0;
-      team.ForEach(in.classes.count, [&](int64_t i) { sum += shift - logits[i]; });
-      loss += in.EvenShare() * team.Sum(sum);
-    }
-    if (team.leads()) losses[team.task] = in.Counts(in.labels[team.task]) ? loss : 0;
+    const float loss = TokenLoss(team, in, log_sum_exp[team.task], in.Chosen(team.task));
+    if (team.leads()) losses[team.task] = loss;
   });
 }
 
-// `dy_stride` is 0 for a scalar dy.
-__global__ void LogitGradient(Teams teams, const float* __restrict__ dy, int64_t dy_stride,
-                              LabelledLogits in, const float* __restrict__ log_sum_exp,
-                              float* __restrict__ dlogits) {
-  teams.ForEachTask([&](const Team& team) {
+// What a kernel that writes the logits' gradient needs beside them. It may overwrite them.
+struct Gradient {
+  const float* dy = nullptr;
+  int64_t dy_stride;  // 0 for a scalar.
+  Reals dlogits;
+
+  explicit Gradient(const KernelSpec& spec)
+      : dy_stride(spec.inputs[0].shape.empty() ? 0 : 1),
+        dlogits{nullptr, spec.outputs[0].dtype == DType::kBF16} {}
+
+  Gradient Bind(const Launch& launch) const {
+    Gradient bound = *this;
+    bound.dy = launch.Input<float>(0);
+    bound.dlogits.data = launch.outputs[0];
+    return bound;
+  }
+
+  __device__ __forceinline__ void Write(const Team& team, const LabelledLogits& in,
+                                        float log_sum_exp) const {
     const int64_t label = in.labels[team.task];
-    const bool counts = in.Counts(label);
-    const float* logits = in.Row(team.task);
-    const float shift = log_sum_exp[team.task];
+    const int64_t written = in.Counts(label) ? in.classes.count : 0;
     const float scale = dy[team.task * dy_stride];
     const float even_share = in.EvenShare();
-    team.ForEach(in.classes.count, [&](int64_t i) {
-      const float target = even_share + (in.classes.first + i == label ? 1 - in.smoothing : 0);
-      dlogits[team.task * in.classes.count + i] =
-          counts ? scale * (expf(logits[i] - shift) - target) : 0;
+    ForEachPacket(team, in.row_length, [&](Lanes lanes) {
+      Packet values = lanes.Load(in.Row(team.task));
+      ForEachLane([&](int i) {
+        const int64_t column = lanes.first + i;
+        const float target =
+            even_share + (in.classes.first + column == label ? 1 - in.smoothing : 0);
+        values.at[i] = column < written ? scale * (expf(values.at[i] - log_sum_exp) - target) : 0;
+      });
+      lanes.Store(values, dlogits + team.task * in.row_length);
     });
+  }
+};
+
+__global__ void LogitGradient(Teams teams, LabelledLogits in, const float* __restrict__ log_sum_exp,
+                              Gradient gradient) {
+  teams.ForEachTask([&](const Team& team) { gradient.Write(team, in, log_sum_exp[team.task]); });
+}
+
+// The second reading of a row finds it in the last-level cache.
+__global__ void LossAndGradient(Teams teams, LabelledLogits in, Gradient gradient,
+                                float* __restrict__ losses) {
+  teams.ForEachTask([&](const Team& team) {
+    const float chosen = team.spare ? 0 : in.Chosen(team.task);
+    const float log_sum_exp = LogSumExpOf(team, in.Row(team.task), in.classes.count);
+    const float loss = TokenLoss(team, in, log_sum_exp, chosen);
+    if (team.leads()) losses[team.task] = loss;
+    __syncthreads();  // Every member has read the label's logit before one overwrites it.
+    gradient.Write(team, in, log_sum_exp);
   });
 }
 
@@ -111,7 +163,7 @@ __device__ bool Beats(float logit, float other, bool is_earlier) {
 __global__ void AddCorrectRows(Teams teams, LabelledLogits in, unsigned long long* total) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t label = in.labels[team.task];
-    const float* logits = in.Row(team.task);
+    const Reals logits = in.Row(team.task);
     int beaten = in.Holds(label) ? 0 : 1;
     if (beaten == 0) {
       const float chosen = logits[label];
@@ -152,13 +204,24 @@ KernelOrError NewCrossEntropyTokens(const KernelSpec& spec) {
 }
 
 KernelOrError NewCrossEntropyBackward(const KernelSpec& spec) {
-  const GpuFunction gradient(LogitGradient);
+  const GpuFunction function(LogitGradient);
   const LabelledLogits in(spec, 1);
   const Teams teams = Teams::ForRows(in.rows, in.classes.count);
-  const int64_t dy_stride = spec.inputs[0].shape.empty() ? 0 : 1;
-  return KernelFrom([=](const Launch& launch) {
-    return gradient.Start(*launch.stream, teams.blocks(), teams, launch.Input<float>(0), dy_stride,
-                          in.Bind(launch, 1), launch.Input<float>(3), launch.Output<float>(0));
+  return KernelFrom([=, gradient = Gradient(spec)](const Launch& launch) {
+    return function.Start(*launch.stream, teams.blocks(), teams, in.Bind(launch, 1),
+                          launch.Input<float>(3), gradient.Bind(launch));
+  });
+}
+
+KernelOrError NewCrossEntropyAndGradient(const KernelSpec& spec) {
+  const GpuFunction function(LossAndGradient);
+  const LabelledLogits in(spec, 1);
+  const IdCheck check(spec, 2, in.all_classes.count, in.ignored);
+  const Teams teams = Teams::ForRows(in.rows, in.classes.count);
+  return KernelFrom([=, gradient = Gradient(spec)](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(check.Run(launch));
+    return function.Start(*launch.stream, teams.blocks(), teams, in.Bind(launch, 1),
+                          gradient.Bind(launch), launch.Output<float>(1));
   });
 }
 
@@ -193,13 +256,15 @@ KernelOrError NewMeanDivisor(const KernelSpec& /*spec*/) {
 
 void AddLossKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
-  table.Add("cross_entropy_sum", {.inputs = {kFloats, kIntegers, kFloats}}, NewCrossEntropySum);
-  table.Add("cross_entropy_tokens", {.inputs = {kFloats, kIntegers, kFloats}},
+  table.Add("cross_entropy_sum", {.inputs = {kReals, kIntegers, kFloats}}, NewCrossEntropySum);
+  table.Add("cross_entropy_tokens", {.inputs = {kReals, kIntegers, kFloats}},
             NewCrossEntropyTokens);
-  table.Add("cross_entropy_backward", {.inputs = {kFloats, kFloats, kIntegers, kFloats}},
+  table.Add("cross_entropy_backward", {{kFloats, kReals, kIntegers, kFloats}, {kReals}},
             NewCrossEntropyBackward);
+  table.Add("cross_entropy_and_gradient", {{kFloats, kReals, kIntegers}, {kReals, kFloats}},
+            NewCrossEntropyAndGradient);
   table.Add("count_labels", {{kIntegers}, {kCount}}, NewCountLabels);
-  table.Add("count_correct", {{kFloats, kIntegers}, {kCount}}, NewCountCorrect);
+  table.Add("count_correct", {{kReals, kIntegers}, {kCount}}, NewCountCorrect);
   table.Add("mean_divisor", {.inputs = {kCount}}, NewMeanDivisor);
 }
 

@@ -1,75 +1,105 @@
 // RMS norm is layer norm with no mean, so a null `mean` selects it throughout.
 
 #include "runtime/cuda/families.h"
+#include "runtime/cuda/packet.cuh"
 #include "runtime/cuda/reducer.cuh"
+#include "runtime/kernels/norm_operands.h"
 #include "runtime/kernels/reduction.h"
 
 namespace troupe::cuda {
 namespace {
 
 // Later passes find the row in the cache, and the variance of centred values keeps its precision.
-__global__ void Normalize(Teams teams, int64_t width, float epsilon, const float* __restrict__ x,
-                          const float* __restrict__ weight, const float* __restrict__ bias,
-                          float* __restrict__ y, float* __restrict__ mean,
-                          float* __restrict__ inverse_deviation) {
+__global__ void Normalize(Teams teams, int64_t width, float epsilon, NormOperands in) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t start = team.task * width;
+    Reals x = in.x + start;
+    if (in.addend) {
+      ForEachPacket(team, width, [&](Lanes lanes) {
+        Packet sum = lanes.Load(x);
+        const Packet addend = lanes.Load(in.addend + start);
+        ForEachLane([&](int i) { sum.at[i] += addend.at[i]; });
+        lanes.Store(sum, in.sum + start);
+      });
+      x = in.sum + start;
+    }
     float center = 0;
-    if (mean != nullptr) {
-      team.ForEach(width, [&](int64_t i) { center += x[start + i]; });
+    if (in.mean != nullptr) {
+      ForEachPacket(team, width, [&](Lanes lanes) {
+        const Packet values = lanes.Load(x);
+        ForEachLane([&](int i) { center += values.at[i]; });
+      });
       center = team.Sum(center) / static_cast<float>(width);
-      if (team.leads()) mean[team.task] = center;
+      if (team.leads()) in.mean[team.task] = center;
     }
     float squares = 0;
-    team.ForEach(width, [&](int64_t i) {
-      const float centered = x[start + i] - center;
-      squares += centered * centered;
+    ForEachPacket(team, width, [&](Lanes lanes) {
+      const Packet values = lanes.Load(x, center);
+      ForEachLane([&](int i) { squares += (values.at[i] - center) * (values.at[i] - center); });
     });
     const float inverse = 1 / sqrtf(team.Sum(squares) / static_cast<float>(width) + epsilon);
-    if (team.leads()) inverse_deviation[team.task] = inverse;
-    team.ForEach(width, [&](int64_t i) {
-      y[start + i] =
-          (x[start + i] - center) * inverse * weight[i] + (bias == nullptr ? 0 : bias[i]);
+    if (team.leads()) in.inverse_deviation[team.task] = inverse;
+    ForEachPacket(team, width, [&](Lanes lanes) {
+      Packet y = lanes.Load(x);
+      const Packet weight = lanes.Load(in.weight);
+      const Packet bias = in.bias ? lanes.Load(in.bias) : Packet();
+      ForEachLane(
+          [&](int i) { y.at[i] = (y.at[i] - center) * inverse * weight.at[i] + bias.at[i]; });
+      lanes.Store(y, in.y + start);
     });
   });
 }
 
-// What the backward pass reads. As a Source, it gives the terms of the weight's gradient.
-struct BackwardInputs {
+// The Source for the gradient of the weight or, without `normalized`, of the bias.
+struct ParameterTerms {
   using Value = float;
+  NormOperands in;
   int64_t width;
-  const float* dy;
-  const float* x;
-  const float* weight;
-  const float* mean;
-  const float* inverse_deviation;
-
-  __device__ float Center(int64_t row) const { return mean == nullptr ? 0 : mean[row]; }
+  bool normalized;
 
   __device__ float operator()(int64_t column, int64_t row) const {
     const int64_t at = row * width + column;
-    return dy[at] * ((x[at] - Center(row)) * inverse_deviation[row]);
+    if (!normalized) return in.dy[at];
+    const float center = in.mean == nullptr ? 0 : in.mean[row];
+    return in.dy[at] * ((in.x[at] - center) * in.inverse_deviation[row]);
   }
 };
 
-__global__ void InputGradient(Teams teams, BackwardInputs in, float* __restrict__ dx) {
+__global__ void InputGradient(Teams teams, int64_t width, NormOperands in) {
   teams.ForEachTask([&](const Team& team) {
-    const int64_t start = team.task * in.width;
-    const float center = in.Center(team.task);
+    const int64_t start = team.task * width;
+    const float center = in.mean == nullptr ? 0 : in.mean[team.task];
     const float inverse = in.inverse_deviation[team.task];
-    const auto normalized = [&](int64_t i) { return (in.x[start + i] - center) * inverse; };
-    const auto gradient = [&](int64_t i) { return in.dy[start + i] * in.weight[i]; };
+    // Both are 0 past the end of the row.
+    Packet normal;
+    Packet gradient;
+    const auto load = [&](Lanes lanes) {
+      normal = lanes.Load(in.x + start, center);
+      gradient = lanes.Load(in.dy + start);
+      const Packet weight = lanes.Load(in.weight);
+      ForEachLane([&](int i) {
+        normal.at[i] = (normal.at[i] - center) * inverse;
+        gradient.at[i] *= weight.at[i];
+      });
+    };
     float sum = 0;
     float dot = 0;
-    team.ForEach(in.width, [&](int64_t i) {
-      sum += gradient(i);
-      dot += gradient(i) * normalized(i);
+    ForEachPacket(team, width, [&](Lanes lanes) {
+      load(lanes);
+      ForEachLane([&](int i) {
+        sum += gradient.at[i];
+        dot += gradient.at[i] * normal.at[i];
+      });
     });
-    const auto width = static_cast<float>(in.width);
-    const float through_mean = in.mean == nullptr ? 0 : team.Sum(sum) / width;
-    const float through_deviation = team.Sum(dot) / width;
-    team.ForEach(in.width, [&](int64_t i) {
-      dx[start + i] = inverse * (gradient(i) - through_mean - normalized(i) * through_deviation);
+    const float through_mean = in.mean == nullptr ? 0 : team.Sum(sum) / static_cast<float>(width);
+    const float through_deviation = team.Sum(dot) / static_cast<float>(width);
+    ForEachPacket(team, width, [&](Lanes lanes) {
+      load(lanes);
+      Packet dx = in.addend ? lanes.Load(in.addend + start) : Packet();
+      ForEachLane([&](int i) {
+        dx.at[i] += inverse * (gradient.at[i] - through_mean - normal.at[i] * through_deviation);
+      });
+      lanes.Store(dx, in.dx + start);
     });
   });
 }
@@ -79,14 +109,9 @@ KernelOrError NewNorm(const KernelSpec& spec) {
   const AxisSplit rows = SplitAtLastAxis(spec.inputs[0].shape);
   const Teams teams = Teams::ForRows(rows.outer, rows.size);
   const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
-  const bool centered = spec.kind == "layer_norm";
-  const bool has_bias = spec.inputs.size() == 3;
-  return KernelFrom([=](const Launch& launch) {
+  return KernelFrom([=, binder = NormBinder(spec)](const Launch& launch) {
     return normalize.Start(*launch.stream, teams.blocks(), teams, rows.size, epsilon,
-                           launch.Input<float>(0), launch.Input<float>(1),
-                           has_bias ? launch.Input<float>(2) : nullptr, launch.Output<float>(0),
-                           centered ? launch.Output<float>(1) : nullptr,
-                           launch.Output<float>(centered ? 2 : 1));
+                           binder.Forward(launch));
   });
 }
 
@@ -94,35 +119,21 @@ KernelOrError NewNormBackward(const KernelSpec& spec) {
   const GpuFunction input_gradient(InputGradient);
   const AxisSplit rows = SplitAtLastAxis(spec.inputs[0].shape);
   const Teams teams = Teams::ForRows(rows.outer, rows.size);
-  const Reducer<Plus, BackwardInputs> weight_gradient(rows.size, rows.outer, Adjacent::kOutputs);
-  const Reducer<Plus, Columns<float>> bias_gradient(rows.size, rows.outer, Adjacent::kOutputs);
-  const bool centered = spec.kind == "layer_norm_backward";
-  const bool has_bias = spec.outputs.size() == 3;
-  return KernelFrom([=](const Launch& launch) {
+  const Reducer<Plus, ParameterTerms> columns(rows.size, rows.outer, Adjacent::kOutputs);
+  return KernelFrom([=, binder = NormBinder(spec)](const Launch& launch) {
     Stream& stream = *launch.stream;
-    const BackwardInputs in = {.width = rows.size,
-                               .dy = launch.Input<float>(0),
-                               .x = launch.Input<float>(1),
-                               .weight = launch.Input<float>(2),
-                               .mean = centered ? launch.Input<float>(3) : nullptr,
-                               .inverse_deviation = launch.Input<float>(centered ? 4 : 3)};
-    TROUPE_RETURN_IF_ERROR(
-        input_gradient.Start(stream, teams.blocks(), teams, in, launch.Output<float>(0)));
-    if (has_bias) {
+    const NormOperands in = binder.Backward(launch);
+    TROUPE_RETURN_IF_ERROR(input_gradient.Start(stream, teams.blocks(), teams, rows.size, in));
+    if (in.dbias != nullptr) {
       TROUPE_RETURN_IF_ERROR(
-          bias_gradient.Run(stream, launch.workspace, {in.dy, in.width}, launch.Output<float>(2)));
+          columns.Run(stream, launch.workspace, {in, rows.size, false}, in.dbias));
     }
-    return weight_gradient.Run(stream, launch.workspace, in, launch.Output<float>(1));
+    return columns.Run(stream, launch.workspace, {in, rows.size, true}, in.dweight);
   });
 }
 
 }  // namespace
 
-void AddNormalizationKernels(KernelTable& table) {
-  table.Add("layer_norm", NewNorm);
-  table.Add("layer_norm_backward", NewNormBackward);
-  table.Add("rms_norm", NewNorm);
-  table.Add("rms_norm_backward", NewNormBackward);
-}
+void AddNormalizationKernels(KernelTable& table) { AddNormKinds(table, NewNorm, NewNormBackward); }
 
 }  // namespace troupe::cuda

@@ -8,7 +8,8 @@
 namespace troupe {
 namespace {
 
-// A distribution has it in lib/, beside the API's library; Bazel's output tree mirrors the sources under bin/.
+// A distribution has it in lib/, beside the API's library; Bazel's output tree mirrors the sources
+// under bin/.
 absl::StatusOr<std::filesystem::path> FindPlugin() {
   std::error_code error;
   const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);

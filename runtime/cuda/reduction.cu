@@ -1,5 +1,8 @@
+#include <type_traits>
+
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/reducer.cuh"
+#include "runtime/kernels/reals.h"
 #include "runtime/kernels/reduction.h"
 
 namespace troupe::cuda {
@@ -8,7 +11,7 @@ namespace {
 template <typename T>
 struct StridedTerms {
   using Value = T;
-  const T* data;
+  std::conditional_t<std::is_floating_point_v<T>, Reals, const T*> data;
   Reduction geometry;
 
   __device__ T operator()(int64_t output, int64_t term) const {
@@ -22,9 +25,14 @@ std::unique_ptr<Kernel> NewReduction(const KernelSpec& spec) {
   const Reducer<Combine, StridedTerms<T>> reducer(
       geometry.kept.count, geometry.reduced.count,
       geometry.ReducesInnermost() ? Adjacent::kTerms : Adjacent::kOutputs);
-  return KernelFrom([=](const Launch& launch) {
-    return reducer.Run(*launch.stream, launch.workspace, {launch.Input<T>(0), geometry},
-                       launch.Output<T>(0));
+  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
+    StridedTerms<T> terms = {.geometry = geometry};
+    if constexpr (std::is_floating_point_v<T>) {
+      terms.data = reals.Input(launch, 0);
+    } else {
+      terms.data = launch.Input<T>(0);
+    }
+    return reducer.Run(*launch.stream, launch.workspace, terms, launch.Output<T>(0));
   });
 }
 
@@ -38,9 +46,10 @@ KernelOrError NewNumberReduction(const KernelSpec& spec) {
 }  // namespace
 
 void AddReductionKernels(KernelTable& table) {
-  const OperandTypes numbers = {{kNumbers}, {kNumbers}};
-  table.Add("sum", numbers, NewNumberReduction<Plus, uint32_t, uint64_t>);  // Unsigned sums wrap.
-  table.Add("max", numbers, NewNumberReduction<Larger, int32_t, int64_t>);
+  // Unsigned sums wrap.
+  table.Add("sum", {{kReals | kIntegers}, {kNumbers}},
+            NewNumberReduction<Plus, uint32_t, uint64_t>);
+  table.Add("max", {{kNumbers}, {kNumbers}}, NewNumberReduction<Larger, int32_t, int64_t>);
 }
 
 }  // namespace troupe::cuda

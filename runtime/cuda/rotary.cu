@@ -3,6 +3,7 @@
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
 #include "runtime/cuda/ids.cuh"
+#include "runtime/kernels/reals.h"
 #include "runtime/kernels/rotary_geometry.h"
 
 namespace troupe::cuda {
@@ -13,8 +14,7 @@ constexpr int64_t AngleCount(const RotaryGeometry& geometry) {
 }
 
 // An angle is worked out in double, which is slow, so a thread turns its pair in every head.
-__global__ void Rotate(RotaryGeometry geometry, const float* __restrict__ x, Ids positions,
-                       float* __restrict__ y) {
+__global__ void Rotate(RotaryGeometry geometry, Reals x, Ids positions, Reals y) {
   ForEachElement(AngleCount(geometry), [&](int64_t i) {
     const int64_t pair = i % geometry.pairs;
     const int64_t time = i / geometry.pairs % geometry.time;
@@ -24,11 +24,13 @@ __global__ void Rotate(RotaryGeometry geometry, const float* __restrict__ x, Ids
     double cosine = 0;
     sincos(static_cast<double>(position) * geometry.Frequency(pair), &sine, &cosine);
     for (int64_t head = 0; head < geometry.heads; ++head) {
-      const int64_t row = (sample * geometry.heads + head) * geometry.time + time;
-      const int64_t first = row * 2 * geometry.pairs + geometry.First(pair);
-      const int64_t second = row * 2 * geometry.pairs + geometry.Second(pair);
-      y[first] = x[first] * static_cast<float>(cosine) - x[second] * static_cast<float>(sine);
-      y[second] = x[second] * static_cast<float>(cosine) + x[first] * static_cast<float>(sine);
+      const int64_t row = geometry.Row(sample, head, time);
+      const float first = x[row + geometry.First(pair)];
+      const float second = x[row + geometry.Second(pair)];
+      y.Set(row + geometry.First(pair),
+            first * static_cast<float>(cosine) - second * static_cast<float>(sine));
+      y.Set(row + geometry.Second(pair),
+            second * static_cast<float>(cosine) + first * static_cast<float>(sine));
     }
   });
 }
@@ -37,16 +39,16 @@ KernelOrError NewRotary(const KernelSpec& spec) {
   const GpuFunction rotate(Rotate);
   const RotaryGeometry geometry = PlanRotary(spec);
   const DType dtype = spec.inputs[1].dtype;
-  return KernelFrom([=](const Launch& launch) {
+  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
     return rotate.Start(*launch.stream, BlocksForElements(AngleCount(geometry)), geometry,
-                        launch.Input<float>(0), {launch.inputs[1], dtype}, launch.Output<float>(0));
+                        reals.Input(launch, 0), {launch.inputs[1], dtype}, reals.Output(launch, 0));
   });
 }
 
 }  // namespace
 
 void AddRotaryKernel(KernelTable& table) {
-  table.Add("rotary", {.inputs = {kFloats, kIntegers}}, NewRotary);
+  table.Add("rotary", {{kReals, kIntegers}, {kReals}}, NewRotary);
 }
 
 }  // namespace troupe::cuda

@@ -1,42 +1,14 @@
-#include <cfloat>
-
+#include "runtime/cuda/exponentials.cuh"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/lines.cuh"
 
 namespace troupe::cuda {
 namespace {
 
-// exp(value - peak), which is 1 even when both are infinite.
-__device__ float ExpBelow(float value, float peak) {
-  return expf(value == peak ? 0 : value - peak);
-}
-
-// The sum of a line's exponentials is sum * exp(peak).
-struct Exponentials {
-  float peak;
-  float sum;
-};
-
-// Reads the line once, since a row of logits outgrows the caches.
-__device__ __forceinline__ Exponentials SumExponentials(const Team& team, const Lines& lines,
-                                                        const float* line) {
-  float peak = -FLT_MAX;  // Finite, so that minus infinity adds nothing.
-  float sum = 0;
-  team.ForEach(lines.size, [&](int64_t i) {
-    const float value = line[i * lines.inner];
-    const float ratio = value > peak ? expf(peak - value) : ExpBelow(value, peak);
-    sum = value > peak ? sum * ratio + 1 : sum + ratio;
-    peak = fmaxf(peak, value);
-  });
-  const float team_peak = team.Max(peak);
-  return {team_peak, team.Sum(sum * ExpBelow(peak, team_peak))};
-}
-
-__global__ void LogSumExp(Teams teams, Lines lines, const float* __restrict__ x,
-                          float* __restrict__ y) {
+__global__ void LogSumExp(Teams teams, int64_t length, Reals x, float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
-    const Exponentials total = SumExponentials(team, lines, x + lines.At(team.task, 0));
-    if (team.leads()) y[team.task] = total.peak + logf(total.sum);
+    const float result = LogSumExpOf(team, x + team.task * length, length);
+    if (team.leads()) y[team.task] = result;
   });
 }
 
@@ -44,7 +16,13 @@ __global__ void Softmax(Teams teams, Lines lines, const float* __restrict__ x,
                         float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t start = lines.At(team.task, 0);
-    const Exponentials total = SumExponentials(team, lines, x + start);
+    Exponentials own;
+    team.ForEach(lines.size, [&](int64_t i) {
+      const float value = x[start + i * lines.inner];
+      own.RaisePeak(value);
+      own.sum += ExpBelow(value, own.peak);
+    });
+    const Exponentials total = own.OfTeam(team);
     const float inverse = 1 / total.sum;
     team.ForEach(lines.size, [&](int64_t i) {
       const int64_t at = start + i * lines.inner;
@@ -70,21 +48,23 @@ __global__ void SoftmaxBackward(Teams teams, Lines lines, const float* __restric
   });
 }
 
-using ForwardFunction = GpuFunction<Teams, Lines, const float*, float*>;
-
-KernelOrError NewForward(ForwardFunction function, const Lines& lines) {
-  return KernelFrom([=, teams = lines.teams()](const Launch& launch) {
-    return function.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<float>(0),
+KernelOrError NewLogSumExp(const KernelSpec& spec) {
+  const GpuFunction function(LogSumExp);
+  const AxisSplit rows = SplitAtLastAxis(spec.inputs[0].shape);
+  const Teams teams = Teams::ForRows(rows.outer, rows.size);
+  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
+    return function.Start(*launch.stream, teams.blocks(), teams, rows.size, reals.Input(launch, 0),
                           launch.Output<float>(0));
   });
 }
 
-KernelOrError NewLogSumExp(const KernelSpec& spec) {
-  return NewForward(ForwardFunction(LogSumExp), {SplitAtLastAxis(spec.inputs[0].shape)});
-}
-
 KernelOrError NewSoftmax(const KernelSpec& spec) {
-  return NewForward(ForwardFunction(Softmax), LinesOf(spec.inputs[0], spec.attributes));
+  const GpuFunction function(Softmax);
+  const Lines lines = LinesOf(spec.inputs[0], spec.attributes);
+  return KernelFrom([=, teams = lines.teams()](const Launch& launch) {
+    return function.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<float>(0),
+                          launch.Output<float>(0));
+  });
 }
 
 KernelOrError NewSoftmaxBackward(const KernelSpec& spec) {
@@ -99,7 +79,7 @@ KernelOrError NewSoftmaxBackward(const KernelSpec& spec) {
 }  // namespace
 
 void AddSoftmaxKernels(KernelTable& table) {
-  table.Add("log_sum_exp", NewLogSumExp);
+  table.Add("log_sum_exp", {.inputs = {kReals}}, NewLogSumExp);
   table.Add("softmax", NewSoftmax);
   table.Add("softmax_backward", NewSoftmaxBackward);
 }

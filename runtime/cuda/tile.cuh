@@ -6,6 +6,7 @@
 #include <cstdint>
 
 #include "runtime/cuda/grid.cuh"
+#include "runtime/kernels/reals.h"
 
 namespace troupe::cuda {
 
@@ -36,25 +37,25 @@ struct Fragment {
   float at[kFragment][kFragment] = {};
 };
 
-// Up to kTile rows of a dense matrix. Whatever lies outside it reads as zero.
-template <typename T>
-struct RowsOf {
-  T* data;
+// Up to kTile rows of a matrix. Whatever lies outside it reads as zero.
+struct Rows {
+  Reals data;
   int count;
   int64_t width;
+  int64_t stride;
 
-  // From row `first` of matrix number `matrix` in a stack of [rows, width] matrices.
-  __device__ RowsOf(T* stack, int64_t matrix, int64_t rows, int64_t width, int64_t first)
-      : data(stack + (matrix * rows + first) * width),
-        count(static_cast<int>(std::min(int64_t{kTile}, rows - first))),
-        width(width) {}
+  // `left` rows of the matrix lie at `first` and after it.
+  __device__ Rows(Reals first, int64_t left, int64_t width, int64_t stride)
+      : data(first),
+        count(static_cast<int>(std::min(int64_t{kTile}, left))),
+        width(width),
+        stride(stride) {}
 
   __device__ bool Has(int row, int64_t column) const { return row < count && column < width; }
   __device__ float Read(int row, int64_t column) const {
-    return Has(row, column) ? data[row * width + column] : 0;
+    return Has(row, column) ? data[row * stride + column] : 0;
   }
 };
-using Rows = RowsOf<const float>;
 
 // Both factors of a product, in shared memory, indexed first by the axis that is summed. The
 // padding keeps 16-byte alignment, and spreads a transposing store over the banks.
@@ -140,13 +141,13 @@ class Panel {
     for (Fragment& sum : sums_) ForEachLine([&](int j) { sum.at[row][j] *= factor; });
   }
 
-  __device__ __forceinline__ void Store(const RowsOf<float>& rows) const {
+  __device__ __forceinline__ void Store(const Rows& rows) const {
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       ForEachCell([&](int i, int j) {
         const int row = FragmentRow() + i;
         const int64_t column = first_column_ + tile * kTile + FragmentColumn() + j;
-        if (rows.Has(row, column)) rows.data[row * rows.width + column] = sums_[tile].at[i][j];
+        if (rows.Has(row, column)) rows.data.Set(row * rows.stride + column, sums_[tile].at[i][j]);
       });
     }
   }

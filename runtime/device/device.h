@@ -4,6 +4,7 @@
 #include <memory>
 #include <string>
 
+#include "absl/functional/function_ref.h"
 #include "base/buffer.h"
 #include "base/status.h"
 #include "base/stream.h"
@@ -36,6 +37,14 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(StreamRole role) = 0;
   // Refuses, by name, a kind or dtype that this device has no kernel for.
   virtual KernelOrError NewKernel(const KernelSpec& spec) = 0;
+
+  // Whether it costs less to start a recording of several kernels than to start each.
+  virtual bool records() const { return false; }
+  // Calls `launches` with a stream on which kernels are noted down instead of run. The result runs
+  // them all, with the same pointers, and takes only the stream from its own Launch.
+  virtual KernelOrError Record(absl::FunctionRef<absl::Status(Stream&)> /*launches*/) {
+    return absl::UnimplementedError("this device does not record kernels");
+  }
 };
 
 }  // namespace troupe

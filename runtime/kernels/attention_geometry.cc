@@ -1,28 +1,71 @@
 #include "runtime/kernels/attention_geometry.h"
 
+#include <utility>
+
 namespace troupe {
+namespace {
+
+// An input as [batch, heads, time, width], and where those rows lie in it.
+struct Heads {
+  Operand operand;
+  HeadRows rows;
+
+  Heads(Operand stored, bool time_major) : operand(std::move(stored)) {
+    const Shape strides = RowMajorStrides(operand.shape);
+    if (time_major) {
+      for (Shape* axes : {&operand.shape, &operand.start, &operand.logical_shape}) {
+        std::swap((*axes)[1], (*axes)[2]);
+      }
+    }
+    rows = {operand.shape[1], 0, strides[0], strides[time_major ? 2 : 1],
+            strides[time_major ? 1 : 2]};
+  }
+
+  void Keep(int64_t first, int64_t count) {
+    operand.shape[1] = operand.logical_shape[1] = rows.heads = count;
+    rows.offset = first * rows.head_stride;
+  }
+};
+
+}  // namespace
 
 AttentionGeometry PlanAttention(const KernelSpec& spec) {
-  const size_t first = spec.kind == "attention_backward" ? 1 : 0;
-  const Operand& q = spec.inputs[first];
-  const Operand& k = spec.inputs[first + 1];
-  const Operand& v = spec.inputs[first + 2];
-  Operand scores = q;
-  scores.shape[3] = k.shape[2];
-  scores.start[3] = k.start[2];
-  scores.logical_shape[3] = k.logical_shape[2];
+  const bool backward = spec.kind == "attention_backward";
+  const bool time_major = spec.attributes.Flag("time_major");
+  const size_t first = backward ? 1 : 0;
+  Heads q(spec.inputs[first], time_major);
+  Heads k(spec.inputs[first + 1], time_major);
+  Heads v(spec.inputs[first + 2], time_major);
+  const Heads y(backward ? spec.inputs[0] : spec.outputs[0], time_major);
+  const bool packed = spec.attributes.Has("packed_heads");
+  if (packed) {
+    const int64_t heads = spec.attributes.Integer("packed_heads");
+    const int64_t groups = (q.rows.heads - heads) / 2;
+    q.Keep(0, heads);
+    k.Keep(heads, groups);
+    v.Keep(heads + groups, groups);
+  }
+  Operand scores = q.operand;
+  scores.shape[3] = k.operand.shape[2];
+  scores.start[3] = k.operand.start[2];
+  scores.logical_shape[3] = k.operand.logical_shape[2];
   const bool segmented = spec.attributes.Flag("segment_ids");
   const int last = static_cast<int>(spec.inputs.size()) - 1;
   return {
-      .batch = q.shape[0],
-      .heads = q.shape[1],
-      .groups = k.shape[1],
-      .heads_per_group = k.shape[1] == 0 ? 0 : q.shape[1] / k.shape[1],
-      .queries = q.shape[2],
-      .keys = k.shape[2],
-      .width = q.shape[3],
-      .value_width = v.shape[3],
-      .first_query = q.start[2],
+      .batch = scores.shape[0],
+      .heads = q.rows.heads,
+      .groups = k.rows.heads,
+      .heads_per_group = k.rows.heads == 0 ? 0 : q.rows.heads / k.rows.heads,
+      .queries = scores.shape[2],
+      .keys = scores.shape[3],
+      .width = q.operand.shape[3],
+      .value_width = v.operand.shape[3],
+      .first_query = scores.start[2],
+      .q_rows = q.rows,
+      .k_rows = k.rows,
+      .v_rows = v.rows,
+      .y_rows = y.rows,
+      .packed = packed,
       .causal = spec.attributes.Flag("causal"),
       .scale = static_cast<float>(spec.attributes.Real("scale")),
       .dropout = PlanDropoutMask(scores, spec.attributes.Real("dropout"), spec.attributes),
@@ -32,10 +75,12 @@ AttentionGeometry PlanAttention(const KernelSpec& spec) {
   };
 }
 
-OperandTypes AttentionTypes(size_t floats) {
-  OperandTypes types = {.inputs = std::vector(floats, kFloats)};
-  types.inputs.push_back(Only(DType::kBool) | kIntegers);
-  return types;
+void AddAttentionKinds(KernelTable& table, DTypeSet dtypes, const KernelTable::Factory& forward,
+                       const KernelTable::Factory& backward) {
+  constexpr DTypeSet kMasks = Only(DType::kBool) | kIntegers;
+  table.Add("attention", {{dtypes, dtypes, dtypes, kMasks}, {dtypes, kFloats}}, forward);
+  table.Add("attention_backward",
+            {{dtypes, dtypes, dtypes, dtypes, dtypes, kFloats, kMasks}, {dtypes}}, backward);
 }
 
 }  // namespace troupe

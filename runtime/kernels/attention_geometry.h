@@ -9,6 +9,20 @@
 
 namespace troupe {
 
+// Where the rows of one of attention's tensors lie in its operand, in elements.
+struct HeadRows {
+  int64_t heads = 0;
+  int64_t offset = 0;
+  int64_t sample_stride = 0;
+  int64_t head_stride = 0;
+  int64_t row_stride = 0;
+
+  // `head` counts through batch and heads.
+  TROUPE_HOST_DEVICE int64_t At(int64_t head, int64_t row) const {
+    return offset + head / heads * sample_stride + head % heads * head_stride + row * row_stride;
+  }
+};
+
 // The sizes and settings of one shard of attention. Plain data, for GPU kernels too.
 struct AttentionGeometry {
   int64_t batch = 0;
@@ -20,6 +34,12 @@ struct AttentionGeometry {
   int64_t width = 0;        // Of q and k.
   int64_t value_width = 0;  // Of v and y.
   int64_t first_query = 0;  // Where the shard starts among all queries.
+  // Each also serves that tensor's gradient.
+  HeadRows q_rows;
+  HeadRows k_rows;
+  HeadRows v_rows;
+  HeadRows y_rows;
+  bool packed = false;  // q, k and v are one operand, and so are their gradients.
   bool causal = false;
   float scale = 1;
   DropoutMask dropout;  // Over the shard's [batch, heads, queries, keys].
@@ -28,6 +48,9 @@ struct AttentionGeometry {
   int key_mask_input = -1;
   int segment_ids_input = -1;
   DType segment_dtype = DType::kI32;
+
+  // Which output is the gradient of q (0), k (1) or v (2).
+  int GradientOutput(int tensor) const { return packed ? 0 : tensor; }
 
   // The shard's query `query` sees keys 0 to this, exclusive.
   TROUPE_HOST_DEVICE int64_t VisibleKeys(int64_t query) const {
@@ -43,7 +66,8 @@ struct AttentionGeometry {
 // For `attention` and `attention_backward`.
 AttentionGeometry PlanAttention(const KernelSpec& spec);
 
-// The dtypes that a kind takes which has `floats` inputs before the optional ones.
-OperandTypes AttentionTypes(size_t floats);
+// Adds both kinds, for q, k, v, y and their gradients of `dtypes`.
+void AddAttentionKinds(KernelTable& table, DTypeSet dtypes, const KernelTable::Factory& forward,
+                       const KernelTable::Factory& backward);
 
 }  // namespace troupe

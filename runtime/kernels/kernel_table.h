@@ -15,6 +15,7 @@ using DTypeSet = uint32_t;
 
 constexpr DTypeSet Only(DType dtype) { return 1U << static_cast<unsigned>(dtype); }
 inline constexpr DTypeSet kFloats = Only(DType::kF32);
+inline constexpr DTypeSet kReals = kFloats | Only(DType::kBF16);
 inline constexpr DTypeSet kIntegers = Only(DType::kI32) | Only(DType::kI64);
 inline constexpr DTypeSet kNumbers = kFloats | kIntegers;
 inline constexpr DTypeSet kAnyDType = ~0U;

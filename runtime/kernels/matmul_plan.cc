@@ -86,6 +86,8 @@ MatmulPlan PlanMatmul(const KernelSpec& spec) {
   Gemm& gemm = plan.gemm;
   gemm.transpose_a = spec.attributes.Flag("transpose_a");
   gemm.transpose_b = spec.attributes.Flag("transpose_b");
+  gemm.factor_dtype = spec.inputs[0].dtype;
+  gemm.result_dtype = spec.outputs[0].dtype;
   gemm.m = y[y.size() - 2];
   gemm.n = y.back();
   gemm.k = a[a.size() - (gemm.transpose_a ? 2 : 1)];
@@ -115,6 +117,19 @@ KernelSpec ContractAsMatmul(const KernelSpec& spec) {
   FlattenGroups(matmul.inputs[1], batch, spec.attributes.Flag("transpose_b") ? columns : depth);
   FlattenGroups(matmul.outputs[0], batch, rows);
   return matmul;
+}
+
+void AddProductKinds(KernelTable& table, const KernelTable::Factory& matmul) {
+  const auto checked = [=](const KernelSpec& spec) -> KernelOrError {
+    const DType a = spec.inputs[0].dtype;
+    const DType b = spec.inputs[1].dtype;
+    const DType y = spec.outputs[0].dtype;
+    if (a != b || SizeOf(y) < SizeOf(a)) {
+      return Refusal("cannot multiply ", NameOf(a), " by ", NameOf(b), " into ", NameOf(y));
+    }
+    return spec.kind == "matmul" ? matmul(spec) : matmul(ContractAsMatmul(spec));
+  };
+  for (const char* kind : {"matmul", "contract"}) table.Add(kind, {{kReals}, {kReals}}, checked);
 }
 
 }  // namespace troupe

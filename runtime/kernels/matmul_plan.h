@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/device/kernel.h"
+#include "runtime/kernels/kernel_table.h"
 
 namespace troupe {
 
@@ -23,6 +24,8 @@ struct Gemm {
   int64_t a_stride = 0;
   int64_t b_stride = 0;
   int64_t y_stride = 0;
+  DType factor_dtype = DType::kF32;  // Of a and b.
+  DType result_dtype = DType::kF32;
 
   std::strong_ordering operator<=>(const Gemm&) const = default;
 };
@@ -45,5 +48,8 @@ MatmulPlan PlanMatmul(const KernelSpec& spec);
 
 // The `matmul` that computes a `contract` on the same memory: each group of axes becomes one axis.
 KernelSpec ContractAsMatmul(const KernelSpec& spec);
+
+// Adds `matmul` and `contract`. The factors have one dtype, and only BF16 factors give BF16.
+void AddProductKinds(KernelTable& table, const KernelTable::Factory& matmul);
 
 }  // namespace troupe

@@ -18,6 +18,13 @@ struct RotaryGeometry {
   double base = 0;
   bool interleaved = false;
   bool inverse = false;
+  bool time_major = false;
+
+  // Where a row of x or y starts.
+  TROUPE_HOST_DEVICE int64_t Row(int64_t sample, int64_t head, int64_t moment) const {
+    const int64_t within = time_major ? moment * heads + head : head * time + moment;
+    return (sample * heads * time + within) * 2 * pairs;
+  }
 
   // Radians for each position. In double, because a float angle of 10,000 is off by 0.0005.
   TROUPE_HOST_DEVICE double Frequency(int64_t pair) const {
@@ -35,15 +42,17 @@ struct RotaryGeometry {
 inline RotaryGeometry PlanRotary(const KernelSpec& spec) {
   const Shape& x = spec.inputs[0].shape;
   const Shape& positions = spec.inputs[1].shape;
+  const bool time_major = spec.attributes.Flag("time_major");
   return {
       .batch = x[0],
-      .heads = x[1],
-      .time = x[2],
+      .heads = x[time_major ? 2 : 1],
+      .time = x[time_major ? 1 : 2],
       .pairs = x[3] / 2,
-      .position_batch_stride = positions.size() == 2 && positions[0] != 1 ? x[2] : 0,
+      .position_batch_stride = positions.size() == 2 && positions[0] != 1 ? positions[1] : 0,
       .base = spec.attributes.Real("base"),
       .interleaved = spec.attributes.Flag("interleaved"),
       .inverse = spec.attributes.Flag("inverse"),
+      .time_major = time_major,
   };
 }
 

@@ -125,13 +125,15 @@ class Trace::Recorder {
   bool TimesOps(const Firing& firing) const { return times_ops_ && Traces(firing); }
 
   std::string WriteLastFirings(const absl::Status& cause) {
-    std::call_once(last_firings_written_, [&] {
-      const absl::Status status = WriteRing(cause);
-      last_firings_line_ =
-          status.ok()
-              ? absl::StrCat("see the last firings with: troupe trace ", crash_folder_.string())
-              : absl::StrCat("the last firings are lost: ", status.message());
-    });
+    const std::scoped_lock lock(last_firings_mutex_);
+    // The first cause counts, unless the run got over it.
+    const int64_t step = LatestStep();
+    if (std::exchange(last_firings_step_, step) == step) return last_firings_line_;
+    const absl::Status status = WriteRing(cause);
+    last_firings_line_ =
+        status.ok()
+            ? absl::StrCat("see the last firings with: troupe trace ", crash_folder_.string())
+            : absl::StrCat("the last firings are lost: ", status.message());
     return last_firings_line_;
   }
 
@@ -162,7 +164,10 @@ class Trace::Recorder {
   bool Traces(const Firing& firing) const {
     return window_.first <= StepOf(firing) && StepOf(firing) <= window_.last;
   }
-  int64_t LatestStep() const { return StepOf(logs_[inspect::kCompute]->LastSpans().back().firing); }
+  int64_t LatestStep() const {
+    const auto spans = logs_[inspect::kCompute]->LastSpans();
+    return spans.empty() ? first_step_ : StepOf(spans.back().firing);
+  }
 
   absl::Status Prepare(const proto::RunOptions& options) {
     TROUPE_ASSIGN_OR_RETURN(asked_, WindowOf(options));
@@ -263,7 +268,8 @@ class Trace::Recorder {
   std::unique_ptr<AtomicFile> file_;  // Rank 0's.
 
   std::filesystem::path crash_folder_;
-  std::once_flag last_firings_written_;
+  std::mutex last_firings_mutex_;
+  std::optional<int64_t> last_firings_step_;
   std::string last_firings_line_;
   Diagnostics::Registration diagnostics_;  // Last, so that it goes first.
 };

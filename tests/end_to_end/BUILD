@@ -6,6 +6,7 @@ cc_test(
     srcs = [
         "basic_ops_test.cc",
         "command_test.cc",
+        "fusion_test.cc",
         "layouts_test.cc",
         "loop_test.cc",
         "property_test.cc",
@@ -15,11 +16,14 @@ cc_test(
     copts = ["-Og"],
     data = ["//launcher:troupe"],
     deps = [
+        "//job:plan",
         "//runtime:generate",
+        "//runtime:run",
         "//tests/actor:allocation_counter",
         "//tests/comm:subprocess",
         "//tests/support:models",
         "//tests/support:op_checks",
+        "//tests/support:stand_in_gpu",
         "//tests/support:test_job",
         "//third_party:abseil",
         "//third_party:gtest",

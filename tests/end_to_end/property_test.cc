@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "runtime/run.h"
+#include "tests/support/stand_in_gpu.h"
 #include "tests/support/test_job.h"
 
 namespace troupe {
@@ -238,7 +240,8 @@ TEST(Property, TheLayoutNeverChangesTheAnswer) {
       const uint32_t draw = (firings++ * 0x9E3779B1U) >> 24U;
       if (draw < 16) std::this_thread::sleep_for(std::chrono::microseconds(20 * draw));
     };
-    const absl::StatusOr<RunResult> alone = RunJob(RandomJob(seed, false).job(), 1);
+    const absl::StatusOr<RunResult> alone =
+        RunJob(RandomJob(seed, false).job(), 1, {.one_op_per_actor = true});
     const absl::StatusOr<RunResult> result = RunJob(spread.job(), spread.ranks(),
                                                     {.one_op_per_actor = seed % 5 == 0,
                                                      .communication_thread = seed % 4 != 0,
@@ -246,6 +249,23 @@ TEST(Property, TheLayoutNeverChangesTheAnswer) {
     ASSERT_TRUE(alone.ok()) << alone.status();
     ASSERT_TRUE(result.ok()) << result.status();
     ASSERT_EQ(Difference(*result, *alone), "");
+  }
+}
+
+TEST(Property, MixedPrecisionStaysNearFloat32InAnyLayout) {
+  const uint32_t first = FromEnvironment("TROUPE_PROPERTY_SEED", 0);
+  for (uint32_t seed = first; seed < first + FromEnvironment("TROUPE_PROPERTY_CASES", 40); ++seed) {
+    const RandomJob spread(seed, true);
+    TestJob job = spread.job();
+    SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.ranks(), " ranks:\n", job.text));
+    const RunResult wide = RunJob(job, spread.ranks(), {.steps = 1}).value();
+    job.text.insert(job.text.rfind("steps: 3"), "precision: BF16 ");
+    StandInGpu gpu;
+    RunSettings settings = {.steps = 1, .one_op_per_actor = seed % 5 == 0};
+    if (seed % 2 == 0) settings.adjust = [&](auto&, Process& process) { process.cuda = &gpu; };
+    const absl::StatusOr<RunResult> mixed = RunJob(job, spread.ranks(), settings);
+    ASSERT_TRUE(mixed.ok()) << mixed.status();
+    ASSERT_EQ(Difference(*mixed, wide, 0.05), "");
   }
 }
 

@@ -222,9 +222,10 @@ TEST(Limits, OfAllTensorsTogether) {
 
 TEST(JobFile, IsRefusedRatherThanRunAsAnother) {
   ExpectRefused({
-      {"variable { name: 'v' dtype: BF16 }", "BF16 is not available"},
-      {"variable { name: 'v' } train { loss: 'v' sgd {} precision: TF32 }",
-       "TF32 is not available"},
+      {"variable { name: 'v' dtype: BF16 }", "only a frozen variable can be BF16"},
+      {"input { name: 'x' shape: 1 dtype: BF16 }", "only a frozen variable can be BF16"},
+      {"variable { name: 'v' frozen: true } variable { name: 'w' tied_to: 'v' dtype: BF16 }",
+       "has another dtype than 'v', which is F32"},
       {"variable { name: 'v' } variable { name: 'w' tied_to: 'v' dtype: I64 }",
        "has another dtype than 'v', which is F32"},
   });

@@ -94,7 +94,7 @@ TEST(Recording, AgreesWithTheProtocolInEveryLayout) {
     EXPECT_EQ(report.stages, std::string_view(layout).ends_with("pipeline=2") ? 2 : 1);
     EXPECT_EQ(report.gradients.at(0).synchronizations, synchronizations);
     EXPECT_TRUE(std::ranges::any_of(report.ops, [](const OpReport& op) {
-      return op.name == "h1.up" && op.kind == "matmul" && op.flops_per_second > 0;
+      return op.name.starts_with("h1.up + ") && op.kind == "matmul" && op.flops_per_second > 0;
     }));
   }
 }
@@ -124,8 +124,9 @@ TEST(Recording, FollowsALoopThatCommunicates) {
   proto::RunOptions options = ForSteps(3);
   options.set_trace_ops(true);
   const Report report = Analyze(TracedRun({}, LoopThatCommunicates(), 2, "", options).value());
-  const auto next = std::ranges::find(report.ops, "tanh", &OpReport::kind);
+  const auto next = std::ranges::find(report.ops, "chain", &OpReport::kind);
   ASSERT_NE(next, report.ops.end());
+  EXPECT_EQ(next->name, "moved + next");
   EXPECT_EQ(next->calls, 3);
   const StepParts& parts = report.ranks[1].mean;
   EXPECT_GT(parts.communication_ms, 0);

@@ -11,6 +11,7 @@ py_test(
         # The first has PyTorch, and the second mpirun.
         "PATH": "{0}/../pytorch/environment/bin:{0}/bin:/usr/bin:/bin".format(PREFIX),
     },
+    imports = ["."],
     main = "//tests/tools:main.py",
     tags = ["python"],
     deps = ["//python"],

@@ -88,6 +88,15 @@ def test_data_as_arrays_and_files(data, job, tmp_path):
     assert job.train(tokens, steps=2).losses == job.train((windows, windows + 1)).losses
 
 
+def test_mixed_precision_is_near_float32_but_not_the_same():
+    model = torch.nn.Sequential(torch.nn.Linear(6, 8), torch.nn.ReLU(), torch.nn.Linear(8, 3))
+    data = (torch.randn(12, 6), torch.randint(3, (12,)))
+    job = troupe.from_torch(model, data, torch.nn.functional.cross_entropy)
+    wide, mixed = (job.train(batch_size=4, precision=each).losses for each in ("f32", "bf16"))
+    assert mixed == pytest.approx(wide, rel=0.01)
+    assert mixed != pytest.approx(wide, rel=1e-6)
+
+
 def test_a_saved_folder_runs_without_python(data, job, tmp_path):
     job.save(tmp_path / "first", data, steps=3)
     folder = (tmp_path / "first").rename(tmp_path / "moved here")

@@ -122,11 +122,21 @@ def test_lora_trains_and_saves_only_the_adapters(tmp_path):
     assert load_file(tmp_path / "adapters").keys() == adapters
 
 
+def with_biases(model):
+    """The keys' bias has no gradient in theory, so from zero it would hold only rounding errors."""
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            torch.nn.init.normal_(parameter, std=0.1)
+    return model
+
+
 def test_bert_with_a_padding_mask():
     config = transformers.BertConfig(
         vocab_size=VOCABULARY, initializer_range=0.2, **SIZES, **NO_DROPOUT
     )
-    job = check(transformers.BertForMaskedLM(config), text(padded=True), layouts=EVERY_LAYOUT)
+    job = check(
+        with_biases(transformers.BertForMaskedLM(config)), text(padded=True), layouts=EVERY_LAYOUT
+    )
     assert_only_fused(job)
     assert all(each["key_mask"] and not each["causal"] for each in attributes(job, "attention"))
 
@@ -136,7 +146,9 @@ def test_vit():
         image_size=12, patch_size=4, num_labels=5, **SIZES, **NO_DROPOUT
     )
     data = {"pixel_values": torch.randn(ROWS, 3, 12, 12), "labels": torch.randint(5, (ROWS,))}
-    job = check(transformers.ViTForImageClassification(config), data, layouts=EVERY_LAYOUT)
+    job = check(
+        with_biases(transformers.ViTForImageClassification(config)), data, layouts=EVERY_LAYOUT
+    )
     assert_only_fused(job)
     # The class token is copied for each row, which must hold for any batch.
     whole = job.train(data, batch_size=4, evaluation_data=rows(data, 0, 7))

@@ -6,6 +6,18 @@ package(
 )
 
 cc_library(
+    name = "stand_in_gpu",
+    srcs = ["stand_in_gpu.cc"],
+    hdrs = ["stand_in_gpu.h"],
+    copts = ["-Og"],
+    deps = [
+        "//runtime/cpu:device",
+        "//runtime/cuda:backend",
+        "//runtime/kernels",
+    ],
+)
+
+cc_library(
     name = "test_job",
     srcs = ["test_job.cc"],
     hdrs = ["test_job.h"],

@@ -12,6 +12,7 @@ cc_test(
         "//runtime/cpu:device",
         "//runtime/cpu:host_limits",
         "//runtime/cpu:threads",
+        "//runtime/kernels",
         "//tests/runtime/kernels:cases",
         "//third_party:gtest",
         "//third_party:highway",

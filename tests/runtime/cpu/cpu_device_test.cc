@@ -1,14 +1,18 @@
 #include "runtime/cpu/cpu_device.h"
 
 #include <algorithm>
+#include <array>
+#include <cmath>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
+#include "runtime/kernels/firing.h"
 #include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/cases.h"
+#include "tests/runtime/kernels/reference.h"
 
 namespace troupe {
 namespace {
@@ -113,6 +117,40 @@ TEST(CpuKernels, UpdateInPlace) {
   const auto kernel = NewCpuDevice(1).value()->NewKernel(test.Spec()).value();
   ASSERT_TRUE(kernel->Run({.inputs = pointers, .outputs = std::span(pointers).first(1)}).ok());
   EXPECT_EQ(cache, (std::vector<float>{1, 7, 3, 4, 8, 6}));
+}
+
+TEST(CpuKernels, MultiplyBF16MatricesOfSeveralTiles) {
+  const std::unique_ptr<Device> device = NewCpuDevice(3).value();
+  CaseList cases;
+  for (const int transposed : {0, 1}) {
+    const auto matrix = [&](int64_t rows, int64_t columns) {
+      return cases.Floats(transposed != 0 ? Shape{columns, rows} : Shape{rows, columns});
+    };
+    for (const auto [m, k, n] : {std::array{403, 9, 411}, {5, 811, 7}}) {
+      const KernelCase test = {"matmul",
+                               {matrix(m, k), matrix(k, n)},
+                               {Output({m, n})},
+                               {{"transpose_a", transposed}, {"transpose_b", transposed}}};
+      CheckKernel(*device, Narrowed(test, transposed != 0 ? "nn>w" : "nn>n"));
+    }
+  }
+}
+
+// A recording is made at step 0 and replayed at all others.
+TEST(Kernels, SayWhetherTheyDependOnTheFiring) {
+  int independent = 0;
+  for (KernelCase test : KernelCases()) {
+    const auto is_large = [](const TestTensor& input) { return input.values.size() > 1000; };
+    if (DependsOnFiring(test.Spec()) || std::ranges::any_of(test.inputs, is_large)) continue;
+    test.step = test.micro_batch = 0;
+    const std::vector<double> first = RunReference(test).outputs[0].values;
+    test.step = test.micro_batch = 1;
+    const std::vector<double> later = RunReference(test).outputs[0].values;
+    const auto same = [](double a, double b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+    EXPECT_TRUE(std::ranges::equal(first, later, same)) << test.Name();
+    ++independent;
+  }
+  EXPECT_GT(independent, 500);
 }
 
 TEST(CpuDevice, RefusesByName) {

@@ -6,6 +6,7 @@ cc_library(
     srcs = [
         "cases.cc",
         "cases_elementwise.cc",
+        "cases_fused.cc",
         "cases_images.cc",
         "cases_indexing.cc",
         "cases_layers.cc",
@@ -14,6 +15,7 @@ cc_library(
         "kernel_case.cc",
         "reference.cc",
         "reference_elementwise.cc",
+        "reference_fused.cc",
         "reference_images.cc",
         "reference_indexing.cc",
         "reference_layers.cc",

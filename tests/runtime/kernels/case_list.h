@@ -5,6 +5,7 @@
 #include <limits>
 #include <random>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
@@ -58,5 +59,12 @@ void AddLayerCases(CaseList& cases);
 void AddImageCases(CaseList& cases);
 void AddLossCases(CaseList& cases);
 void AddTrainingCases(CaseList& cases);
+
+// These make their cases out of the plain ones.
+std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain);
+std::vector<KernelCase> NarrowCases(const std::vector<KernelCase>& wide);
+
+// The case with BF16 for each F32 operand that has an 'n' in "inputs>outputs".
+KernelCase Narrowed(KernelCase test, std::string_view operands);
 
 }  // namespace troupe

@@ -1,5 +1,7 @@
 #include "tests/runtime/kernels/cases.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "tests/runtime/kernels/case_list.h"
@@ -49,7 +51,10 @@ std::vector<KernelCase> KernelCases() {
   AddTrainingCases(cases);
   AddIndexingCases(cases);
   AddImageCases(cases);
-  return cases.Take();
+  std::vector<KernelCase> all = cases.Take();
+  std::ranges::move(FusedCases(all), std::back_inserter(all));
+  std::ranges::move(NarrowCases(all), std::back_inserter(all));
+  return all;
 }
 
 }  // namespace troupe

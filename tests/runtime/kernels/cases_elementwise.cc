@@ -153,13 +153,14 @@ void AddDropout(CaseList& cases) {
            cases.Floats({200}).Within({int64_t{1} << 40}, {(int64_t{1} << 34) - 93}),
            Tensor({16}, std::vector<double>(16, kNotANumber)),
        }) {
-    cases.Add("dropout", {x}, {Output(x.shape)}, plain).step = (int64_t{1} << 32) + 5;
+    cases.Add("dropout", {x}, {Output(x.shape).Within(x.logical_shape, x.start)}, plain).step =
+        (int64_t{1} << 32) + 5;
   }
   cases.Add("dropout", {cases.Floats({37})}, {Output({37})}, {{"rate", 0.0}, {"key", 1}});
   for (const int64_t axis : {0, 1}) {
     cases
-        .Add("dropout", {cases.Floats({2, 3, 7}).Within({4, 5, 7}, {2, 1, 0})}, {Output({2, 3, 7})},
-             WithRandomness(plain, axis))
+        .Add("dropout", {cases.Floats({2, 3, 7}).Within({4, 5, 7}, {2, 1, 0})},
+             {Output({2, 3, 7}).Within({4, 5, 7}, {2, 1, 0})}, WithRandomness(plain, axis))
         .micro_batch = 2;
   }
 }

@@ -141,8 +141,13 @@ absl::Status CompareOutput(const std::vector<double>& actual, const TestTensor& 
   for (size_t i = 0; i < actual.size(); ++i) {
     const double wanted = expected.values[i];
     if (actual[i] == wanted || (std::isnan(actual[i]) && std::isnan(wanted))) continue;
-    const double allowed = kRelativeError * std::abs(wanted) + slack * largest + kSmallestNormal;
-    if (expected.dtype != DType::kF32 || !std::isfinite(wanted) ||
+    double allowed = kRelativeError * std::abs(wanted) + slack * largest + kSmallestNormal;
+    if (expected.dtype == DType::kBF16) {
+      if (actual[i] == RoundedToBF16(wanted)) continue;
+      // The error of float arithmetic may tip the rounding the other way.
+      allowed = 2 * allowed + std::abs(RoundedToBF16(wanted) - wanted);
+    }
+    if (!IsFloat(expected.dtype) || !std::isfinite(wanted) ||
         !(std::abs(actual[i] - wanted) <= allowed)) {
       return absl::InternalError(absl::StrCat("element ", i, " is ", actual[i], ", not ", wanted));
     }

@@ -1,5 +1,7 @@
 #include "tests/runtime/kernels/kernel_case.h"
 
+#include <algorithm>
+#include <cmath>
 #include <type_traits>
 #include <utility>
 #include <variant>
@@ -18,6 +20,12 @@ TestTensor Tensor(const Shape& shape, std::vector<double> values, DType dtype) {
     for (double& value : values) value = static_cast<float>(value);
   }
   return {{dtype, shape, Shape(shape.size(), 0), shape}, std::move(values)};
+}
+
+double RoundedToBF16(double value) {
+  if (!std::isfinite(value) || value == 0) return value;
+  const int last_place = std::max(std::ilogb(value), -126) - 7;
+  return static_cast<float>(std::ldexp(std::nearbyint(std::ldexp(value, -last_place)), last_place));
 }
 
 KernelSpec KernelCase::Spec() const {

@@ -22,6 +22,9 @@ inline TestTensor Output(const Shape& shape, DType dtype = DType::kF32) {
   return Tensor(shape, {}, dtype);
 }
 
+// The nearest BF16, with ties to even.
+double RoundedToBF16(double value);
+
 struct KernelCase {
   std::string kind;
   std::vector<TestTensor> inputs;

@@ -12,7 +12,7 @@ KernelCase RunReference(KernelCase test) {
     table.merge(family());
   }
   for (TestTensor& output : test.outputs) output.values.resize(ElementCount(output.shape));
-  table.at(test.kind)(test);
+  if (!reference::RunFused(test)) table.at(test.kind)(test);
   for (TestTensor& output : test.outputs) {
     output.values = Tensor(output.shape, output.values, output.dtype).values;
   }

@@ -27,6 +27,12 @@ Table Images();
 Table Losses();
 Table Training();
 
+// Exchanges axes 1 and 2 of a tensor that has four.
+TestTensor SwapHeadsAndTime(const TestTensor& tensor);
+
+// Runs a fused kernel as the plain ones that it stands for. False if the case is not fused.
+bool RunFused(KernelCase& test);
+
 // Calls visit(position) for each position in `shape`, in row-major order.
 void ForEachPosition(const Shape& shape, const std::function<void(const Shape&)>& visit);
 

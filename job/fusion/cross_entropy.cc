@@ -1,0 +1,115 @@
+// A loss's gradient rarely depends on the loss itself. The forward kernels can then wait for the
+// backward one, and all three share a pass over the logits.
+
+#include <algorithm>
+#include <iterator>
+#include <numeric>
+#include <optional>
+#include <span>
+
+#include "job/fusion/fusion.h"
+#include "job/fusion/rewriter.h"
+#include "job/ops/registry.h"
+
+namespace troupe {
+namespace {
+
+struct Merge {
+  int normalizer = 0;  // The positions of log_sum_exp, the loss and its gradient.
+  int loss = 0;
+  int gradient = 0;
+  std::vector<bool> waits;  // By value: whether it is computed from the loss.
+};
+
+std::optional<Merge> FindMerge(const Graph& graph, int position, const std::vector<int>& uses) {
+  const Node& gradient = graph.nodes[position];
+  if (!gradient.Is("cross_entropy_backward") || uses[gradient.inputs[3]] != 2) return std::nullopt;
+  const std::span<const ValueId> operands = std::span(gradient.inputs).subspan(1);
+  Merge merge{.loss = -1, .gradient = position};
+  int index = position - 1;
+  for (; index >= 0 && std::ranges::count(graph.nodes[index].outputs, operands[2]) == 0; --index) {
+    const Node& node = graph.nodes[index];
+    if (node.op->storage == OpDefinition::Storage::kInPlace) return std::nullopt;
+    const bool is_loss = node.Is("cross_entropy_sum") || node.Is("cross_entropy_tokens");
+    if (is_loss && std::ranges::equal(node.inputs, operands)) merge.loss = index;
+  }
+  merge.normalizer = index;
+  const Node& normalizer = graph.nodes[index];
+  const int last_axis = static_cast<int>(graph.shape(operands[0]).size()) - 1;
+  const auto splits_classes = [&](const Sbp& entry) { return entry.Splits(last_axis); };
+  if (merge.loss < 0 || !normalizer.Is("log_sum_exp") || normalizer.inputs[0] != operands[0] ||
+      std::ranges::any_of(graph.layout(operands[0]).sbp, splits_classes) ||
+      graph.nodes[merge.loss].per_micro_batch != gradient.per_micro_batch) {
+    return std::nullopt;
+  }
+  merge.waits.resize(graph.values.size());
+  for (index = merge.loss; index < position; ++index) {
+    const Node& node = graph.nodes[index];
+    if (index != merge.loss && !AnyMarked(node.inputs, merge.waits)) continue;
+    for (const ValueId output : node.outputs) merge.waits[output] = true;
+  }
+  if (AnyMarked(gradient.inputs, merge.waits)) return std::nullopt;
+  return merge;
+}
+
+// The merged node, and then the nodes that make the loss's old output of its losses by token.
+std::vector<Node> MergedNodes(Graph& graph, const Node& loss, Node merged) {
+  const ValueId logits = loss.inputs[0];
+  const Shape& labels = graph.shape(loss.inputs[1]);
+  const Value total = graph.values[loss.outputs[0]];
+  merged.op = FindOp("cross_entropy_and_gradient");
+  merged.inputs.pop_back();
+  merged.label = graph.origins[loss.origin].name;
+  if (loss.Is("cross_entropy_tokens")) {
+    merged.outputs.push_back(loss.outputs[0]);
+    return {std::move(merged)};
+  }
+  const auto value = [&](Shape shape, const Layout& layout) {
+    return graph.AddValue(
+        {total.name, {DType::kF32, std::move(shape)}, layout, total.per_micro_batch});
+  };
+  const auto node = [&](std::string_view kind, ValueId input, ValueId output) {
+    Node added = loss;
+    added.op = FindOp(kind);
+    added.attributes = {};
+    added.inputs = {input};
+    added.outputs = {output};
+    return added;
+  };
+  merged.outputs.push_back(value(labels, graph.layout(logits)));
+  Node sum = node("sum", merged.outputs[1], value(Shape(labels.size(), 1), total.layout));
+  Shape axes(labels.size());
+  std::iota(axes.begin(), axes.end(), 0);
+  sum.attributes.Set("axes", std::move(axes));
+  Node scalar = node("reshape", sum.outputs[0], loss.outputs[0]);
+  return {std::move(merged), std::move(sum), std::move(scalar)};
+}
+
+void Apply(Graph& graph, const Merge& merge) {
+  std::vector<Node> before;
+  std::vector<Node> after =
+      MergedNodes(graph, graph.nodes[merge.loss], std::move(graph.nodes[merge.gradient]));
+  for (int index = merge.normalizer + 1; index < merge.gradient; ++index) {
+    Node& node = graph.nodes[index];
+    if (index == merge.loss) continue;
+    (AnyMarked(node.inputs, merge.waits) ? after : before).push_back(std::move(node));
+  }
+  std::ranges::move(after, std::back_inserter(before));
+  const auto gap = graph.nodes.erase(graph.nodes.begin() + merge.normalizer,
+                                     graph.nodes.begin() + merge.gradient + 1);
+  graph.nodes.insert(gap, std::move_iterator(before.begin()), std::move_iterator(before.end()));
+}
+
+}  // namespace
+
+void MergeCrossEntropy(Graph& graph) {
+  const std::vector<int> uses = UsesWithResults(graph);
+  for (int position = 0; position < graph.nodes.size(); ++position) {
+    const std::optional<Merge> merge = FindMerge(graph, position, uses);
+    if (!merge) continue;
+    Apply(graph, *merge);
+    position = merge->normalizer;
+  }
+}
+
+}  // namespace troupe

@@ -1,0 +1,26 @@
+// Passes that make a step cheaper and leave its results as they are, up to rounding. They run once
+// layouts are chosen, so no sharding rule or gradient needs to know of them, and each rewrites one
+// block. docs/kernels.md describes the kernels that they call for.
+#pragma once
+
+#include "job/graph/graph.h"
+
+namespace troupe {
+
+// These three come before ChoosePrecision.
+
+// Lets attention and rotary embeddings read heads where the projections wrote them.
+void ReadHeadsInPlace(Graph& graph);
+// Computes a cross-entropy over whole classes together with its gradient.
+void MergeCrossEntropy(Graph& graph);
+// Pads a large number of classes for such a kernel, so that the products around it are aligned.
+void PadClasses(Graph& graph);
+
+// These two come after Schedule, and keep its order.
+
+// Joins elementwise ops to one another, and to the products and norms beside them.
+void FuseNeighbours(Graph& graph);
+// Puts an op's output in the memory of its spare input, where nothing else needs that.
+void OverwriteSpareInputs(Graph& graph);
+
+}  // namespace troupe

@@ -1,0 +1,260 @@
+// Walks the nodes in order, and lets each take in the node that made one of its inputs. The earlier
+// node's work then moves down to the later one's place, which is sound if nothing in between needs
+// its results or changes its inputs.
+
+#include <algorithm>
+
+#include "job/chain.h"
+#include "job/fusion/fusion.h"
+#include "job/fusion/rewriter.h"
+#include "job/ops/registry.h"
+
+namespace troupe {
+namespace {
+
+using Function = ChainStep::Function;
+
+// Work that moves keeps its inputs alive, so it moves past at most this many nodes.
+constexpr int kReach = 8;
+
+bool RunTogether(const Node& a, const Node& b) {
+  return a.placement == b.placement && a.phase == b.phase && a.role == b.role &&
+         a.per_micro_batch == b.per_micro_batch;
+}
+
+class NeighbourFuser {
+ public:
+  explicit NeighbourFuser(Graph& graph)
+      : graph_(graph),
+        producers_(Producers(graph)),
+        read_(graph.values.size()),
+        changing_(graph.values.size()) {}
+
+  void Run() {
+    SkipIdentities();
+    uses_ = UsesWithResults(graph_);
+    FindChangingValues();
+    for (position_ = 0; position_ < graph_.nodes.size(); ++position_) {
+      Node& node = graph_.nodes[position_];
+      if (node.op == nullptr) continue;
+      if (node.Is("layer_norm") || node.Is("rms_norm")) {
+        AddBeforeNorm(node);
+      } else if (IsChainable(node)) {
+        FuseElementwise(node);
+      }
+      for (const ValueId input : node.inputs) read_[input] = true;
+    }
+    std::erase_if(graph_.nodes, [](const Node& node) { return node.op == nullptr; });
+  }
+
+ private:
+  bool Alike(ValueId a, ValueId b) const {
+    return graph_.shape(a) == graph_.shape(b) && graph_.layout(a) == graph_.layout(b);
+  }
+  DType TypeOf(ValueId value) const { return graph_.type(value).dtype; }
+
+  bool IsChainable(const Node& node) const {
+    return !node.outputs.empty() && IsFloat(TypeOf(node.outputs[0])) &&
+           !StepsOf(node.op->name, node.attributes).empty();
+  }
+
+  // Views that change nothing would keep their neighbours apart.
+  void SkipIdentities() {
+    const auto changes_nothing = [&](const Node& node) {
+      return IsView(node) && Alike(node.inputs[0], node.outputs[0]);
+    };
+    for (Node& node : graph_.nodes) {
+      if (!node.op->is_ordinary()) continue;
+      for (ValueId& input : node.inputs) {
+        const Node& producer = graph_.nodes[producers_[input]];
+        if (changes_nothing(producer)) input = producer.inputs[0];
+      }
+    }
+    const std::vector<int> uses = UsesWithResults(graph_);
+    for (Node& node : graph_.nodes) {
+      if (changes_nothing(node) && uses[node.outputs[0]] == 0) node = {};
+    }
+  }
+
+  // Such as a running mean. Updates come last, so nothing moves past them.
+  void FindChangingValues() {
+    for (const Node& node : graph_.nodes) {
+      if (node.op != nullptr && node.op->storage == OpDefinition::Storage::kInPlace &&
+          node.role != Role::kUpdate) {
+        changing_[node.inputs.back()] = true;
+      }
+    }
+    for (const Node& node : graph_.nodes) {
+      if (node.op != nullptr && IsView(node) && changing_[node.inputs[0]]) {
+        changing_[node.outputs[0]] = true;
+      }
+    }
+  }
+
+  // The node that made `value`, if it can move down to the current one.
+  Node* Movable(ValueId value) {
+    const int position = producers_[value];
+    Node& earlier = graph_.nodes[position];
+    const bool moves = position_ - position <= kReach &&
+                       RunTogether(earlier, graph_.nodes[position_]) &&
+                       !AnyMarked(earlier.outputs, read_) && !AnyMarked(earlier.inputs, changing_);
+    return moves ? &earlier : nullptr;
+  }
+
+  // Puts `fused` at `position`, in place of both `earlier` and the current node.
+  void Replace(Node& earlier, Node fused, int position) {
+    Node& later = graph_.nodes[position_];
+    fused.label = absl::StrCat(graph_.NameOf(earlier), " + ", graph_.NameOf(later));
+    earlier = {};
+    later = {};
+    for (const ValueId output : fused.outputs) producers_[output] = position;
+    graph_.nodes[position] = std::move(fused);
+  }
+
+  void FuseElementwise(const Node& node) {
+    const std::vector<ChainStep> steps = StepsOf(node.op->name, node.attributes);
+    const Function function = steps[0].function;
+    const auto through_any_input = [&](auto fuse) {
+      for (size_t index = 0; index < node.inputs.size(); ++index) {
+        if (!Alike(node.inputs[index], node.outputs[0])) continue;
+        if ((this->*fuse)(node, node.inputs[index], node.inputs[node.inputs.size() - 1 - index],
+                          function)) {
+          return true;
+        }
+      }
+      return false;
+    };
+    if (through_any_input(&NeighbourFuser::EndProduct)) return;
+    if (through_any_input(&NeighbourFuser::EndBatchNorm)) return;
+    if (through_any_input(&NeighbourFuser::EndNormGradient)) return;
+    through_any_input(&NeighbourFuser::ExtendChain);
+  }
+
+  // Each of these four tries to join `node` to the producer of its input `value`. `other` is its
+  // other input, if it has two.
+
+  bool EndProduct(const Node& node, ValueId value, ValueId other, Function function) {
+    Node* product = Movable(value);
+    const ValueId output = node.outputs[0];
+    if (product == nullptr || !product->Is("matmul") || product->attributes.Has("activation") ||
+        TypeOf(value) != TypeOf(output)) {
+      return false;
+    }
+    Node fused = *product;
+    fused.outputs = {output};
+    if (function == Function::kAdd) {
+      const bool is_bias = graph_.shape(other) == Shape{graph_.shape(value).back()};
+      if (!is_bias || fused.inputs.size() > 2 || uses_[value] > 1) return false;
+      fused.inputs.push_back(other);
+    } else if (function == Function::kRelu || function == Function::kTanhGelu) {
+      fused.attributes.Set("activation", static_cast<int64_t>(function));
+      if (--uses_[value] > 0) fused.outputs.push_back(value);
+    } else {
+      return false;
+    }
+    Replace(*product, std::move(fused), position_);
+    return true;
+  }
+
+  bool EndBatchNorm(const Node& node, ValueId value, ValueId other, Function function) {
+    Node* norm = Movable(value);
+    const ValueId output = node.outputs[0];
+    if (norm == nullptr || !norm->Is("batch_norm_apply") || norm->attributes.Flag("relu") ||
+        uses_[value] > 1 || TypeOf(output) != DType::kF32) {
+      return false;
+    }
+    Node fused = *norm;
+    fused.outputs = {output};
+    if (function == Function::kRelu) {
+      fused.attributes.Set("relu", int64_t{1});
+    } else if (function == Function::kAdd && !fused.attributes.Flag("addend") &&
+               Alike(other, value) && TypeOf(other) == DType::kF32) {
+      fused.attributes.Set("addend", int64_t{1});
+      fused.inputs.push_back(other);
+    } else {
+      return false;
+    }
+    Replace(*norm, std::move(fused), position_);
+    return true;
+  }
+
+  // Here the sum moves up instead, because the gradients of the norm's weights are read at once.
+  bool EndNormGradient(const Node& node, ValueId value, ValueId other, Function function) {
+    const int position = producers_[value];
+    Node& norm = graph_.nodes[position];
+    if (function != Function::kAdd ||
+        (!norm.Is("layer_norm_backward") && !norm.Is("rms_norm_backward")) ||
+        value != norm.outputs[0] || norm.attributes.Flag("addend") || uses_[value] > 1 ||
+        producers_[other] >= position || changing_[other] || !Alike(other, value) ||
+        !RunTogether(norm, node)) {
+      return false;
+    }
+    Node fused = norm;
+    fused.attributes.Set("addend", int64_t{1});
+    fused.inputs.push_back(other);
+    fused.outputs[0] = node.outputs[0];
+    read_[other] = true;
+    Replace(norm, std::move(fused), position);
+    return true;
+  }
+
+  bool ExtendChain(const Node& node, ValueId value, ValueId other, Function function) {
+    Node* head = Movable(value);
+    if (head == nullptr || !IsChainable(*head) || head->outputs.back() != value) return false;
+    std::vector<ChainStep> steps = StepsOf(head->op->name, head->attributes);
+    const bool drops = function == Function::kDropout;
+    if (steps.size() == kMostChainSteps ||
+        (drops && std::ranges::count(steps, function, &ChainStep::function) > 0) ||
+        (other != value && producers_[other] == producers_[value])) {
+      return false;
+    }
+    Node fused = *head;
+    fused.op = FindOp("chain");
+    ChainStep step = StepsOf(node.op->name, node.attributes)[0];
+    step.input = ChainStep::kNone;
+    if (other != value) {
+      step.input = static_cast<int>(fused.inputs.size());
+      step.swapped = node.inputs[0] == other;
+      fused.inputs.push_back(other);
+    }
+    uses_[value] -= static_cast<int>(std::ranges::count(node.inputs, value));
+    if (uses_[value] == 0) {
+      fused.outputs.pop_back();
+      steps.back().output = ChainStep::kNone;
+    }
+    step.output = static_cast<int>(fused.outputs.size());
+    fused.outputs.push_back(node.outputs[0]);
+    steps.push_back(step);
+    fused.attributes = WithSteps(drops ? node.attributes : head->attributes, steps);
+    Replace(*head, std::move(fused), position_);
+    return true;
+  }
+
+  void AddBeforeNorm(const Node& norm) {
+    const ValueId sum = norm.inputs[0];
+    Node* add = Movable(sum);
+    if (add == nullptr || !add->Is("add") || !Alike(add->inputs[0], sum) ||
+        !Alike(add->inputs[1], sum) || std::ranges::count(norm.inputs, sum) > 1) {
+      return;
+    }
+    Node fused = norm;
+    fused.attributes.Set("addend", int64_t{1});
+    fused.inputs[0] = add->inputs[0];
+    fused.inputs.push_back(add->inputs[1]);
+    fused.outputs.push_back(sum);
+    Replace(*add, std::move(fused), position_);
+  }
+
+  Graph& graph_;
+  std::vector<int> producers_;
+  std::vector<int> uses_;
+  std::vector<bool> read_;      // By a node before the current one.
+  std::vector<bool> changing_;  // In place, during the step.
+  int position_ = 0;
+};
+
+}  // namespace
+
+void FuseNeighbours(Graph& graph) { NeighbourFuser(graph).Run(); }
+
+}  // namespace troupe

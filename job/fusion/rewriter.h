@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "job/graph/graph.h"
+#include "job/graph/op_definition.h"
+
+namespace troupe {
+
+inline bool IsView(const Node& node) { return node.op->storage == OpDefinition::Storage::kView; }
+
+// How many node inputs each value is, and one more if the step or block gives it as a result.
+std::vector<int> UsesWithResults(Graph& graph);
+
+// Rebuilds a graph's nodes in order. Ordinary nodes that nothing reads any more are dropped.
+class Rewriter {
+ public:
+  explicit Rewriter(Graph& graph) : graph_(graph), producers_(graph.values.size(), -1) {}
+
+  // Calls visit(Node) for each node, which appends it or what replaces it.
+  template <typename Visit>
+  void Run(Visit visit) {
+    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+    graph_.nodes.reserve(nodes.size());
+    for (Node& node : nodes) visit(std::move(node));
+    DropUnread();
+  }
+
+  void Append(Node node);
+  // Appends a node that runs where and when `like` does, and defines `output`.
+  void Define(ValueId output, const Node& like, std::string_view kind, std::vector<ValueId> inputs,
+              Attributes attributes = {});
+  // A value that is like `like` in all but its shape, and that no node defines yet.
+  ValueId NewValue(ValueId like, Shape shape);
+
+  // Valid until the next node is appended.
+  const Node& ProducerOf(ValueId value) const { return graph_.nodes[producers_[value]]; }
+  // The value whose memory `value` is.
+  ValueId BeneathViews(ValueId value) const;
+
+ private:
+  void DropUnread();
+
+  Graph& graph_;
+  std::vector<int> producers_;
+};
+
+}  // namespace troupe
