@@ -19,6 +19,7 @@ dependencies:
   - libjpeg-turbo=3
   - libpng=1.6
   - xxhash=0.8
+  - mimalloc=3
   - patchelf=0
   - python=3.11
   - pytest=9

@@ -17,6 +17,7 @@ cc_library(
 cc_binary(
     name = "troupe",
     srcs = [
+        "allocator.cc",
         "export.cc",
         "generate.cc",
         "main.cc",
@@ -52,6 +53,7 @@ cc_binary(
         "//third_party:abseil",
         "//third_party:gflags",
         "//third_party:glog",
+        "//third_party:mimalloc",
     ],
 )
 
