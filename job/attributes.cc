@@ -5,7 +5,8 @@ namespace {
 
 template <typename T>
 T ValueOr(const Attributes::Value* value, T fallback) {
-  return value == nullptr ? std::move(fallback) : std::get<T>(*value);
+  if (value == nullptr) return fallback;
+  return std::get<T>(*value);
 }
 
 }  // namespace

@@ -60,7 +60,7 @@ void Gradient(Backward& back) {
 }
 
 // `operands` have '*' for the labels' axes, and 'c' for the classes.
-auto Sharding(int labels_input, std::vector<std::string> operands) {
+auto Sharding(int labels_input, const std::vector<std::string>& operands) {
   return [=](const Graph& graph, const Node& node) {
     const std::string rows = AxisLabels(graph.shape(node.inputs[labels_input]).size());
     std::vector<std::string> labels = operands;

@@ -66,7 +66,7 @@ void AddGradientNorms(Graph& graph) {
     Layout layout = graph.layout(variable.gradient);
     std::ranges::replace_if(layout.sbp, &Sbp::is_split, Sbp::Partial());
     auto group = std::ranges::find(groups, layout, &decltype(groups)::value_type::first);
-    if (group == groups.end()) group = groups.insert(group, {std::move(layout), {}});
+    if (group == groups.end()) group = groups.insert(group, {layout, {}});
     group->second.push_back(&variable);
   }
   Builder builder = StepBuilder(graph, "gradient norms");
