@@ -1,91 +1,94 @@
-"""The models that are timed, written as a PyTorch user would for speed."""
+"""What is timed, and the ratios to reach."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
+from models import Gpt, Llama, Mlp, ResNet50
+
 Batch = tuple[torch.Tensor, torch.Tensor]
+RATE = 1e-4
+MOMENTUM = 0.9
 
 
-class Block(nn.Module):
-    def __init__(self, width: int, heads: int, *, bias: bool) -> None:
-        super().__init__()
-        self.heads = heads
-        self.norm1 = nn.LayerNorm(width, bias=bias)
-        self.qkv = nn.Linear(width, 3 * width, bias)
-        self.out = nn.Linear(width, width, bias)
-        self.norm2 = nn.LayerNorm(width, bias=bias)
-        self.up = nn.Linear(width, 4 * width, bias)
-        self.down = nn.Linear(4 * width, width, bias)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        parts = self.qkv(self.norm1(x)).chunk(3, dim=2)
-        q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
-        attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+def random_text(vocabulary: int, context: int, rows: int) -> Batch:
+    # Some tokens are common, so that there is something to learn.
+    ids = (torch.rand(rows, context + 1) ** 4 * vocabulary).long()
+    return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
 
 
-class Gpt(nn.Module):
-    def __init__(self, vocabulary: int, context: int, layers: int, width: int, heads: int, *, bias: bool) -> None:
-        super().__init__()
-        self.tokens = nn.Embedding(vocabulary, width)
-        self.positions = nn.Parameter(torch.empty(context, width))
-        self.blocks = nn.Sequential(*(Block(width, heads, bias=bias) for _ in range(layers)))
-        self.norm = nn.LayerNorm(width, bias=bias)
-        for parameter in self.parameters():
-            if parameter.dim() > 1:
-                nn.init.normal_(parameter, std=0.02)
-
-    def forward(self, ids: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        x = self.norm(self.blocks(self.tokens(ids) + self.positions[: ids.shape[1]]))
-        return F.cross_entropy(F.linear(x, self.tokens.weight).flatten(0, 1), labels.flatten())
-
-
-class Mlp(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(nn.Linear(784, 512), nn.ReLU(), nn.Linear(512, 10))
-
-    def forward(self, x: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
-        return F.cross_entropy(self.layers(x), labels)
-
-
-def random_text(vocabulary: int) -> Callable[[int], Batch]:
-    def draw(rows: int) -> Batch:
-        # Some tokens are common, so that there is something to learn.
-        ids = (torch.rand(rows, 65) ** 4 * vocabulary).long()
-        return ids[:, :-1].contiguous(), ids[:, 1:].contiguous()
-
-    return draw
-
-
-def random_images(rows: int) -> Batch:
-    images = torch.rand(rows, 784)
-    return images, images[:, :10].argmax(1)
+def random_images(shape: tuple[int, ...], rows: int) -> Batch:
+    images = torch.rand(rows, *shape)
+    return images, images.flatten(1)[:, :10].argmax(1)
 
 
 @dataclass(frozen=True)
 class Workload:
-    """Each trains in float32 with AdamW."""
+    """On the CPU it trains in float32 on two ranks, and on a GPU in mixed precision on one."""
 
     model: Callable[[], nn.Module]
     data: Callable[[int], Batch]
     batch: int
-    clip_norm: float
-    untimed_steps: int
     steps: int
     target: float  # Over PyTorch's best.
-    zero: int = 1
+    clip_norm: float = 0
+    sgd: bool = False  # With momentum. Otherwise AdamW.
+    gpu: bool = False
+    over_eager: float = 0  # A further target.
+    limits_memory: bool = False  # To the least that PyTorch takes.
+
+    @property
+    def untimed_steps(self) -> int:
+        return self.steps // 4
+
+    def start(self) -> tuple[nn.Module, Batch]:
+        """The same model and data in every process."""
+        torch.manual_seed(0)
+        return self.model(), self.data(self.batch * self.steps)
+
+
+def resnet(batch: int, over_eager: float = 0) -> Workload:
+    images = partial(random_images, (3, 224, 224))
+    return Workload(ResNet50, images, batch, 24, 1, sgd=True, gpu=True, over_eager=over_eager)
 
 
 WORKLOADS = {
-    "gpt": Workload(lambda: Gpt(65, 64, 4, 128, 4, bias=False), random_text(65), 12, 1, 20, 100, 1.6),
-    "gpt2": Workload(
-        lambda: Gpt(50257, 1024, 12, 768, 12, bias=True), random_text(50257), 4, 1, 2, 8, 1.4
+    "gpt": Workload(
+        partial(Gpt, 65, 64, 4, 128, 4, bias=False), partial(random_text, 65, 64), 12, 100, 1.6, 1
     ),
-    "mlp": Workload(Mlp, random_images, 128, 0, 100, 600, 1.4),
+    "gpt2": Workload(
+        partial(Gpt, 50257, 1024, 12, 768, 12, bias=True),
+        partial(random_text, 50257, 64),
+        4,
+        8,
+        1.4,
+        1,
+    ),
+    "mlp": Workload(Mlp, partial(random_images, (784,)), 128, 600, 1.4),
+    "gpt2_gpu": Workload(
+        partial(Gpt, 50304, 1024, 12, 768, 12, bias=True),
+        partial(random_text, 50257, 1024),
+        16,
+        40,
+        1.15,
+        1,
+        gpu=True,
+        limits_memory=True,
+    ),
+    "llama_gpu": Workload(
+        partial(Llama, 128256, 2048, 16, 2048),
+        partial(random_text, 128256, 2048),
+        4,
+        24,
+        1.05,
+        1,
+        gpu=True,
+        limits_memory=True,
+    ),
+    "resnet_1_gpu": resnet(1, over_eager=4),
+    "resnet_16_gpu": resnet(16, over_eager=4),
+    "resnet_256_gpu": resnet(256),
 }

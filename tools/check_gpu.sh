@@ -9,6 +9,7 @@ export LC_ALL=C
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 steps=${1:-20}
 tolerance=0.001
+bf16_tolerance=0.03
 time_limit=300
 
 if [[ ! -x $root/bin/troupe ]]; then
@@ -88,6 +89,12 @@ for job in gpt convolutional; do
   check "$job-cuda-again" "$job-cuda" 0 "${run[@]}"
   check "$job-cuda-threads" "$job-cpu" "$tolerance" "${run[@]}" --ranks=2
   check "$job-cuda-mpirun" "$job-cpu" "$tolerance" mpirun -n 2 --oversubscribe "${run[@]}"
+  check "$job-cuda-unfused" "$job-cuda" "$tolerance" "${run[@]}" --one_op_per_actor
+
+  sed 's/^train {/& precision: BF16/' "$root/examples/$job.txtpb" >"$work/$job-bf16.txtpb"
+  run=("$root/bin/troupe" run "$work/$job-bf16.txtpb" --device=cuda)
+  check "$job-bf16" "$job-cpu" "$bf16_tolerance" "${run[@]}"
+  check "$job-bf16-again" "$job-bf16" 0 "${run[@]}"
 done
 
 echo "$passed passed, $failed failed"
