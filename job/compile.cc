@@ -86,11 +86,15 @@ void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) 
   };
   fuse("heads in place", ReadHeadsInPlace);
   fuse("cross-entropy", MergeCrossEntropy);
-  if (job.train().precision() != proto::Train::F32) fuse("pad classes", PadClasses);
+  if (job.train().precision() != proto::Train::F32) {
+    fuse("pad classes", PadClasses);
+    if (target.device == DeviceKind::kCuda) fuse("channels last", StoreChannelsLast);
+  }
   passes.Run("precision", ChoosePrecision, job, target.device);
   passes.Run("schedule", Schedule);
   fuse("neighbours", FuseNeighbours);
   fuse("overwrite", OverwriteSpareInputs);
+  if (job.train().precision() == proto::Train::BF16) fuse("narrow copies", UpdateNarrowCopies);
 }
 
 }  // namespace
@@ -99,6 +103,12 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   const proto::Train& train = file.job.train();
   const bool trains = file.job.has_train();
   Passes passes(Import(file, {.ranks = ranks}));
+  // Joined weights are a second copy, which only mixed precision makes anyway. They and their
+  // gradient stay whole for a step, which is what the later stages of ZeRO are to avoid.
+  if (train.precision() != proto::Train::F32 && train.zero() < 2 && !target.one_op_per_actor) {
+    passes.Run("prune", Prune);
+    passes.Run("join products", JoinProducts);
+  }
   if (trains) {
     passes.Run("autograd", AddGradients);
     passes.Run("recompute", Recompute);

@@ -92,6 +92,8 @@ absl::Status BoundPlan::Bind() {
       TROUPE_RETURN_IF_ERROR(Annotate(RecordStretches(actors_.back(), actor), actor.name()));
     }
   }
+  int ops = 0;
+  TROUPE_ASSIGN_OR_RETURN(opening_, BindAll(plan_.opening(), ops));
   return absl::OkStatus();
 }
 
@@ -251,8 +253,11 @@ absl::Status BoundPlan::Fire(const Firing& firing) {
                  .fault = faults_->fault(),
                  .step = setup_.first_step + firing.step,
                  .micro_batch = firing.index}};
+  if (actor.stream() == proto::Actor::COMPUTE) {
+    cursor.launch.workspace = setup_.arena->workspace();
+    if (std::exchange(opens_, false)) TROUPE_RETURN_IF_ERROR(RunAll(opening_, cursor));
+  }
   cursor.times_ops = setup_.trace != nullptr && setup_.trace->TimesOps(firing);
-  if (actor.stream() == proto::Actor::COMPUTE) cursor.launch.workspace = setup_.arena->workspace();
   return RunAll(actors_[firing.actor], cursor);
 }
 

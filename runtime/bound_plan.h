@@ -53,6 +53,8 @@ class BoundPlan {
   const float* ReportOf(int64_t step) const;
 
   Runner::Callbacks Callbacks();
+  // While no step runs: has the next one begin with the plan's opening.
+  void Reopen() { opens_ = true; }
 
  private:
   struct Address;
@@ -84,6 +86,8 @@ class BoundPlan {
   std::unique_ptr<FaultWatch> faults_;
   std::vector<Transport::GroupId> groups_;
   std::vector<std::vector<Bound>> actors_;
+  std::vector<Bound> opening_;
+  bool opens_ = false;
 };
 
 }  // namespace troupe

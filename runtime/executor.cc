@@ -33,6 +33,7 @@ absl::Status Executor::Start() {
 
 absl::Status Executor::Run(int64_t count, const std::function<void(int64_t)>& after_step) {
   int64_t end = finished_steps_ + count;
+  bound_.Reopen();
   stopping_ = false;
   running_ = true;
   const absl::Cleanup idle = [this] { running_ = false; };

@@ -3,8 +3,11 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 cc_library(
     name = "fusion",
     srcs = [
+        "channels_last.cc",
         "cross_entropy.cc",
         "heads.cc",
+        "join_products.cc",
+        "narrow_copies.cc",
         "neighbours.cc",
         "overwrite.cc",
         "pad_classes.cc",

@@ -1,13 +1,16 @@
-// Passes that make a step cheaper and leave its results as they are, up to rounding. They run once
-// layouts are chosen, so no sharding rule or gradient needs to know of them, and each rewrites one
-// block. docs/kernels.md describes the kernels that they call for.
+// Passes that make a step cheaper and leave its results as they are, up to rounding. Each rewrites
+// one block. All but the first run once layouts are chosen, so no sharding rule or gradient needs
+// to know of them. docs/kernels.md describes the kernels that they call for.
 #pragma once
 
 #include "job/graph/graph.h"
 
 namespace troupe {
 
-// These three come before ChoosePrecision.
+// Runs products that share an input as one. It comes before autograd, and uses only plain ops.
+void JoinProducts(Graph& graph);
+
+// These come before ChoosePrecision.
 
 // Lets attention and rotary embeddings read heads where the projections wrote them.
 void ReadHeadsInPlace(Graph& graph);
@@ -15,12 +18,16 @@ void ReadHeadsInPlace(Graph& graph);
 void MergeCrossEntropy(Graph& graph);
 // Pads a large number of classes for such a kernel, so that the products around it are aligned.
 void PadClasses(Graph& graph);
+// Stores the images around convolutions with their channels last. Only GPU kernels take those.
+void StoreChannelsLast(Graph& graph);
 
-// These two come after Schedule, and keep its order.
+// These come after Schedule, and keep its order.
 
 // Joins elementwise ops to one another, and to the products and norms beside them.
 void FuseNeighbours(Graph& graph);
 // Puts an op's output in the memory of its spare input, where nothing else needs that.
 void OverwriteSpareInputs(Graph& graph);
+// Has the optimiser write the BF16 copies of the weights.
+void UpdateNarrowCopies(Graph& graph);
 
 }  // namespace troupe

@@ -160,7 +160,7 @@ class NeighbourFuser {
     Node* norm = Movable(value);
     const ValueId output = node.outputs[0];
     if (norm == nullptr || !norm->Is("batch_norm_apply") || norm->attributes.Flag("relu") ||
-        uses_[value] > 1 || TypeOf(output) != DType::kF32) {
+        uses_[value] > 1 || TypeOf(output) != TypeOf(value)) {
       return false;
     }
     Node fused = *norm;
@@ -168,7 +168,7 @@ class NeighbourFuser {
     if (function == Function::kRelu) {
       fused.attributes.Set("relu", int64_t{1});
     } else if (function == Function::kAdd && !fused.attributes.Flag("addend") &&
-               Alike(other, value) && TypeOf(other) == DType::kF32) {
+               Alike(other, value) && TypeOf(other) == TypeOf(value)) {
       fused.attributes.Set("addend", int64_t{1});
       fused.inputs.push_back(other);
     } else {

@@ -45,8 +45,9 @@ struct OpDefinition {
   Storage storage = Storage::kFresh;
   // How its kernel takes floats under mixed precision: a letter for each input, '>', and one for
   // each output, where the last letter of a side also serves all later operands.
-  //   w  wide: as F32                e  as either F32 or BF16
+  //   w  wide: as F32
   //   n  narrow: as BF16             g  narrow on a GPU, and wide on a CPU
+  //   e  as either F32 or BF16       x  either on a GPU, and wide on a CPU
   //   s  as either, but the same for all operands with this letter
   std::string_view widths = "w>w";
   // An input whose memory can take the first output, once nothing else needs it. -1: none.

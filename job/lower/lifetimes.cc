@@ -167,6 +167,9 @@ std::vector<Lifetime> LifetimesOf(const proto::Plan& plan) {
       timeline.Cover(from, to, lifetimes[buffer]);
     }
   }
+  for (const proto::Instruction& instruction : plan.opening()) {
+    lifetimes[instruction.output(0).buffer()] = timeline.Whole();
+  }
   return lifetimes;
 }
 

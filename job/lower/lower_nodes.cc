@@ -130,6 +130,8 @@ class NodeLowering {
       emitter_.AddCopy(At(node.inputs[0]), Allocate(node.outputs[0]));
     } else if (node.Is("optimizer_state")) {
       Allocate(node.outputs[0], Planned::STATE, Planned::OPTIMIZER);
+    } else if (node.Is("narrow_copy")) {
+      LowerNarrowCopy(node);
     } else if (node.Is("input")) {
       LowerInput(node);
     } else if (node.Is("reshard") || node.Is("reshard_into")) {
@@ -149,6 +151,13 @@ class NodeLowering {
     } else {
       LowerKernel(node);
     }
+  }
+
+  void LowerNarrowCopy(const Node& node) {
+    emitter_.AddKernel("chain", node.attributes, {&At(node.inputs[0]), 1},
+                       {&Allocate(node.outputs[0]), 1});
+    *plan_.add_opening() = std::move(emitter_.tasks().back().instruction);
+    emitter_.tasks().pop_back();
   }
 
   void LowerInput(const Node& node) {

@@ -131,6 +131,7 @@ struct Convolution {
   OpDefinition Complete(OpDefinition op) const {
     op.sharding = std::bind_front(&Convolution::Sharding, *this);
     op.flops = std::bind_front(&Convolution::Flops, *this);
+    op.widths = "g>g";
     return op;
   }
 };
@@ -187,13 +188,15 @@ std::vector<OpDefinition> ImageOps() {
       {.name = "max_pool2d",
        .build = BuildPool("max_pool2d"),
        .sharding = PoolSharding({}),
-       .gradient = MaxPoolGradient},
-      {.name = "max_pool2d_backward", .sharding = PoolSharding({{0}})},
+       .gradient = MaxPoolGradient,
+       .widths = "g>g"},
+      {.name = "max_pool2d_backward", .sharding = PoolSharding({{0}}), .widths = "g>g"},
       {.name = "avg_pool2d",
        .build = BuildPool("avg_pool2d"),
        .sharding = PoolSharding({{0}}),
-       .gradient = AveragePoolGradient},
-      {.name = "avg_pool2d_backward", .sharding = PoolSharding({{0}})},
+       .gradient = AveragePoolGradient,
+       .widths = "g>g"},
+      {.name = "avg_pool2d_backward", .sharding = PoolSharding({{0}}), .widths = "g>g"},
   };
 }
 

@@ -37,6 +37,8 @@ std::vector<OpDefinition> StepOps() {
       {.name = "read_stop"},
       {.name = "squared_norm"},
       {.name = "update_factors"},
+      // A weight's BF16 copy, which is in the plan's opening and which the update keeps current.
+      {.name = "narrow_copy"},
       {.name = "sgd_update", .storage = kInPlace},
       {.name = "adamw_update", .storage = kInPlace},
 

@@ -16,6 +16,7 @@ namespace {
 enum class Width : char {
   kWide = 'w',
   kEither = 'e',
+  kEitherOnGpu = 'x',
   kNarrow = 'n',
   kNarrowOnGpu = 'g',
   kSame = 's',
@@ -49,7 +50,7 @@ class Narrowing {
         const bool narrow = width == Width::kSame ? same_is_narrow : width == Width::kNarrow;
         node.inputs[index] = Convert(node.inputs[index], narrow, node);
       }
-      graph_.nodes.push_back(std::move(node));
+      Append(std::move(node));
     }
     const std::vector<int> producers = Producers(graph_);
     for (NamedValue& output : graph_.outputs) {
@@ -65,6 +66,7 @@ class Narrowing {
     bool any_either = false;
 
     bool only_narrow() const { return any_narrow && !any_wide && !any_either; }
+    bool only_wide() const { return any_wide && !any_narrow && !any_either; }
   };
 
   bool IsReal(ValueId value) const { return IsFloat(graph_.type(value).dtype); }
@@ -77,6 +79,9 @@ class Narrowing {
     const auto width = static_cast<Width>(letters[std::min(index, letters.size() - 1)]);
     if (node.Is("reshard") && (IsPartial(node.inputs[0]) || IsPartial(node.outputs[0]))) {
       return Width::kWide;
+    }
+    if (width == Width::kEitherOnGpu) {
+      return device_ == DeviceKind::kCuda ? Width::kEither : Width::kWide;
     }
     if (width != Width::kNarrow && width != Width::kNarrowOnGpu) return width;
     const bool narrow = mixed_ && (width == Width::kNarrow || device_ == DeviceKind::kCuda);
@@ -120,6 +125,11 @@ class Narrowing {
     const ValueId output = node.outputs[index];
     if (!mixed_ || demands_[output].any_wide) return false;
     if (demands_[output].only_narrow() || OfInput(node, 0) == Width::kNarrow) return true;
+    // An activation's gradient is stored as the activation is.
+    const std::vector<ChainStep> steps = StepsOf(node.op->name, node.attributes);
+    if (!steps.empty() && steps[0].function >= ChainStep::Function::kReluBackward) {
+      return IsNarrow(node.inputs[1]);
+    }
     // A bias does not widen what it is added to, but a residual stream does.
     bool narrow = false;
     for (const ValueId input : node.inputs) {
@@ -128,6 +138,20 @@ class Narrowing {
       narrow = true;
     }
     return narrow;
+  }
+
+  // What a kernel can only write narrow, such as a convolution's weight gradient, is widened once
+  // if no reader wants it so.
+  void Append(Node node) {
+    const ValueId output = node.outputs.empty() ? kNoValue : node.outputs[0];
+    const bool widens = output != kNoValue && IsNarrow(output) &&
+                        OfOutput(node, 0) == Width::kNarrow && demands_[output].only_wide();
+    if (!widens) return graph_.nodes.push_back(std::move(node));
+    node.outputs[0] = graph_.AddValue(graph_.values[output]);
+    graph_.values[output].type.dtype = DType::kF32;
+    graph_.nodes.push_back(node);
+    Convert(node.outputs[0], false, node);
+    graph_.nodes.back().outputs[0] = output;
   }
 
   // A narrow copy serves all readers, so a weight is converted once a step. A wide copy serves one,

@@ -42,18 +42,25 @@ Body ComputeFactors(const KernelSpec& spec) {
   };
 }
 
+// The variable's BF16 copy, or null.
+Reals CopyIn(const Launch& launch, bool has_copy) {
+  return {has_copy ? launch.outputs.back() : nullptr, true};
+}
+
 Body SgdUpdate(const KernelSpec& spec) {
   const int64_t count = ElementCount(spec.outputs[0].shape);
   const auto momentum = static_cast<float>(spec.attributes.Real("momentum"));
   const auto weight_decay = static_cast<float>(spec.attributes.Real("weight_decay"));
   const double rate_scale = spec.attributes.Real("lr_scale", 1);
+  const bool has_copy = spec.outputs.back().dtype == DType::kBF16;
   return [=](const Launch& launch) {
     const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
     if (factors.skip != 0) return;
     const auto rate = static_cast<float>(factors.learning_rate * rate_scale);
     const auto* gradient = launch.Input<float>(1);
     auto* variable = launch.Output<float>(0);
-    auto* velocity = launch.outputs.size() > 1 ? launch.Output<float>(1) : nullptr;
+    auto* velocity = launch.outputs.size() > (has_copy ? 2 : 1) ? launch.Output<float>(1) : nullptr;
+    const Reals copy = CopyIn(launch, has_copy);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats value = lanes.Load(variable);
       Floats change = hn::Mul(lanes.Load(gradient), Splat(factors.gradient_scale));
@@ -62,7 +69,9 @@ Body SgdUpdate(const KernelSpec& spec) {
         change = hn::MulAdd(lanes.Load(velocity), Splat(momentum), change);
         lanes.Store(change, velocity);
       }
-      lanes.Store(hn::NegMulAdd(change, Splat(rate), value), variable);
+      const Floats next = hn::NegMulAdd(change, Splat(rate), value);
+      lanes.Store(next, variable);
+      if (copy) lanes.Store(next, copy);
     });
   };
 }
@@ -92,6 +101,7 @@ Body AdamWUpdate(const KernelSpec& spec) {
   const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
   const double weight_decay = spec.attributes.Real("weight_decay");
   const double rate_scale = spec.attributes.Real("lr_scale", 1);
+  const bool has_copy = spec.outputs.back().dtype == DType::kBF16;
   return [=](const Launch& launch) {
     const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
     if (factors.skip != 0) return;
@@ -103,6 +113,7 @@ Body AdamWUpdate(const KernelSpec& spec) {
     auto* variable = launch.Output<float>(0);
     auto* first_moment = launch.Output<float>(1);
     auto* second_moment = launch.Output<float>(2);
+    const Reals copy = CopyIn(launch, has_copy);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats gradient = hn::Mul(lanes.Load(gradients), Splat(factors.gradient_scale));
       const Floats shrunk = hn::Mul(lanes.Load(variable), Splat(shrink));
@@ -110,7 +121,9 @@ Body AdamWUpdate(const KernelSpec& spec) {
       const Floats second =
           second_average.Update(lanes, hn::Mul(gradient, gradient), second_moment);
       const Floats deviation = hn::MulAdd(hn::Sqrt(second), Splat(deviation_scale), Splat(epsilon));
-      lanes.Store(hn::NegMulAdd(hn::Div(first, deviation), Splat(step_size), shrunk), variable);
+      const Floats next = hn::NegMulAdd(hn::Div(first, deviation), Splat(step_size), shrunk);
+      lanes.Store(next, variable);
+      if (copy) lanes.Store(next, copy);
     });
   };
 }
@@ -119,8 +132,8 @@ void AddKernels(KernelTable& table) {
   AddKernel(table, "read_fault", ReadFault);
   AddKernel(table, "squared_norm", SquaredNorm);
   AddKernel(table, "update_factors", ComputeFactors);
-  AddKernel(table, "sgd_update", SgdUpdate);
-  AddKernel(table, "adamw_update", AdamWUpdate);
+  AddKernel(table, "sgd_update", SgdUpdate, {{kFloats}, {kFloats, kReals}});
+  AddKernel(table, "adamw_update", AdamWUpdate, {{kFloats}, {kFloats, kFloats, kFloats, kReals}});
 }
 
 }  // namespace

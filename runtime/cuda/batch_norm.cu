@@ -3,23 +3,50 @@
 
 #include <algorithm>
 #include <cmath>
+#include <vector>
 
 #include "runtime/cuda/families.h"
+#include "runtime/cuda/packet.cuh"
 #include "runtime/cuda/reducer.cuh"
 #include "runtime/kernels/reduction.h"
 
 namespace troupe::cuda {
 namespace {
 
-// x as [outer, size, inner], which is [samples, channels, pixels].
+// x as [outer, size, inner], which is [samples, channels, pixels], or with its channels last
+// [samples and pixels, channels, 1].
 struct Channels : AxisSplit {
-  explicit Channels(const Operand& x) : AxisSplit(SplitAtAxis(x.shape, 1)) {}
+  Channels(const Operand& x, bool last)
+      : AxisSplit(last ? SplitAtLastAxis(x.shape) : SplitAtAxis(x.shape, 1)) {}
 
   constexpr int64_t terms() const { return outer * inner; }  // Of one channel.
   constexpr int64_t elements() const { return terms() * size; }
-  __device__ int64_t Of(int64_t element) const { return element / inner % size; }
+  constexpr int64_t blocks() const { return DivideRoundingUp(elements(), kPacket * kBlockThreads); }
   __device__ int64_t At(int64_t channel, int64_t term) const {
+    if (inner == 1) return term * size + channel;
     return (term / inner * size + channel) * inner + term % inner;
+  }
+
+  // Calls visit(lanes) with one packet of x for each thread.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachPacket(Visit visit) const {
+    ForEachBlock(blocks(), [&](int64_t block) {
+      const int64_t packet = block * kBlockThreads + ThreadIndex();
+      if (packet * kPacket < elements()) visit(PacketOf(packet, elements()));
+    });
+  }
+
+  // Calls visit(lane, channel), and divides only for the first.
+  template <typename Visit>
+  __device__ __forceinline__ void ForEachChannel(const Lanes& lanes, Visit visit) const {
+    int64_t pixel = lanes.first % inner;
+    int64_t channel = lanes.first / inner % size;
+    ForEachLane([&](int lane) {
+      visit(lane, channel);
+      if (++pixel < inner) return;
+      pixel = 0;
+      if (++channel == size) channel = 0;
+    });
   }
 
   template <typename Source>
@@ -32,7 +59,7 @@ struct Channels : AxisSplit {
 struct Moments {
   using Value = float;
   Channels channels;
-  const float* x;
+  Reals x;
   const float* mean;
   float factor;
 
@@ -47,15 +74,15 @@ struct Moments {
 struct Normal {
   Channels channels;
   float epsilon;
-  const float* x;
+  Reals x;
   const float* mean;
   const float* variance;
 
   __device__ float InverseDeviation(int64_t channel) const {
-    return 1 / sqrtf(variance[channel] + epsilon);
+    return rsqrtf(variance[channel] + epsilon);
   }
-  __device__ float At(int64_t element, int64_t channel) const {
-    return (x[element] - mean[channel]) * InverseDeviation(channel);
+  __device__ float Of(float value, int64_t channel) const {
+    return (value - mean[channel]) * InverseDeviation(channel);
   }
 };
 
@@ -63,27 +90,31 @@ struct Normal {
 struct WeightTerms {
   using Value = float;
   Normal normal;
-  const float* dy;
+  Reals dy;
 
   __device__ float operator()(int64_t channel, int64_t term) const {
     const int64_t element = normal.channels.At(channel, term);
-    return dy[element] * normal.At(element, channel);
+    return dy[element] * normal.Of(normal.x[element], channel);
   }
 };
 
 // What follows the norm in the same kernel. `addend` may be null.
 struct Epilogue {
-  const float* addend = nullptr;
+  Reals addend;
   bool relu = false;
 };
 
 __global__ void Apply(Normal normal, const float* __restrict__ weight,
-                      const float* __restrict__ bias, Epilogue epilogue, float* __restrict__ y) {
-  ForEachElement(normal.channels.elements(), [&](int64_t i) {
-    const int64_t channel = normal.channels.Of(i);
-    float value = normal.At(i, channel) * weight[channel] + bias[channel];
-    if (epilogue.addend != nullptr) value += epilogue.addend[i];
-    y[i] = epilogue.relu && value < 0 ? 0 : value;
+                      const float* __restrict__ bias, Epilogue epilogue, Reals y) {
+  normal.channels.ForEachPacket([&](const Lanes& lanes) {
+    Packet values = lanes.Load(normal.x);
+    const Packet addend = epilogue.addend ? lanes.Load(epilogue.addend) : Packet();
+    normal.channels.ForEachChannel(lanes, [&](int i, int64_t channel) {
+      const float value =
+          normal.Of(values.at[i], channel) * weight[channel] + bias[channel] + addend.at[i];
+      values.at[i] = epilogue.relu && value < 0 ? 0 : value;
+    });
+    lanes.Store(values, y);
   });
 }
 
@@ -94,16 +125,20 @@ struct Feedback {
   float factor;
 };
 
-__global__ void InputGradient(Normal normal, Feedback feedback, const float* __restrict__ dy,
-                              const float* __restrict__ weight, float* __restrict__ dx) {
-  ForEachElement(normal.channels.elements(), [&](int64_t i) {
-    const int64_t channel = normal.channels.Of(i);
-    float gradient = dy[i];
-    if (feedback.dweight != nullptr) {
-      gradient -= feedback.factor *
-                  (feedback.dbias[channel] + normal.At(i, channel) * feedback.dweight[channel]);
-    }
-    dx[i] = weight[channel] * normal.InverseDeviation(channel) * gradient;
+__global__ void InputGradient(Normal normal, Feedback feedback, Reals dy,
+                              const float* __restrict__ weight, Reals dx) {
+  normal.channels.ForEachPacket([&](const Lanes& lanes) {
+    Packet gradients = lanes.Load(dy);
+    const Packet x = feedback.dweight != nullptr ? lanes.Load(normal.x) : Packet();
+    normal.channels.ForEachChannel(lanes, [&](int i, int64_t channel) {
+      if (feedback.dweight != nullptr) {
+        gradients.at[i] -=
+            feedback.factor *
+            (feedback.dbias[channel] + normal.Of(x.at[i], channel) * feedback.dweight[channel]);
+      }
+      gradients.at[i] *= weight[channel] * normal.InverseDeviation(channel);
+    });
+    lanes.Store(gradients, dx);
   });
 }
 
@@ -121,27 +156,29 @@ __global__ void Blend(int64_t count, float kept, float added, const float* __res
 class BatchNorm {
  public:
   BatchNorm(const KernelSpec& spec, size_t x_input)
-      : channels_(spec.inputs[x_input]),
+      : reals_(spec),
+        channels_(spec.inputs[x_input], spec.attributes.Flag("channels_last")),
         epsilon_(static_cast<float>(spec.attributes.Real("eps"))),
         moments_(channels_.Summer<Moments>()),
         weight_terms_(channels_.Summer<WeightTerms>()) {}
 
   const Channels& channels() const { return channels_; }
+  Reals Input(const Launch& launch, size_t index) const { return reals_.Input(launch, index); }
   // Turns a sum over the shard into a mean.
   float MeanFactor() const {
     return 1 / static_cast<float>(std::max<int64_t>(channels_.terms(), 1));
   }
-  Normal NormalOf(const float* x, const float* mean, const float* variance) const {
+  Normal NormalOf(Reals x, const float* mean, const float* variance) const {
     return {channels_, epsilon_, x, mean, variance};
   }
 
-  absl::Status Sum(const Launch& launch, const float* x, const float* mean, float factor,
+  absl::Status Sum(const Launch& launch, Reals x, const float* mean, float factor,
                    float* sums) const {
     return moments_.Run(*launch.stream, launch.workspace, {channels_, x, mean, factor}, sums);
   }
 
   // The variance is that of centred values, which keeps its precision.
-  absl::StatusOr<Normal> Measure(const Launch& launch, const float* x, float* mean,
+  absl::StatusOr<Normal> Measure(const Launch& launch, Reals x, float* mean,
                                  float* variance) const {
     TROUPE_RETURN_IF_ERROR(Sum(launch, x, nullptr, MeanFactor(), mean));
     TROUPE_RETURN_IF_ERROR(Sum(launch, x, mean, MeanFactor(), variance));
@@ -150,15 +187,14 @@ class BatchNorm {
 
   // The weight and the bias are inputs 1 and 2, and y is output 0.
   absl::Status Normalize(const Launch& launch, const Normal& normal, Epilogue epilogue = {}) const {
-    return apply_.Start(*launch.stream, BlocksForElements(channels_.elements()), normal,
-                        launch.Input<float>(1), launch.Input<float>(2), epilogue,
-                        launch.Output<float>(0));
+    return apply_.Start(*launch.stream, channels_.blocks(), normal, launch.Input<float>(1),
+                        launch.Input<float>(2), epilogue, reals_.Output(launch, 0));
   }
 
   // dy is input 0.
   absl::Status SumGradients(const Launch& launch, const Normal& normal, float* dweight,
                             float* dbias) const {
-    const auto* dy = launch.Input<float>(0);
+    const Reals dy = Input(launch, 0);
     TROUPE_RETURN_IF_ERROR(Sum(launch, dy, nullptr, 1, dbias));
     return weight_terms_.Run(*launch.stream, launch.workspace, {normal, dy}, dweight);
   }
@@ -166,18 +202,19 @@ class BatchNorm {
   // dy and the weight are inputs 0 and 2, and dx is output 0.
   absl::Status PassGradient(const Launch& launch, const Normal& normal,
                             const Feedback& feedback) const {
-    return input_gradient_.Start(*launch.stream, BlocksForElements(channels_.elements()), normal,
-                                 feedback, launch.Input<float>(0), launch.Input<float>(2),
-                                 launch.Output<float>(0));
+    return input_gradient_.Start(*launch.stream, channels_.blocks(), normal, feedback,
+                                 Input(launch, 0), launch.Input<float>(2),
+                                 reals_.Output(launch, 0));
   }
 
  private:
+  RealOperands reals_;
   Channels channels_;
   float epsilon_;
   Reducer<Plus, Moments> moments_;
   Reducer<Plus, WeightTerms> weight_terms_;
-  GpuFunction<Normal, const float*, const float*, Epilogue, float*> apply_{Apply};
-  GpuFunction<Normal, Feedback, const float*, const float*, float*> input_gradient_{InputGradient};
+  GpuFunction<Normal, const float*, const float*, Epilogue, Reals> apply_{Apply};
+  GpuFunction<Normal, Feedback, Reals, const float*, Reals> input_gradient_{InputGradient};
 };
 
 const float* OptionalInput(const Launch& launch, size_t index) {
@@ -187,24 +224,25 @@ const float* OptionalInput(const Launch& launch, size_t index) {
 KernelOrError NewChannelSum(const KernelSpec& spec) {
   const auto factor = static_cast<float>(spec.attributes.Real("factor"));
   return KernelFrom([=, norm = BatchNorm(spec, 0)](const Launch& launch) {
-    return norm.Sum(launch, launch.Input<float>(0), OptionalInput(launch, 1), factor,
+    return norm.Sum(launch, norm.Input(launch, 0), OptionalInput(launch, 1), factor,
                     launch.Output<float>(0));
   });
 }
 
 KernelOrError NewApply(const KernelSpec& spec) {
+  const bool adds = spec.attributes.Flag("addend");
   const bool relu = spec.attributes.Flag("relu");
   return KernelFrom([=, norm = BatchNorm(spec, 0)](const Launch& launch) {
     const Normal normal =
-        norm.NormalOf(launch.Input<float>(0), launch.Input<float>(3), launch.Input<float>(4));
-    return norm.Normalize(launch, normal, {OptionalInput(launch, 5), relu});
+        norm.NormalOf(norm.Input(launch, 0), launch.Input<float>(3), launch.Input<float>(4));
+    return norm.Normalize(launch, normal, {adds ? norm.Input(launch, 5) : Reals(), relu});
   });
 }
 
 KernelOrError NewSums(const KernelSpec& spec) {
   return KernelFrom([norm = BatchNorm(spec, 1)](const Launch& launch) {
     const Normal normal =
-        norm.NormalOf(launch.Input<float>(1), launch.Input<float>(2), launch.Input<float>(3));
+        norm.NormalOf(norm.Input(launch, 1), launch.Input<float>(2), launch.Input<float>(3));
     return norm.SumGradients(launch, normal, launch.Output<float>(0), launch.Output<float>(1));
   });
 }
@@ -213,7 +251,7 @@ KernelOrError NewInputGradient(const KernelSpec& spec) {
   const auto factor = static_cast<float>(spec.attributes.Real("factor"));
   return KernelFrom([=, norm = BatchNorm(spec, 1)](const Launch& launch) {
     const Normal normal =
-        norm.NormalOf(launch.Input<float>(1), launch.Input<float>(3), launch.Input<float>(4));
+        norm.NormalOf(norm.Input(launch, 1), launch.Input<float>(3), launch.Input<float>(4));
     return norm.PassGradient(launch, normal,
                              {OptionalInput(launch, 5), OptionalInput(launch, 6), factor});
   });
@@ -224,14 +262,14 @@ KernelOrError NewLocal(const KernelSpec& spec) {
   const BatchNorm norm(spec, 0);
   const int64_t count = norm.channels().size;
   const auto terms = static_cast<float>(norm.channels().terms());
-  const float share = static_cast<float>(norm.channels().outer) /
+  const float share = static_cast<float>(spec.inputs[0].shape[0]) /
                       static_cast<float>(std::max<int64_t>(spec.inputs[0].logical_shape[0], 1));
   const float unbiased_share = terms > 1 ? share * terms / (terms - 1) : share;
   return KernelFrom([=](const Launch& launch) {
     auto* mean = launch.Output<float>(1);
     auto* variance = launch.Output<float>(2);
     TROUPE_ASSIGN_OR_RETURN(const Normal normal,
-                            norm.Measure(launch, launch.Input<float>(0), mean, variance));
+                            norm.Measure(launch, norm.Input(launch, 0), mean, variance));
     TROUPE_RETURN_IF_ERROR(norm.Normalize(launch, normal));
     const int64_t blocks = BlocksForElements(count);
     TROUPE_RETURN_IF_ERROR(blend.Start(*launch.stream, blocks, count, share, 0, nullptr, mean));
@@ -246,7 +284,7 @@ KernelOrError NewLocalBackward(const KernelSpec& spec) {
                             TakeScratch(launch.workspace, 2 * count * sizeof(float)));
     auto* mean = static_cast<float*>(scratch);
     TROUPE_ASSIGN_OR_RETURN(const Normal normal,
-                            norm.Measure(launch, launch.Input<float>(1), mean, mean + count));
+                            norm.Measure(launch, norm.Input(launch, 1), mean, mean + count));
     auto* dweight = launch.Output<float>(1);
     auto* dbias = launch.Output<float>(2);
     TROUPE_RETURN_IF_ERROR(norm.SumGradients(launch, normal, dweight, dbias));
@@ -269,12 +307,15 @@ KernelOrError NewMovingAverage(const KernelSpec& spec) {
 }  // namespace
 
 void AddBatchNormKernels(KernelTable& table) {
-  table.Add("channel_sum", NewChannelSum);
-  table.Add("batch_norm_apply", NewApply);
-  table.Add("batch_norm_sums", NewSums);
-  table.Add("batch_norm_input_gradient", NewInputGradient);
-  table.Add("local_batch_norm", NewLocal);
-  table.Add("local_batch_norm_backward", NewLocalBackward);
+  const std::vector<DTypeSet> one_image = {kReals, kFloats};
+  const std::vector<DTypeSet> two_images = {kReals, kReals, kFloats};
+  table.Add("channel_sum", {one_image}, NewChannelSum);
+  table.Add("batch_norm_apply", {{kReals, kFloats, kFloats, kFloats, kFloats, kReals}, one_image},
+            NewApply);
+  table.Add("batch_norm_sums", {two_images}, NewSums);
+  table.Add("batch_norm_input_gradient", {two_images, one_image}, NewInputGradient);
+  table.Add("local_batch_norm", {one_image, one_image}, NewLocal);
+  table.Add("local_batch_norm_backward", {two_images, one_image}, NewLocalBackward);
   table.Add("moving_average", NewMovingAverage);
 }
 

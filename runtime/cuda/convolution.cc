@@ -13,9 +13,9 @@ namespace {
 using Result = Convolution::Result;
 
 CudnnConvolution::Operands OperandsOf(const Launch& launch, Result result) {
-  const auto* first = launch.Input<float>(0);
-  const auto* second = launch.Input<float>(1);
-  const auto* output = launch.Output<float>(0);
+  const auto* first = launch.Input<std::byte>(0);
+  const auto* second = launch.Input<std::byte>(1);
+  const auto* output = launch.Output<std::byte>(0);
   if (result == Result::kY) return {.x = first, .weight = second, .y = output};
   if (result == Result::kX) return {.x = output, .weight = second, .y = first};
   return {.x = second, .weight = output, .y = first};
@@ -25,7 +25,7 @@ CudnnConvolution::Operands OperandsOf(const Launch& launch, Result result) {
 struct Slices {
   CudnnConvolution slice;
   int64_t count;
-  int64_t x_stride;
+  int64_t x_stride;  // These two are in bytes.
   int64_t y_stride;
   int64_t zeroed_bytes;  // Of a weight's gradient that the slices add to.
 
@@ -46,20 +46,21 @@ absl::StatusOr<Slices> PrepareSlices(const CudnnLibrary& library, Convolution sl
                                      int64_t alignment) {
   slice.samples /= count;
   slice.accumulate = slice.result == Result::kWeight && count > 1;
-  const int64_t x_stride = ElementCount(slice.x());
-  const int64_t y_stride = ElementCount(slice.y());
+  const int64_t element = SizeOf(slice.dtype);
+  const int64_t x_stride = ElementCount(slice.x()) * element;
+  const int64_t y_stride = ElementCount(slice.y()) * element;
   // The later slices are only as well aligned as the strides.
-  if (count > 1 && (x_stride | y_stride) * sizeof(float) % alignment != 0)
-    alignment = sizeof(float);
+  if (count > 1 && (x_stride | y_stride) % alignment != 0) alignment = element;
   TROUPE_ASSIGN_OR_RETURN(
       const CudnnConvolution prepared,
       CudnnConvolution::Prepare(library.handle, slice, alignment, kLibraryWorkspaceBytes));
-  const float* operand = library.rehearsal.Placeholder(alignment);
+  const auto* operand =
+      reinterpret_cast<const std::byte*>(library.rehearsal.Placeholder(alignment));
   library.rehearsal.Load([&](cudaStream_t stream) {
     return prepared.Start({operand, operand, operand, library.rehearsal.Workspace()}, stream);
   });
   const int64_t zeroed = slice.accumulate ? ElementCount(slice.weight()) : 0;
-  return Slices{prepared, count, x_stride, y_stride, zeroed * SizeOf(DType::kF32)};
+  return Slices{prepared, count, x_stride, y_stride, zeroed * element};
 }
 
 // Fewer samples need less workspace, and keep a tensor within the sizes that engines take.
@@ -75,20 +76,24 @@ absl::StatusOr<Slices> PrepareFewestSlices(const CudnnLibrary& library, const Co
 
 KernelOrError NewConvolution(const std::shared_ptr<CudnnLibrary>& library, Result result,
                              const KernelSpec& spec) {
-  const Convolution whole = {PlanConvolution(spec), result, spec.attributes.Flag("tf32"),
+  const Convolution whole = {PlanConvolution(spec), result, spec.outputs[0].dtype,
+                             spec.attributes.Flag("tf32"),
                              spec.attributes.Flag("nondeterministic")};
   if (whole.empty()) return NewZeros(spec.outputs[0]);
   const std::scoped_lock lock(library->mutex);
   TROUPE_RETURN_IF_ERROR(library->Start());
   TROUPE_ASSIGN_OR_RETURN(const Slices aligned,
                           PrepareFewestSlices(*library, whole, kVectorAlignment));
-  TROUPE_ASSIGN_OR_RETURN(const Slices unaligned,
-                          PrepareFewestSlices(*library, whole, sizeof(float)));
+  // The heuristics may have nothing for unaligned BF16, which a plan seldom holds.
+  const absl::StatusOr<Slices> unaligned =
+      PrepareFewestSlices(*library, whole, SizeOf(whole.dtype));
   return KernelFrom([library, result, aligned, unaligned](const Launch& launch) {
     const CudnnConvolution::Operands operands = OperandsOf(launch, result);
-    const bool vectors = AreVectorAligned({operands.x, operands.weight, operands.y});
     const std::scoped_lock lock(library->mutex);
-    return (vectors ? aligned : unaligned).Run(launch, operands);
+    if (AreVectorAligned({operands.x, operands.weight, operands.y})) {
+      return aligned.Run(launch, operands);
+    }
+    return unaligned.ok() ? unaligned->Run(launch, operands) : unaligned.status();
   });
 }
 
@@ -96,7 +101,8 @@ KernelOrError NewConvolution(const std::shared_ptr<CudnnLibrary>& library, Resul
 
 void AddConvolutionKernels(KernelTable& table, const std::shared_ptr<CudnnLibrary>& library) {
   const auto add = [&](const char* kind, Result result) {
-    table.Add(kind, [=](const KernelSpec& spec) { return NewConvolution(library, result, spec); });
+    table.Add(kind, {{kReals}, {kReals}},
+              [=](const KernelSpec& spec) { return NewConvolution(library, result, spec); });
   };
   add("conv2d", Result::kY);
   add("conv2d_backward_input", Result::kX);

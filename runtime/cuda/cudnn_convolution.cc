@@ -36,12 +36,18 @@ constexpr std::array<OperationNames, 3> kOperations = {{
      CUDNN_ATTR_OPERATION_CONVOLUTION_BWD_FILTER_BETA},
 }};
 
-CudnnDescriptor DescribeTensor(int64_t id, const Shape& shape, int64_t alignment) {
+// cuDNN names the channels second, and learns from the strides where they are stored.
+CudnnDescriptor DescribeTensor(int64_t id, const Shape& shape, const Convolution& convolution,
+                               int64_t alignment) {
+  const Shape strides = convolution.channels_last ? Shape{shape[2] * shape[3] * shape[1], 1,
+                                                          shape[3] * shape[1], shape[1]}
+                                                  : RowMajorStrides(shape);
   return CudnnDescriptor(CUDNN_BACKEND_TENSOR_DESCRIPTOR)
       .Set(CUDNN_ATTR_TENSOR_UNIQUE_ID, id)
-      .Set(CUDNN_ATTR_TENSOR_DATA_TYPE, CUDNN_DATA_FLOAT)
+      .Set(CUDNN_ATTR_TENSOR_DATA_TYPE,
+           convolution.dtype == DType::kBF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
       .SetIntegers(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
-      .SetIntegers(CUDNN_ATTR_TENSOR_STRIDES, RowMajorStrides(shape))
+      .SetIntegers(CUDNN_ATTR_TENSOR_STRIDES, strides)
       .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, alignment)
       .Finalize();
 }
@@ -63,9 +69,10 @@ CudnnDescriptor DescribeWindow(const WindowAxis& height, const WindowAxis& width
 CudnnDescriptor DescribeOperation(const Convolution& convolution, int64_t alignment) {
   const OperationNames& names = kOperations[static_cast<size_t>(convolution.result)];
   return CudnnDescriptor(names.type)
-      .Set(names.x, DescribeTensor(kTensorIds[0], convolution.x(), alignment))
-      .Set(names.weight, DescribeTensor(kTensorIds[1], convolution.weight(), alignment))
-      .Set(names.y, DescribeTensor(kTensorIds[2], convolution.y(), alignment))
+      .Set(names.x, DescribeTensor(kTensorIds[0], convolution.x(), convolution, alignment))
+      .Set(names.weight,
+           DescribeTensor(kTensorIds[1], convolution.weight(), convolution, alignment))
+      .Set(names.y, DescribeTensor(kTensorIds[2], convolution.y(), convolution, alignment))
       .Set(names.window, DescribeWindow(convolution.height, convolution.width))
       .Set(names.alpha, 1.0F)
       .Set(names.beta, convolution.accumulate ? 1.0F : 0.0F)
@@ -87,7 +94,9 @@ bool IsAllowed(const CudnnDescriptor& configuration, const Convolution& convolut
   std::vector unwanted = {CUDNN_NUMERICAL_NOTE_DOWN_CONVERT_INPUTS,
                           CUDNN_NUMERICAL_NOTE_REDUCED_PRECISION_REDUCTION};
   // On tensor cores, float32 is TF32.
-  if (!convolution.tf32) unwanted.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  if (convolution.dtype == DType::kF32 && !convolution.tf32) {
+    unwanted.push_back(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+  }
   if (!convolution.nondeterministic) unwanted.push_back(CUDNN_NUMERICAL_NOTE_NONDETERMINISTIC);
   const auto engines =
       configuration.Parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1);

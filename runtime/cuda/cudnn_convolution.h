@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <utility>
@@ -16,7 +17,8 @@ struct Convolution : ImageGeometry {
   enum class Result : uint8_t { kY, kX, kWeight };
 
   Result result = Result::kY;
-  bool tf32 = false;  // These two are what the job allows.
+  DType dtype = DType::kF32;  // Of all three tensors. Sums are float32 either way.
+  bool tf32 = false;          // These two are what the job allows.
   bool nondeterministic = false;
   bool accumulate = false;  // Adds to the result.
 
@@ -30,9 +32,9 @@ struct Convolution : ImageGeometry {
 class CudnnConvolution {
  public:
   struct Operands {
-    const float* x;
-    const float* weight;
-    const float* y;
+    const std::byte* x;
+    const std::byte* weight;
+    const std::byte* y;
     void* workspace;  // workspace_bytes(), at a multiple of kBufferAlignment.
   };
 

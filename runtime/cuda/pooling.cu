@@ -8,6 +8,7 @@
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
 #include "runtime/kernels/image_geometry.h"
+#include "runtime/kernels/reals.h"
 
 namespace troupe::cuda {
 namespace {
@@ -30,51 +31,62 @@ __device__ Interval Covering(const WindowAxis& axis, int64_t position) {
           std::min(padded / axis.stride + 1, axis.output)};
 }
 
+// A tensor is [plane, row, column, depth]. The channels count either as planes or as depths.
 struct Pixel {
-  int64_t plane;  // Counts through samples and channels.
+  int64_t plane;
   int64_t row;
   int64_t column;
+  int64_t depth;
 };
 
-// Calls visit(pixel) for a rectangle of a plane, row by row.
+// Calls visit(pixel) for a rectangle in the sample and channel of `like`, row by row.
 template <typename Visit>
-__device__ __forceinline__ void ForEachPixel(int64_t plane, Interval rows, Interval columns,
+__device__ __forceinline__ void ForEachPixel(const Pixel& like, Interval rows, Interval columns,
                                              Visit visit) {
 #pragma unroll 1
   for (int64_t row = rows.begin; row < rows.end; ++row) {
 #pragma unroll 1
     for (int64_t column = columns.begin; column < columns.end; ++column) {
-      visit(Pixel{plane, row, column});
+      visit(Pixel{like.plane, row, column, like.depth});
     }
   }
 }
 
 // Relates the pixels of x to those of y.
 struct Windows : ImageGeometry {
+  __device__ int64_t depths() const { return channels_last ? channels : 1; }
+  __device__ int64_t IndexIn(int64_t rows, int64_t columns, const Pixel& pixel) const {
+    return ((pixel.plane * rows + pixel.row) * columns + pixel.column) * depths() + pixel.depth;
+  }
+  __device__ Pixel PixelOf(int64_t rows, int64_t columns, int64_t index) const {
+    const int64_t place = index / depths();
+    return {place / columns / rows, place / columns % rows, place % columns, index % depths()};
+  }
+
   __device__ int64_t IndexInX(const Pixel& pixel) const {
-    return (pixel.plane * height.input + pixel.row) * width.input + pixel.column;
+    return IndexIn(height.input, width.input, pixel);
   }
   __device__ int64_t IndexInY(const Pixel& pixel) const {
-    return (pixel.plane * height.output + pixel.row) * width.output + pixel.column;
+    return IndexIn(height.output, width.output, pixel);
   }
   __device__ Pixel PixelOfX(int64_t index) const {
-    return {index / input_pixels(), index / width.input % height.input, index % width.input};
+    return PixelOf(height.input, width.input, index);
   }
   __device__ Pixel PixelOfY(int64_t index) const {
-    return {index / output_pixels(), index / width.output % height.output, index % width.output};
+    return PixelOf(height.output, width.output, index);
   }
 
   template <typename Visit>
   __device__ __forceinline__ void ForEachInput(const Pixel& output, Visit visit) const {
-    ForEachPixel(output.plane, Covered(height, output.row), Covered(width, output.column), visit);
+    ForEachPixel(output, Covered(height, output.row), Covered(width, output.column), visit);
   }
   template <typename Visit>
   __device__ __forceinline__ void ForEachOutput(const Pixel& input, Visit visit) const {
-    ForEachPixel(input.plane, Covering(height, input.row), Covering(width, input.column), visit);
+    ForEachPixel(input, Covering(height, input.row), Covering(width, input.column), visit);
   }
 
   // The index in x of a window's first largest pixel, where NaN wins. -1 if it is all padding.
-  __device__ int64_t Winner(const float* x, const Pixel& output) const {
+  __device__ int64_t Winner(Reals x, const Pixel& output) const {
     int64_t winner = -1;
     float largest = 0;
     ForEachInput(output, [&](const Pixel& input) {
@@ -91,16 +103,14 @@ struct Windows : ImageGeometry {
 // These give element `i` of a result from the kernel's inputs.
 
 struct Largest {
-  __device__ float operator()(const Windows& windows, int64_t i, const float* x,
-                              const float* /*none*/) const {
+  __device__ float operator()(const Windows& windows, int64_t i, Reals x, Reals /*none*/) const {
     const int64_t winner = windows.Winner(x, windows.PixelOfY(i));
     return winner < 0 ? -INFINITY : x[winner];
   }
 };
 
 struct LargestGradient {
-  __device__ float operator()(const Windows& windows, int64_t i, const float* dy,
-                              const float* x) const {
+  __device__ float operator()(const Windows& windows, int64_t i, Reals dy, Reals x) const {
     float sum = 0;
     windows.ForEachOutput(windows.PixelOfX(i), [&](const Pixel& output) {
       if (windows.Winner(x, output) == i) sum += dy[windows.IndexInY(output)];
@@ -110,8 +120,7 @@ struct LargestGradient {
 };
 
 struct Average {
-  __device__ float operator()(const Windows& windows, int64_t i, const float* x,
-                              const float* /*none*/) const {
+  __device__ float operator()(const Windows& windows, int64_t i, Reals x, Reals /*none*/) const {
     float sum = 0;
     windows.ForEachInput(windows.PixelOfY(i),
                          [&](const Pixel& input) { sum += x[windows.IndexInX(input)]; });
@@ -120,8 +129,7 @@ struct Average {
 };
 
 struct AverageGradient {
-  __device__ float operator()(const Windows& windows, int64_t i, const float* dy,
-                              const float* /*none*/) const {
+  __device__ float operator()(const Windows& windows, int64_t i, Reals dy, Reals /*none*/) const {
     float sum = 0;
     windows.ForEachOutput(windows.PixelOfX(i),
                           [&](const Pixel& output) { sum += dy[windows.IndexInY(output)]; });
@@ -130,9 +138,8 @@ struct AverageGradient {
 };
 
 template <typename Element>
-__global__ void Pool(Windows windows, int64_t count, const float* __restrict__ first,
-                     const float* __restrict__ second, float* __restrict__ result) {
-  ForEachElement(count, [&](int64_t i) { result[i] = Element()(windows, i, first, second); });
+__global__ void Pool(Windows windows, int64_t count, Reals first, Reals second, Reals result) {
+  ForEachElement(count, [&](int64_t i) { result.Set(i, Element()(windows, i, first, second)); });
 }
 
 template <typename Element>
@@ -140,20 +147,21 @@ KernelOrError NewPooling(const KernelSpec& spec) {
   const GpuFunction pool(Pool<Element>);
   const Windows windows = {PlanPooling(spec)};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  return KernelFrom([=](const Launch& launch) {
-    const float* second = launch.inputs.size() > 1 ? launch.Input<float>(1) : nullptr;
+  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
+    const Reals second = launch.inputs.size() > 1 ? reals.Input(launch, 1) : Reals();
     return pool.Start(*launch.stream, BlocksForElements(count), windows, count,
-                      launch.Input<float>(0), second, launch.Output<float>(0));
+                      reals.Input(launch, 0), second, reals.Output(launch, 0));
   });
 }
 
 }  // namespace
 
 void AddPoolingKernels(KernelTable& table) {
-  table.Add("max_pool2d", NewPooling<Largest>);
-  table.Add("max_pool2d_backward", NewPooling<LargestGradient>);
-  table.Add("avg_pool2d", NewPooling<Average>);
-  table.Add("avg_pool2d_backward", NewPooling<AverageGradient>);
+  const OperandTypes types = {{kReals}, {kReals}};
+  table.Add("max_pool2d", types, NewPooling<Largest>);
+  table.Add("max_pool2d_backward", types, NewPooling<LargestGradient>);
+  table.Add("avg_pool2d", types, NewPooling<Average>);
+  table.Add("avg_pool2d_backward", types, NewPooling<AverageGradient>);
 }
 
 }  // namespace troupe::cuda

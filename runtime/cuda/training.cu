@@ -3,6 +3,7 @@
 
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/reducer.cuh"
+#include "runtime/kernels/reals.h"
 #include "runtime/kernels/update_factors.h"
 
 namespace troupe::cuda {
@@ -68,7 +69,7 @@ struct SgdSettings {
 __global__ void SgdUpdate(SgdSettings settings, int64_t count,
                           const UpdateFactors* __restrict__ factors,
                           const float* __restrict__ gradient, float* __restrict__ variable,
-                          float* __restrict__ velocity) {
+                          float* __restrict__ velocity, uint16_t* __restrict__ copy) {
   if (factors->skip != 0) return;
   const float rate = factors->learning_rate * settings.rate_scale;
   const float gradient_scale = factors->gradient_scale;
@@ -79,7 +80,9 @@ __global__ void SgdUpdate(SgdSettings settings, int64_t count,
       direction += settings.momentum * velocity[i];
       velocity[i] = direction;
     }
-    variable[i] = value - rate * direction;
+    const float next = value - rate * direction;
+    variable[i] = next;
+    if (copy != nullptr) copy[i] = Narrow(next);
   });
 }
 
@@ -95,7 +98,8 @@ struct AdamWSettings {
 __global__ void AdamWUpdate(AdamWSettings settings, int64_t count,
                             const UpdateFactors* __restrict__ factors,
                             const float* __restrict__ gradient, float* __restrict__ variable,
-                            float* __restrict__ first_moment, float* __restrict__ second_moment) {
+                            float* __restrict__ first_moment, float* __restrict__ second_moment,
+                            uint16_t* __restrict__ copy) {
   if (factors->skip != 0) return;
   const float rate = factors->learning_rate * settings.rate_scale;
   const float kept = 1 - rate * settings.weight_decay;
@@ -109,8 +113,10 @@ __global__ void AdamWUpdate(AdamWSettings settings, int64_t count,
         (1 - settings.second_rate) * second_moment[i] + settings.second_rate * scaled * scaled;
     first_moment[i] = first;
     second_moment[i] = second;
-    variable[i] = variable[i] * kept -
-                  step_size * first / (sqrtf(second) * deviation_scale + settings.epsilon);
+    const float next = variable[i] * kept -
+                       step_size * first / (sqrtf(second) * deviation_scale + settings.epsilon);
+    variable[i] = next;
+    if (copy != nullptr) copy[i] = Narrow(next);
   });
 }
 
@@ -169,11 +175,13 @@ KernelOrError NewSgdUpdate(const KernelSpec& spec) {
                                 static_cast<float>(attributes.Real("weight_decay")),
                                 static_cast<float>(attributes.Real("lr_scale", 1))};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const bool has_velocity = spec.outputs.size() == 2;
+  const bool has_copy = spec.outputs.back().dtype == DType::kBF16;
+  const bool has_velocity = spec.outputs.size() > (has_copy ? 2 : 1);
   return KernelFrom([=](const Launch& launch) {
     return update.Start(*launch.stream, BlocksForElements(count), settings, count,
                         launch.Input<UpdateFactors>(0), launch.Input<float>(1),
-                        launch.Output<float>(0), has_velocity ? launch.Output<float>(1) : nullptr);
+                        launch.Output<float>(0), has_velocity ? launch.Output<float>(1) : nullptr,
+                        has_copy ? static_cast<uint16_t*>(launch.outputs.back()) : nullptr);
   });
 }
 
@@ -189,7 +197,8 @@ KernelOrError NewAdamWUpdate(const KernelSpec& spec) {
   return KernelFrom([=](const Launch& launch) {
     return update.Start(*launch.stream, BlocksForElements(count), settings, count,
                         launch.Input<UpdateFactors>(0), launch.Input<float>(1),
-                        launch.Output<float>(0), launch.Output<float>(1), launch.Output<float>(2));
+                        launch.Output<float>(0), launch.Output<float>(1), launch.Output<float>(2),
+                        launch.outputs.size() > 3 ? launch.Output<uint16_t>(3) : nullptr);
   });
 }
 
@@ -199,8 +208,8 @@ void AddTrainingKernels(KernelTable& table) {
   table.Add("read_fault", NewReadFault);
   table.Add("squared_norm", NewSquaredNorm);
   table.Add("update_factors", NewUpdateFactors);
-  table.Add("sgd_update", NewSgdUpdate);
-  table.Add("adamw_update", NewAdamWUpdate);
+  table.Add("sgd_update", {{kFloats}, {kFloats, kReals}}, NewSgdUpdate);
+  table.Add("adamw_update", {{kFloats}, {kFloats, kFloats, kFloats, kReals}}, NewAdamWUpdate);
 }
 
 }  // namespace troupe::cuda

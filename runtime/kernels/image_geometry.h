@@ -37,6 +37,7 @@ struct ImageGeometry {
   int64_t groups = 1;    // Positive. A pooling has 1.
   WindowAxis height;
   WindowAxis width;
+  bool channels_last = false;  // In x, y and the weight.
 
   TROUPE_HOST_DEVICE int64_t input_pixels() const { return height.input * width.input; }
   TROUPE_HOST_DEVICE int64_t output_pixels() const { return height.output * width.output; }

@@ -9,6 +9,7 @@ cc_test(
         "fusion_test.cc",
         "layouts_test.cc",
         "loop_test.cc",
+        "precision_test.cc",
         "property_test.cc",
         "training_test.cc",
     ],

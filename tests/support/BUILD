@@ -48,8 +48,10 @@ cc_library(
     hdrs = ["models.h"],
     copts = ["-Og"],
     deps = [
+        ":stand_in_gpu",
         ":test_job",
         "//job:plan",
         "//job/report:forecast",
+        "//runtime:run",
     ],
 )

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "job/report/forecast.h"
+#include "tests/support/stand_in_gpu.h"
 #include "tests/support/test_job.h"
 
 namespace troupe {
@@ -27,12 +28,31 @@ struct GptShape {
 // are ignored. Its logits are "logits" and its loss is "loss". It has no `train` yet.
 TestJob Gpt(const GptShape& shape = {});
 
+// One block with a joint projection for 4 heads of queries and 2 of keys and values, a gated
+// feed-forward half, and RMS norms. `frozen` holds further fields of its matrices.
+TestJob GatedModel(bool rotary, int64_t classes = 11, const std::string& frozen = "");
+
+// Two convolutions with batch norm and a shortcut, and a linear head.
+TestJob ResidualNetwork();
+
 // With AdamW and clipping, and `more` fields of `train`.
 TestJob Trained(TestJob job, const std::string& more = "");
 
 // `layout` is as for --layout.
 absl::StatusOr<Forecast> ForecastOf(const TestJob& job, int ranks, const std::string& layout = "",
                                     bool recompute = false);
+
+inline constexpr Target kGpu = {.device = DeviceKind::kCuda};
+
+// Rank 0's.
+proto::Plan PlanOf(const TestJob& job, int ranks = 1, const std::string& layout = "",
+                   const Target& target = {});
+
+// Those of this kind, which have this attribute if one is named.
+std::vector<proto::Instruction> Kernels(const proto::Plan& plan, const std::string& kind,
+                                        const std::string& attribute = "");
+
+RunSettings On(StandInGpu& gpu, RunSettings settings = {});
 
 // Those of a step, each as often as it runs, without the summary that ends every step.
 std::vector<proto::Collective> CollectivesOf(const proto::Plan& plan);

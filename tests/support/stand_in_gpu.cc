@@ -1,6 +1,8 @@
 #include "tests/support/stand_in_gpu.h"
 
 #include <algorithm>
+#include <array>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -10,17 +12,51 @@
 namespace troupe {
 namespace {
 
-// Runs a kernel that takes only F32 on widened copies of its BF16 operands.
-KernelOrError NewWidened(Device& cpu, const KernelSpec& spec) {
-  KernelSpec wide = spec;
-  for (auto* operands : {&wide.inputs, &wide.outputs}) {
-    for (Operand& operand : *operands) {
-      if (operand.dtype == DType::kBF16) operand.dtype = DType::kF32;
+// An operand of a kernel whose forms only a GPU has, and the one that the CPU's kernel takes.
+struct Plain {
+  Operand stored;
+  Operand plain;
+  bool moved;
+
+  Plain(const Operand& operand, bool channels_last)
+      : stored(operand), plain(operand), moved(channels_last && operand.shape.size() == 4) {
+    if (stored.dtype == DType::kBF16) plain.dtype = DType::kF32;
+    if (!moved) return;
+    for (Shape* axes : {&plain.shape, &plain.start, &plain.logical_shape}) {
+      std::rotate(axes->begin() + 1, axes->end() - 1, axes->end());
     }
   }
-  TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, cpu.NewKernel(wide));
-  std::vector<Operand> operands = spec.inputs;
-  operands.insert(operands.end(), spec.outputs.begin(), spec.outputs.end());
+
+  bool differs() const { return moved || stored.dtype != plain.dtype; }
+
+  // Calls visit(element, index) with each stored element, and its place in the plain operand.
+  template <typename Visit>
+  void ForEach(void* data, Visit visit) const {
+    const int64_t channels = moved ? plain.shape[1] : 1;
+    const int64_t pixels = moved ? plain.shape[2] * plain.shape[3] : 1;
+    for (int64_t index = 0, count = ElementCount(plain.shape); index < count; ++index) {
+      const int64_t place = index / channels;
+      visit(Reals{data, stored.dtype == DType::kBF16} + index,
+            (place / pixels * channels + index % channels) * pixels + place % pixels);
+    }
+  }
+};
+
+bool HasGpuForms(const KernelSpec& spec) {
+  return std::ranges::any_of(
+      std::array{"attention", "conv2d", "pool2d", "batch_norm", "channel_sum"},
+      [&](const char* part) { return spec.kind.find(part) != std::string::npos; });
+}
+
+KernelOrError NewOnPlainCopies(Device& cpu, KernelSpec spec) {
+  std::vector<Plain> operands;
+  for (auto* list : {&spec.inputs, &spec.outputs}) {
+    for (Operand& operand : *list) {
+      operand = operands.emplace_back(operand, spec.attributes.Flag("channels_last")).plain;
+    }
+  }
+  spec.attributes.Set("channels_last", 0);
+  TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, cpu.NewKernel(spec));
   return KernelFrom([operands, kernel = std::move(kernel)](Launch launch) {
     const size_t inputs = launch.inputs.size();
     const std::span<void* const> outputs = launch.outputs;
@@ -28,18 +64,21 @@ KernelOrError NewWidened(Device& cpu, const KernelSpec& spec) {
     pointers.insert(pointers.end(), outputs.begin(), outputs.end());
     std::vector<std::vector<float>> copies(pointers.size());
     for (size_t index = 0; index < pointers.size(); ++index) {
-      if (operands[index].dtype != DType::kBF16) continue;
-      const auto* bits = static_cast<const uint16_t*>(pointers[index]);
-      copies[index].resize(ElementCount(operands[index].shape));
-      std::transform(bits, bits + copies[index].size(), copies[index].begin(), Widen);
-      pointers[index] = copies[index].data();
+      if (!operands[index].differs()) continue;
+      std::vector<float>& copy = copies[index];
+      copy.resize(ElementCount(operands[index].plain.shape));
+      operands[index].ForEach(pointers[index],
+                              [&](Reals element, int64_t place) { copy[place] = element[0]; });
+      pointers[index] = copy.data();
     }
     launch.inputs = std::span(pointers).first(inputs);
     launch.outputs = std::span(pointers).subspan(inputs);
     const absl::Status status = kernel->Run(launch);
-    for (size_t index = 0; index < outputs.size(); ++index) {
-      std::ranges::transform(copies[inputs + index], static_cast<uint16_t*>(outputs[index]),
-                             Narrow);
+    for (size_t index = inputs; index < pointers.size(); ++index) {
+      if (!operands[index].differs()) continue;
+      operands[index].ForEach(outputs[index - inputs], [&](Reals element, int64_t place) {
+        element.Set(0, copies[index][place]);
+      });
     }
     return status;
   });
@@ -68,8 +107,8 @@ class StandInDevice final : public Device {
   }
 
   KernelOrError NewKernel(const KernelSpec& spec) override {
-    TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, spec.kind.starts_with("attention")
-                                                                ? NewWidened(*cpu_, spec)
+    TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> kernel, HasGpuForms(spec)
+                                                                ? NewOnPlainCopies(*cpu_, spec)
                                                                 : cpu_->NewKernel(spec));
     return KernelFrom([this, kernel = std::move(kernel)](const Launch& launch) {
       if (launch.stream != recorder_.get()) {

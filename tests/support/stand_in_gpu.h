@@ -1,5 +1,6 @@
 // A back end that is planned for as a GPU is, and computes with the CPU's kernels. It tests what
-// the compiler and the runtime do only for GPUs: uploads, BF16 attention, and recorded launches.
+// the compiler and the runtime do only for GPUs: uploads, recorded launches, and the forms of
+// attention and of the image kernels that the CPU lacks.
 #pragma once
 
 #include <atomic>

@@ -14,6 +14,7 @@ cc_test(
         "//runtime/cpu:threads",
         "//runtime/kernels",
         "//tests/runtime/kernels:cases",
+        "//tests/support:stand_in_gpu",
         "//third_party:gtest",
         "//third_party:highway",
     ],

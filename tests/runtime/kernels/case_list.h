@@ -63,6 +63,8 @@ void AddTrainingCases(CaseList& cases);
 // These make their cases out of the plain ones.
 std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain);
 std::vector<KernelCase> NarrowCases(const std::vector<KernelCase>& wide);
+// The forms of convolution, pooling and batch norm that only a GPU has: BF16, and channels last.
+std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain);
 
 // The case with BF16 for each F32 operand that has an 'n' in "inputs>outputs".
 KernelCase Narrowed(KernelCase test, std::string_view operands);

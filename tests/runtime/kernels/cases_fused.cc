@@ -157,6 +157,9 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
     } else if (kind == "batch_norm_apply") {
       varied.push_back(WithAddend(list, test));
       varied.back().attributes.Set("relu", 1);
+    } else if (kind == "sgd_update" || kind == "adamw_update") {
+      const Shape& shape = test.outputs[0].shape;
+      varied.emplace_back(test).outputs.push_back(list.Integers(shape, DType::kBF16, -9, 9));
     } else if (kind == "cross_entropy_backward") {
       AddMergedLosses(list, test);
     } else if (kind == "rotary" || kind.starts_with("attention")) {
@@ -166,6 +169,28 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
   }
   std::ranges::move(list.Take(), std::back_inserter(varied));
   return varied;
+}
+
+std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain) {
+  std::vector<KernelCase> cases;
+  for (KernelCase test : plain) {
+    const auto is = [&](const char* part) { return test.kind.find(part) != std::string::npos; };
+    if (!is("conv2d") && !is("pool2d") && !is("batch_norm") && !is("channel_sum")) continue;
+    std::string operands;
+    for (const auto* tensors : {&test.inputs, &test.outputs}) {
+      for (const TestTensor& tensor : *tensors) operands += tensor.shape.size() > 1 ? 'n' : 'w';
+      operands += '>';
+    }
+    cases.push_back(Narrowed(test, operands));
+    if (test.inputs[0].shape.size() != 4) continue;
+    for (auto* tensors : {&test.inputs, &test.outputs}) {
+      for (TestTensor& tensor : *tensors) tensor = reference::Permuted(tensor, {0, 2, 3, 1});
+    }
+    test.attributes.Set("channels_last", 1);
+    cases.push_back(test);
+    cases.push_back(Narrowed(test, operands));
+  }
+  return cases;
 }
 
 std::vector<KernelCase> NarrowCases(const std::vector<KernelCase>& wide) {

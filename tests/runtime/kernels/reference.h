@@ -27,8 +27,11 @@ Table Images();
 Table Losses();
 Table Training();
 
-// Exchanges axes 1 and 2 of a tensor that has four.
-TestTensor SwapHeadsAndTime(const TestTensor& tensor);
+// These leave a tensor as it is unless it has four axes.
+TestTensor Permuted(const TestTensor& tensor, const Shape& permutation);
+inline TestTensor SwapHeadsAndTime(const TestTensor& tensor) {
+  return Permuted(tensor, {0, 2, 1, 3});
+}
 
 // Runs a fused kernel as the plain ones that it stands for. False if the case is not fused.
 bool RunFused(KernelCase& test);

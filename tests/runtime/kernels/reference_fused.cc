@@ -136,7 +136,7 @@ void TimeMajor(KernelCase& test) {
     if (backward) inner.outputs.resize(3);
     for (int64_t part = 0, start = 0; part < 3; start += part++ == 0 ? heads : groups) {
       TestTensor& input = inner.inputs[part + (backward ? 1 : 0)];
-      Operand kept = input;
+      TestTensor kept = input;
       kept.shape[2] = kept.logical_shape[2] = part == 0 ? heads : groups;
       input = Plain(test, "slice", {input}, kept, {{"axis", 2}, {"start", start}});
       if (backward) inner.outputs[part] = Output(kept.shape);
@@ -157,21 +157,46 @@ void TimeMajor(KernelCase& test) {
   }
 }
 
+void ChannelsLast(KernelCase& test) {
+  KernelCase inner = test;
+  inner.attributes = Without(test.attributes, "channels_last");
+  for (auto* tensors : {&inner.inputs, &inner.outputs}) {
+    for (TestTensor& tensor : *tensors) tensor = Permuted(tensor, {0, 3, 1, 2});
+  }
+  inner = RunReference(inner);
+  for (size_t index = 0; index < inner.outputs.size(); ++index) {
+    test.outputs[index].values = Permuted(inner.outputs[index], {0, 2, 3, 1}).values;
+  }
+}
+
+void UpdateWithCopy(KernelCase& test) {
+  KernelCase inner = test;
+  inner.outputs.pop_back();
+  Finish(inner, test);
+  const bool skips = test.inputs[0].values[2] != 0;
+  if (!skips) test.outputs.back().values = test.outputs[0].values;
+}
+
 }  // namespace
 
-TestTensor SwapHeadsAndTime(const TestTensor& tensor) {
+TestTensor Permuted(const TestTensor& tensor, const Shape& permutation) {
   if (tensor.shape.size() != 4) return tensor;
-  TestTensor swapped = tensor;
-  for (Shape* axes : {&swapped.shape, &swapped.start, &swapped.logical_shape}) {
-    std::swap((*axes)[1], (*axes)[2]);
+  TestTensor moved = tensor;
+  for (const auto axes : {&Operand::shape, &Operand::start, &Operand::logical_shape}) {
+    for (size_t axis = 0; axis < 4; ++axis) (moved.*axes)[axis] = (tensor.*axes)[permutation[axis]];
   }
-  if (tensor.values.empty()) return swapped;
-  swapped.values = Plain({}, "transpose", {tensor}, swapped, {{"perm", Shape{0, 2, 1, 3}}}).values;
-  return swapped;
+  if (tensor.values.empty()) return moved;
+  moved.values = Plain({}, "transpose", {tensor}, moved, {{"perm", permutation}}).values;
+  return moved;
 }
 
 bool RunFused(KernelCase& test) {
-  if (test.kind == "chain") {
+  if (test.attributes.Flag("channels_last")) {
+    ChannelsLast(test);
+  } else if (test.outputs.size() > 1 && test.outputs.back().dtype == DType::kBF16 &&
+             test.kind.ends_with("_update")) {
+    UpdateWithCopy(test);
+  } else if (test.kind == "chain") {
     Chain(test);
   } else if (test.kind == "cross_entropy_and_gradient") {
     CrossEntropyAndGradient(test);
