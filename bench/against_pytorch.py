@@ -20,21 +20,20 @@ from typing import Any
 import torch
 
 import troupe
+from measure import MPIRUN, RANKS
 from pytorch_runs import Run, Setup, run_pytorch
 from workloads import MOMENTUM, RATE, WORKLOADS, Batch, Workload
 
-RANKS = 2
 # Rounding differences grow as training goes on, so only the early losses are compared.
 COMPARED_STEPS = 100
 LOSS_TOLERANCE = 1e-3
 BF16_LOSS_TOLERANCE = 3e-2
-MPIRUN = f"mpirun -n {RANKS} --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
 
 
 def troupe_setups(workload: Workload) -> dict[str, dict[str, Any]]:
     """Keywords of `Job.train`. The targets apply to the fastest."""
     if not workload.gpu:
-        return {f"Troupe, {RANKS} ranks": {"device": "cpu", "zero": 1, "launcher": MPIRUN.split()}}
+        return {f"Troupe, {RANKS} ranks": {"device": "cpu", "zero": 1, "launcher": MPIRUN}}
     mixed = {"device": "cuda", "precision": "bf16"}
     return {"Troupe": mixed, "Troupe, nondeterministic": mixed | {"nondeterministic": True}}
 

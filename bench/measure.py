@@ -1,6 +1,7 @@
 """Runs troupe, and measures it from outside."""
 
 import os
+import shlex
 import subprocess
 import tempfile
 import time
@@ -8,6 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 MEBIBYTE = 1 << 20
+RANKS = 2
+MPIRUN = shlex.split(
+    f"mpirun -n {RANKS} --allow-run-as-root --oversubscribe --bind-to none --mca pml ob1"
+)
 
 
 @dataclass(frozen=True)
