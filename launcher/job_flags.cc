@@ -120,7 +120,8 @@ absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, DefaultLayout layout, co
   TROUPE_ASSIGN_OR_RETURN(const Strategy strategy,
                           StrategyFromFlags(file, ranks, layout, target, notice));
   if (notices != nullptr && !notice.empty()) *notices << "troupe: note: " << notice << '\n';
-  return WithStrategy(std::move(file), strategy, HardwareOf(target.device));
+  const Hardware hardware = HardwareOf(target.device, file.job.train().precision());
+  return WithStrategy(std::move(file), strategy, hardware);
 }
 
 absl::Status CheckMemoryLimit(const proto::Plan& plan) {

@@ -28,7 +28,7 @@ class ProductJoiner {
   explicit ProductJoiner(Graph& graph)
       : graph_(graph),
         uses_(UsesWithResults(graph)),
-        nodes_(std::exchange(graph.nodes, {})),
+        nodes_(graph.TakeNodes()),
         variables_(graph.values.size()),
         sole_readers_(graph.values.size()) {
     for (const Variable& variable : graph.variables) variables_[variable.value] = &variable;

@@ -22,9 +22,7 @@ class Rewriter {
   // Calls visit(Node) for each node, which appends it or what replaces it.
   template <typename Visit>
   void Run(Visit visit) {
-    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
-    graph_.nodes.reserve(nodes.size());
-    for (Node& node : nodes) visit(std::move(node));
+    for (Node& node : graph_.TakeNodes()) visit(std::move(node));
     DropUnread();
   }
 

@@ -9,6 +9,14 @@ namespace troupe {
 
 bool Node::Is(std::string_view kind) const { return op->name == kind; }
 
+std::vector<Node> Graph::TakeNodes() {
+  std::vector<Node> taken = std::exchange(nodes, {});
+  // Pages that stay untouched cost nothing, while each regrowth of a long list touches it all
+  // again.
+  nodes.reserve(2 * taken.size());
+  return taken;
+}
+
 ValueId Graph::AddValue(Value value) {
   values.push_back(std::move(value));
   return static_cast<ValueId>(values.size()) - 1;

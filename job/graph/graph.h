@@ -111,6 +111,8 @@ struct Graph {
   const Layout& layout(ValueId value) const { return values[value].layout; }
 
   ValueId AddValue(Value value);
+  // For a pass that builds the list of nodes anew.
+  std::vector<Node> TakeNodes();
   // The placement with these ranks and this mesh, which is added if it is new.
   const Placement* Intern(Placement placement);
   OperandShapes ShapesOf(const Node& node) const;

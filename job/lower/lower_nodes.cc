@@ -256,6 +256,7 @@ class NodeLowering {
 std::vector<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
                              proto::Plan& plan) {
   Emitter emitter(graph, plan);
+  emitter.tasks().reserve(graph.nodes.size());
   NodeLowering(emitter, device).RunStep(job);
   return std::move(emitter.tasks());
 }

@@ -211,6 +211,8 @@ class Autograd {
 absl::Status AddGradients(Graph& graph) {
   std::vector<bool> trained(graph.values.size());
   for (const Variable& variable : graph.variables) trained[variable.value] = variable.trained;
+  constexpr size_t kNodesPerForwardNode = 8;  // Seldom reached, so the list does not move again.
+  graph.nodes.reserve(kNodesPerForwardNode * graph.nodes.size());
   Autograd autograd(graph, std::move(trained), DependsOn(graph, "input"));
   const ValueId loss = graph.metrics[0].value;
   autograd.Seed(loss, autograd.BuilderAt(loss).Constant(graph.type(loss), 1));

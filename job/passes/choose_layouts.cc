@@ -18,9 +18,7 @@ class LayoutChooser {
   explicit LayoutChooser(Graph& graph) : graph_(graph), versions_(graph.values.size()) {}
 
   void Run() {
-    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
-    graph_.nodes.reserve(nodes.size());
-    for (Node& node : nodes) Place(std::move(node));
+    for (Node& node : graph_.TakeNodes()) Place(std::move(node));
     graph_.ForEachResult([&](ValueId& value) { value = versions_[value][0]; });
   }
 

@@ -43,7 +43,7 @@ class Decoder {
   absl::Status Run() {
     // What does not depend on the tokens stays outside the loop.
     std::vector<Node> model;
-    for (Node& node : std::exchange(graph_.nodes, {})) {
+    for (Node& node : graph_.TakeNodes()) {
       (from_ids_[node.outputs[0]] ? model : graph_.nodes).push_back(std::move(node));
     }
     loop_.states = 2 + 2 * static_cast<int>(std::ranges::count_if(

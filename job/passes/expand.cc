@@ -13,7 +13,7 @@ void ExpandOps(Graph& graph) {
   if (std::ranges::none_of(graph.nodes,
                            [](const Node& node) { return node.op->expand != nullptr; }))
     return;
-  for (Node& node : std::exchange(graph.nodes, {})) {
+  for (Node& node : graph.TakeNodes()) {
     if (!node.op->expand) {
       graph.nodes.push_back(std::move(node));
       continue;

@@ -31,7 +31,7 @@ class MicroBatcher {
     graph_.ForEachResult([&](ValueId value) { facts_[value].wanted_total = true; });
     MarkAncestors(graph_, wanted_whole_);
 
-    std::vector<Node> nodes = std::exchange(graph_.nodes, {});
+    std::vector<Node> nodes = graph_.TakeNodes();
     for (size_t index = 0; index < nodes.size(); ++index)
       Rewrite(std::move(nodes[index]), timings[index]);
     graph_.ForEachResult([&](ValueId& value) { value = ForStep(value); });

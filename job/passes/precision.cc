@@ -36,7 +36,7 @@ class Narrowing {
     for (const Variable& variable : graph_.variables) {
       if (variable.stored_as_bf16) graph_.values[variable.value].type.dtype = DType::kBF16;
     }
-    for (Node& node : std::exchange(graph_.nodes, {})) {
+    for (Node& node : graph_.TakeNodes()) {
       const bool same_is_narrow = SameIsNarrow(node);
       for (size_t index = 0; index < node.outputs.size(); ++index) {
         const ValueId output = node.outputs[index];

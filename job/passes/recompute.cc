@@ -12,7 +12,7 @@ class Recomputer {
   explicit Recomputer(Graph& graph)
       : graph_(graph),
         producers_(Producers(graph)),
-        original_(std::exchange(graph.nodes, {})),
+        original_(graph.TakeNodes()),
         copied_(original_.size()),
         copies_(graph.values.size(), kNoValue) {}
 

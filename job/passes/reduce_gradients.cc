@@ -38,7 +38,7 @@ class GradientReducer {
   }
 
   void Run() {
-    for (Node& node : std::exchange(graph_.nodes, {})) {
+    for (Node& node : graph_.TakeNodes()) {
       if (ReducesEachMicroBatch(node)) {
         ReduceBeforeAccumulating(std::move(node));
         continue;

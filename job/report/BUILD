@@ -35,7 +35,10 @@ cc_library(
 cc_library(
     name = "hardware",
     hdrs = ["hardware.h"],
-    deps = ["//job:attributes"],
+    deps = [
+        "//job:attributes",
+        "//job:job_proto",
+    ],
 )
 
 cc_library(

@@ -16,7 +16,8 @@ const proto::Plan& Forecast::FullestPlan() const {
 
 absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target) {
   TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, ranks, target));
-  Forecast forecast{.classes = RankClasses(graph), .hardware = HardwareOf(target.device)};
+  Forecast forecast{.classes = RankClasses(graph),
+                    .hardware = HardwareOf(target.device, file.job.train().precision())};
   for (const std::vector<int>& members : forecast.classes) {
     target.rank = members[0];
     TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(), Lower(graph, file.job, target));

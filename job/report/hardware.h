@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "job/device_kind.h"
+#include "job/job.pb.h"
 
 namespace troupe {
 
@@ -23,10 +24,15 @@ struct Hardware {
   }
 };
 
-constexpr Hardware HardwareOf(DeviceKind device) {
-  if (device == DeviceKind::kCuda)
-    return {"an H100 in float32", 50e12, 3e12, 3e-6, 8, 300e9, 40e9, 15e-6};
-  return {"one CPU core", 80e9, 20e9, 0.3e-6, 64, 5e9, 1e9, 5e-6};
+constexpr Hardware HardwareOf(DeviceKind device,
+                              proto::Train::Precision precision = proto::Train::F32) {
+  if (device == DeviceKind::kCpu) return {"one CPU core", 80e9, 20e9, 0.3e-6, 64, 5e9, 1e9, 5e-6};
+  const auto gpu = [](std::string_view name, double flops) {
+    return Hardware{name, flops, 3e12, 3e-6, 8, 300e9, 40e9, 15e-6};
+  };
+  if (precision == proto::Train::BF16) return gpu("an H100 in BF16", 700e12);
+  if (precision == proto::Train::TF32) return gpu("an H100 in TF32", 350e12);
+  return gpu("an H100 in float32", 50e12);
 }
 
 }  // namespace troupe

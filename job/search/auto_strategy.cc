@@ -96,7 +96,8 @@ class Search {
     const auto known = std::ranges::find(
         trials_, ToString(strategy), [](const Trial& trial) { return ToString(trial.strategy); });
     if (known != trials_.end()) return *known;
-    const absl::StatusOr<JobFile> file = WithStrategy(file_, strategy, HardwareOf(target_.device));
+    const absl::StatusOr<JobFile> file =
+        WithStrategy(file_, strategy, HardwareOf(target_.device, file_.job.train().precision()));
     const absl::StatusOr<Forecast> forecast =
         file.ok() ? MakeForecast(*file, ranks_, target_) : file.status();
     first_failure_.Update(forecast.status());
