@@ -4,5 +4,5 @@ py_library(
     name = "python",
     srcs = glob(["troupe*/**/*.py"]),
     imports = ["."],
-    visibility = ["//tests/python:__pkg__"],
+    visibility = ["//tests:__subpackages__"],
 )

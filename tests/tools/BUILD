@@ -16,5 +16,8 @@ py_test(
         "TROUPE_ENVIRONMENT": PREFIX,
     },
     main = "main.py",
-    deps = ["//tools"],
+    deps = [
+        "//python",
+        "//tools",
+    ],
 )

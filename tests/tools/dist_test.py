@@ -3,21 +3,39 @@ import re
 import subprocess
 from pathlib import Path
 
+import troupe_binary
 from tools.dist import add_binary
+
+ENVIRONMENT = Path(os.environ["TROUPE_ENVIRONMENT"])
+
+
+def pack_a_program(folder):
+    (folder / "main.c").write_text("int main(void) { return 0; }\n")
+    compiler = ENVIRONMENT / "bin/x86_64-conda-linux-gnu-gcc"
+    linking = [f"-L{ENVIRONMENT}/lib", f"-Wl,--no-as-needed,-rpath,{ENVIRONMENT}/lib"]
+    subprocess.check_call([compiler, "main.c", *linking, "-lglog", "-lmpi"], cwd=folder)
+    add_binary(folder / "a.out", folder / "package/bin/troupe", ENVIRONMENT)
 
 
 def test_a_moved_package_uses_its_own_libraries_but_not_for_mpi(tmp_path: Path) -> None:
-    environment = Path(os.environ["TROUPE_ENVIRONMENT"])
-    (tmp_path / "main.c").write_text("int main(void) { return 0; }\n")
-    compiler = environment / "bin/x86_64-conda-linux-gnu-gcc"
-    linking = [f"-L{environment}/lib", f"-Wl,--no-as-needed,-rpath,{environment}/lib"]
-    subprocess.check_call([compiler, "main.c", *linking, "-lglog", "-lmpi"], cwd=tmp_path)
-
-    add_binary(tmp_path / "a.out", tmp_path / "package/bin/program", environment)
+    pack_a_program(tmp_path)
     moved = (tmp_path / "package").rename(tmp_path / "moved")
 
-    listing = subprocess.check_output(["ldd", moved / "bin/program"], text=True)
+    listing = subprocess.check_output(["ldd", moved / "bin/troupe"], text=True)
     found = dict(re.findall(r"(\S+?)\.so\S* => (\S+)", listing))
     for library in ("libglog", "libgflags", "libstdc++"):
         assert found[library].startswith(str(moved))
-    assert not found["libmpi"].startswith((str(moved), f"{environment}/lib/"))
+    assert not found["libmpi"].startswith((str(moved), f"{ENVIRONMENT}/lib/"))
+
+
+# This interpreter can load the environment's MPI, which a packed binary cannot.
+def test_the_binary_of_a_wheel_loads_without_mpirun(tmp_path, monkeypatch):
+    pack_a_program(tmp_path)
+    bundle = tmp_path / "package"
+    library = ENVIRONMENT / "lib" / troupe_binary.MPI
+    add_binary(library, bundle / "mpi/lib" / library.name, ENVIRONMENT)
+    monkeypatch.setattr(troupe_binary, "BUNDLE", bundle)
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    binary, environment = troupe_binary.locate()
+    assert subprocess.call([binary], env=environment) == 0
