@@ -67,6 +67,8 @@ def on_a_terminal(space: Workspace, command: list[str], interrupt_at: str) -> st
         "TERM": "xterm",
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+        "OMPI_MCA_memory": "^patcher",  # Its hooks overwrite AddressSanitizer's.
+        "OMPI_MCA_pml": "ob1",
         "ASAN_OPTIONS": "detect_leaks=0",
     }
     flags = ["job.txtpb", "--device=cpu", "--threads=1", "--steps=500000"]
