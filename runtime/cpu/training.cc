@@ -6,6 +6,7 @@
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/update_factors.h"
+#include "runtime/kernels/update_outputs.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/training.cc"
@@ -42,25 +43,20 @@ Body ComputeFactors(const KernelSpec& spec) {
   };
 }
 
-// The variable's BF16 copy, or null.
-Reals CopyIn(const Launch& launch, bool has_copy) {
-  return {has_copy ? launch.outputs.back() : nullptr, true};
-}
-
 Body SgdUpdate(const KernelSpec& spec) {
   const int64_t count = ElementCount(spec.outputs[0].shape);
   const auto momentum = static_cast<float>(spec.attributes.Real("momentum"));
   const auto weight_decay = static_cast<float>(spec.attributes.Real("weight_decay"));
   const double rate_scale = spec.attributes.Real("lr_scale", 1);
-  const bool has_copy = spec.outputs.back().dtype == DType::kBF16;
+  const UpdateOutputs outputs(spec);
   return [=](const Launch& launch) {
     const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
     if (factors.skip != 0) return;
     const auto rate = static_cast<float>(factors.learning_rate * rate_scale);
     const auto* gradient = launch.Input<float>(1);
     auto* variable = launch.Output<float>(0);
-    auto* velocity = launch.outputs.size() > (has_copy ? 2 : 1) ? launch.Output<float>(1) : nullptr;
-    const Reals copy = CopyIn(launch, has_copy);
+    auto* velocity = outputs.Velocity(launch);
+    const Reals copy = outputs.Copy(launch);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats value = lanes.Load(variable);
       Floats change = hn::Mul(lanes.Load(gradient), Splat(factors.gradient_scale));
@@ -101,7 +97,7 @@ Body AdamWUpdate(const KernelSpec& spec) {
   const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
   const double weight_decay = spec.attributes.Real("weight_decay");
   const double rate_scale = spec.attributes.Real("lr_scale", 1);
-  const bool has_copy = spec.outputs.back().dtype == DType::kBF16;
+  const UpdateOutputs outputs(spec);
   return [=](const Launch& launch) {
     const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
     if (factors.skip != 0) return;
@@ -113,7 +109,7 @@ Body AdamWUpdate(const KernelSpec& spec) {
     auto* variable = launch.Output<float>(0);
     auto* first_moment = launch.Output<float>(1);
     auto* second_moment = launch.Output<float>(2);
-    const Reals copy = CopyIn(launch, has_copy);
+    const Reals copy = outputs.Copy(launch);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats gradient = hn::Mul(lanes.Load(gradients), Splat(factors.gradient_scale));
       const Floats shrunk = hn::Mul(lanes.Load(variable), Splat(shrink));

@@ -21,19 +21,9 @@ struct Channels : AxisSplit {
 
   constexpr int64_t terms() const { return outer * inner; }  // Of one channel.
   constexpr int64_t elements() const { return terms() * size; }
-  constexpr int64_t blocks() const { return DivideRoundingUp(elements(), kPacket * kBlockThreads); }
   __device__ int64_t At(int64_t channel, int64_t term) const {
     if (inner == 1) return term * size + channel;
     return (term / inner * size + channel) * inner + term % inner;
-  }
-
-  // Calls visit(lanes) with one packet of x for each thread.
-  template <typename Visit>
-  __device__ __forceinline__ void ForEachPacket(Visit visit) const {
-    ForEachBlock(blocks(), [&](int64_t block) {
-      const int64_t packet = block * kBlockThreads + ThreadIndex();
-      if (packet * kPacket < elements()) visit(PacketOf(packet, elements()));
-    });
   }
 
   // Calls visit(lane, channel), and divides only for the first.
@@ -106,7 +96,7 @@ struct Epilogue {
 
 __global__ void Apply(Normal normal, const float* __restrict__ weight,
                       const float* __restrict__ bias, Epilogue epilogue, Reals y) {
-  normal.channels.ForEachPacket([&](const Lanes& lanes) {
+  ForEachPacket(normal.channels.elements(), [&](const Lanes& lanes) {
     Packet values = lanes.Load(normal.x);
     const Packet addend = epilogue.addend ? lanes.Load(epilogue.addend) : Packet();
     normal.channels.ForEachChannel(lanes, [&](int i, int64_t channel) {
@@ -127,7 +117,7 @@ struct Feedback {
 
 __global__ void InputGradient(Normal normal, Feedback feedback, Reals dy,
                               const float* __restrict__ weight, Reals dx) {
-  normal.channels.ForEachPacket([&](const Lanes& lanes) {
+  ForEachPacket(normal.channels.elements(), [&](const Lanes& lanes) {
     Packet gradients = lanes.Load(dy);
     const Packet x = feedback.dweight != nullptr ? lanes.Load(normal.x) : Packet();
     normal.channels.ForEachChannel(lanes, [&](int i, int64_t channel) {
@@ -187,8 +177,9 @@ class BatchNorm {
 
   // The weight and the bias are inputs 1 and 2, and y is output 0.
   absl::Status Normalize(const Launch& launch, const Normal& normal, Epilogue epilogue = {}) const {
-    return apply_.Start(*launch.stream, channels_.blocks(), normal, launch.Input<float>(1),
-                        launch.Input<float>(2), epilogue, reals_.Output(launch, 0));
+    return apply_.Start(*launch.stream, BlocksForPackets(channels_.elements()), normal,
+                        launch.Input<float>(1), launch.Input<float>(2), epilogue,
+                        reals_.Output(launch, 0));
   }
 
   // dy is input 0.
@@ -202,8 +193,8 @@ class BatchNorm {
   // dy and the weight are inputs 0 and 2, and dx is output 0.
   absl::Status PassGradient(const Launch& launch, const Normal& normal,
                             const Feedback& feedback) const {
-    return input_gradient_.Start(*launch.stream, channels_.blocks(), normal, feedback,
-                                 Input(launch, 0), launch.Input<float>(2),
+    return input_gradient_.Start(*launch.stream, BlocksForPackets(channels_.elements()), normal,
+                                 feedback, Input(launch, 0), launch.Input<float>(2),
                                  reals_.Output(launch, 0));
   }
 

@@ -125,17 +125,10 @@ __device__ __forceinline__ void Apply(const ChainStep& step, Packet& a, const Pa
   }
 }
 
-constexpr int64_t BlocksFor(const ChainPlan& plan) {
-  return DivideRoundingUp(plan.count, kPacket * kBlockThreads);
-}
-
 // As grid constants, the parameters can be indexed where they are, and no thread copies them.
 __global__ void RunChain(const __grid_constant__ ChainPlan plan,
                          const __grid_constant__ Operands operands) {
-  ForEachBlock(BlocksFor(plan), [&](int64_t block) {
-    const int64_t packet = block * kBlockThreads + ThreadIndex();
-    if (packet * kPacket >= plan.count) return;
-    const Lanes lanes = PacketOf(packet, plan.count);
+  ForEachPacket(plan.count, [&](const Lanes& lanes) {
     Packet value = Read(plan.walks[0], operands.inputs[0], lanes);
 #pragma unroll 1
     for (int index = 0; index < plan.length; ++index) {
@@ -171,7 +164,7 @@ KernelOrError NewChain(const KernelSpec& spec) {
           operands.inputs[i] = reals.Input(launch, i);
         for (size_t i = 0; i < launch.outputs.size(); ++i)
           operands.outputs[i] = reals.Output(launch, i);
-        return run.Start(*launch.stream, BlocksFor(plan), plan, operands);
+        return run.Start(*launch.stream, BlocksForPackets(plan.count), plan, operands);
       });
 }
 

@@ -84,6 +84,19 @@ __device__ __forceinline__ Lanes PacketOf(int64_t index, int64_t length) {
   return {index * kPacket, static_cast<int>(std::min(int64_t{kPacket}, length - index * kPacket))};
 }
 
+constexpr int64_t BlocksForPackets(int64_t count) {
+  return DivideRoundingUp(count, kPacket * kBlockThreads);
+}
+
+// Gives each thread of those blocks one packet of `count` elements.
+template <typename Visit>
+__device__ __forceinline__ void ForEachPacket(int64_t count, Visit visit) {
+  ForEachBlock(BlocksForPackets(count), [&](int64_t block) {
+    const int64_t packet = block * kBlockThreads + ThreadIndex();
+    if (packet * kPacket < count) visit(PacketOf(packet, count));
+  });
+}
+
 // Shares the packets of a row among a team. A member always gets the same ones, so it may read
 // back what it wrote.
 template <typename Visit>

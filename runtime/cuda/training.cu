@@ -5,6 +5,7 @@
 #include "runtime/cuda/reducer.cuh"
 #include "runtime/kernels/reals.h"
 #include "runtime/kernels/update_factors.h"
+#include "runtime/kernels/update_outputs.h"
 
 namespace troupe::cuda {
 namespace {
@@ -175,13 +176,12 @@ KernelOrError NewSgdUpdate(const KernelSpec& spec) {
                                 static_cast<float>(attributes.Real("weight_decay")),
                                 static_cast<float>(attributes.Real("lr_scale", 1))};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const bool has_copy = spec.outputs.back().dtype == DType::kBF16;
-  const bool has_velocity = spec.outputs.size() > (has_copy ? 2 : 1);
+  const UpdateOutputs outputs(spec);
   return KernelFrom([=](const Launch& launch) {
     return update.Start(*launch.stream, BlocksForElements(count), settings, count,
                         launch.Input<UpdateFactors>(0), launch.Input<float>(1),
-                        launch.Output<float>(0), has_velocity ? launch.Output<float>(1) : nullptr,
-                        has_copy ? static_cast<uint16_t*>(launch.outputs.back()) : nullptr);
+                        launch.Output<float>(0), outputs.Velocity(launch),
+                        outputs.Copy(launch).halves());
   });
 }
 
@@ -194,11 +194,12 @@ KernelOrError NewAdamWUpdate(const KernelSpec& spec) {
                                   static_cast<float>(attributes.Real("weight_decay")),
                                   static_cast<float>(attributes.Real("lr_scale", 1))};
   const int64_t count = ElementCount(spec.outputs[0].shape);
+  const UpdateOutputs outputs(spec);
   return KernelFrom([=](const Launch& launch) {
     return update.Start(*launch.stream, BlocksForElements(count), settings, count,
                         launch.Input<UpdateFactors>(0), launch.Input<float>(1),
                         launch.Output<float>(0), launch.Output<float>(1), launch.Output<float>(2),
-                        launch.outputs.size() > 3 ? launch.Output<uint16_t>(3) : nullptr);
+                        outputs.Copy(launch).halves());
   });
 }
 
