@@ -45,11 +45,13 @@ cc_library(
     srcs = [
         "attributes.cc",
         "chain.cc",
+        "gpu_workspace.cc",
     ],
     hdrs = [
         "attributes.h",
         "chain.h",
         "device_kind.h",
+        "gpu_workspace.h",
         "target.h",
     ],
     deps = ["//base"],

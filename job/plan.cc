@@ -36,6 +36,10 @@ int64_t PeakBytes(const proto::Plan& plan) {
   return memory.state_bytes() + memory.transient_bytes() + memory.workspace_bytes();
 }
 
+int64_t OwnWorkspaceBytes(const proto::Plan& plan, const proto::KernelCall& kernel) {
+  return kernel.has_workspace() ? plan.buffer(kernel.workspace()).bytes() : 0;
+}
+
 Region RegionOf(const proto::Operand& operand) {
   return {{operand.start().begin(), operand.start().end()},
           {operand.shape().begin(), operand.shape().end()}};

@@ -49,6 +49,8 @@ void ForEachCollective(const proto::Plan& plan, Visit visit) {
 
 // All device memory that the plan holds.
 int64_t PeakBytes(const proto::Plan& plan);
+// 0 for a kernel that uses the shared workspace.
+int64_t OwnWorkspaceBytes(const proto::Plan& plan, const proto::KernelCall& kernel);
 
 Region RegionOf(const proto::Operand& operand);
 int64_t BytesOf(const proto::Operand& operand);

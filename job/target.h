@@ -1,5 +1,7 @@
 #pragma once
 
+#include <cstdint>
+
 #include "job/device_kind.h"
 
 namespace troupe {
@@ -10,6 +12,8 @@ struct Target {
   DeviceKind device = DeviceKind::kCpu;
   int threads = 1;                // Of a CPU rank, which sizes its workspace.
   bool one_op_per_actor = false;  // For debugging. Nothing is fused either.
+  // Ops get smaller workspaces, and so work in slices, where the plan would pass this.
+  int64_t memory_limit = INT64_MAX;
 };
 
 }  // namespace troupe

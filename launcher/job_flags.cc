@@ -48,9 +48,8 @@ absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, Defau
     return Refusal("--micro_batches must be 1 or more, not ", FLAGS_micro_batches);
 
   if (FLAGS_layout == "auto") {
-    TROUPE_ASSIGN_OR_RETURN(const int64_t limit, MemoryLimit());
     TROUPE_ASSIGN_OR_RETURN(ChosenStrategy chosen,
-                            SearchStrategies(file, strategy, ranks, limit, target));
+                            SearchStrategies(file, strategy, ranks, target.memory_limit, target));
     notice = std::move(chosen.explanation);
     return chosen.strategy;
   }
@@ -109,9 +108,11 @@ absl::StatusOr<Target> TargetOn(DeviceKind device) {
   if (IsGiven("threads") && (FLAGS_threads < 1 || FLAGS_threads > kMostThreads)) {
     return Refusal("--threads must be from 1 to ", kMostThreads, ", not ", FLAGS_threads);
   }
+  TROUPE_ASSIGN_OR_RETURN(const int64_t memory_limit, MemoryLimit());
   return Target{.device = device,
                 .threads = std::max(1, FLAGS_threads),
-                .one_op_per_actor = FLAGS_one_op_per_actor};
+                .one_op_per_actor = FLAGS_one_op_per_actor,
+                .memory_limit = memory_limit};
 }
 
 absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, DefaultLayout layout, const Target& target,

@@ -39,6 +39,7 @@ absl::Status Launcher::ApplyFlags(JobFile written, DefaultLayout layout, Launche
   launched.options.set_data_dir(FLAGS_data_dir);
   launched.options.set_load(FLAGS_load);
   launched.options.set_threads(FLAGS_threads);
+  launched.options.set_memory_limit(launched.target.memory_limit);
   return absl::OkStatus();
 }
 

@@ -151,6 +151,7 @@ cc_library(
         "//base:host_stream",
         "//comm:host_collectives",
         "//comm:transport",
+        "//job:attributes",
         "//runtime/cpu:device",
         "//runtime/cpu:threads",
         "//runtime/cuda:backend",

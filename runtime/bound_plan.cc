@@ -57,6 +57,7 @@ struct BoundPlan::Bound {
   int64_t bytes = 0;               // Of a copy or a load.
 
   std::unique_ptr<Kernel> kernel;
+  std::span<std::byte> own_workspace;
   bool collects_faults = false;
   bool reads_stop = false;
   std::vector<Transport::Message> messages;  // Of an exchange, in the order of the operands.
@@ -213,6 +214,12 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
     const proto::KernelCall& call = instruction.kernel();
     KernelSpec spec{call.kind(), ReadAttributes(call), OperandsOf(instruction.input()),
                     OperandsOf(instruction.output())};
+    if (const int64_t bytes = OwnWorkspaceBytes(plan_, call); bytes > 0) {
+      proto::Operand whole;
+      whole.set_buffer(call.workspace());
+      bound.own_workspace = {AddressOf(whole).first_slot, static_cast<size_t>(bytes)};
+      spec.workspace_bytes = bytes;
+    }
     if (!call.fault().empty()) spec.id = faults_->AddKernel(call.fault());
     TROUPE_ASSIGN_OR_RETURN(bound.kernel, setup_.rank->device->NewKernel(spec));
     bound.collects_faults = call.kind() == "read_fault";
@@ -284,7 +291,9 @@ absl::Status BoundPlan::RunAll(std::vector<Bound>& instructions, Cursor& cursor)
     if (bound.kernel != nullptr) {
       if (bound.collects_faults)
         TROUPE_RETURN_IF_ERROR(faults_->Collect(firing.step, *launch.stream));
-      TROUPE_RETURN_IF_ERROR(bound.kernel->Run(launch));
+      Launch own = launch;
+      if (!bound.own_workspace.empty()) own.workspace = bound.own_workspace;
+      TROUPE_RETURN_IF_ERROR(bound.kernel->Run(own));
     } else if (bound.reads_stop) {
       const bool stop = setup_.wants_stop && setup_.wants_stop();
       TROUPE_RETURN_IF_ERROR(faults_->WriteStop(stop, launch.outputs[0], *launch.stream));

@@ -17,7 +17,7 @@ absl::StatusOr<std::vector<int64_t>> Generate(const JobFile& file, const proto::
                                               const Process& process, Transport& host) {
   TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Rank> rank,
                           Rank::Open(host, process.cuda, options));
-  const Target target{host.rank(), rank->device->kind(), rank->threads};
+  const Target& target = rank->target;
   const absl::StatusOr<Graph> graph = CompileDecoder(file, host.size(), sampling, target);
   const absl::StatusOr<proto::Plan> plan =
       graph.ok() ? Lower(*graph, file.job, target) : graph.status();
@@ -48,6 +48,7 @@ absl::StatusOr<std::vector<int64_t>> Generate(const JobFile& file, const proto::
   };
   TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Executor> executor,
                           Executor::Create({&*plan, rank.get(), &arena, read}));
+  TROUPE_RETURN_IF_ERROR(process.PassOnNotices(*rank));
 
   const int64_t context = std::ssize(window) - 1;
   std::vector<int64_t> tokens = prompt;

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -44,7 +45,7 @@ absl::Status AddStreams(Rank& rank, bool communicates_apart) {
   return add(rank.device->NewStream(Device::StreamRole::kTransfer));
 }
 
-absl::Status OpenCpu(Rank& rank, int local_rank, const proto::RunOptions& options) {
+absl::StatusOr<CoreShare> ShareHostCores(const Rank& rank, int local_rank) {
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> all_masks,
                           AllGatherStrings(*rank.host, absl::StrJoin(AffinityCores(), ",")));
   std::vector<std::vector<int>> masks;
@@ -54,15 +55,18 @@ absl::Status OpenCpu(Rank& rank, int local_rank, const proto::RunOptions& option
       if (int core = 0; absl::SimpleAtoi(word, &core)) masks.back().push_back(core);
     }
   }
-  CoreShare share = ShareCores(masks, local_rank, HostCores());
+  return ShareCores(masks, local_rank, HostCores());
+}
+
+absl::Status OpenCpu(Rank& rank, const CoreShare& share, const proto::RunOptions& options) {
   const bool alone = rank.host->size() == 1;
   const int cores = share.threads + (share.spare_core ? 1 : 0);
-  rank.threads = options.threads() > 0 ? options.threads() : alone ? cores : share.threads;
-  rank.notice = std::move(share.notice);
-  TROUPE_ASSIGN_OR_RETURN(rank.device, NewCpuDevice(rank.threads));
+  const int threads = options.threads() > 0 ? options.threads() : alone ? cores : share.threads;
+  rank.target.threads = threads;
+  TROUPE_ASSIGN_OR_RETURN(rank.device, NewCpuDevice(threads));
   // MPI spins while it waits, so a communication thread needs a core that compute leaves free.
-  return AddStreams(rank, options.has_communication_thread() ? options.communication_thread()
-                                                             : rank.threads < cores);
+  return AddStreams(
+      rank, options.has_communication_thread() ? options.communication_thread() : threads < cores);
 }
 
 absl::Status OpenCuda(Rank& rank, int local_rank, CudaBackend& cuda) {
@@ -82,7 +86,7 @@ absl::Status OpenCuda(Rank& rank, int local_rank, CudaBackend& cuda) {
   if (host.size() > 1 && !(shares_gpu && one_process)) {
     TROUPE_ASSIGN_OR_RETURN(rank.nccl, cuda.NewNcclTransport(host, ordinal, shares_gpu));
     if (shares_gpu) {
-      rank.notice = "ranks share a GPU, so NCCL goes through sockets, which is slow";
+      rank.notices.emplace_back("ranks share a GPU, so NCCL goes through sockets, which is slow");
     }
   }
   return AddStreams(rank, true);
@@ -109,9 +113,33 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* c
   rank->sharers = RanksWith(hosts, host.rank());
   const auto local_rank =
       static_cast<int>(std::ranges::find(rank->sharers, host.rank()) - rank->sharers.begin());
-  TROUPE_RETURN_IF_ERROR(AgreeOn(host, cuda != nullptr ? OpenCuda(*rank, local_rank, *cuda)
-                                                       : OpenCpu(*rank, local_rank, options)));
+  // A GPU rank needs cores too: its threads launch kernels, load data and drive NCCL's proxies.
+  TROUPE_ASSIGN_OR_RETURN(const CoreShare share, ShareHostCores(*rank, local_rank));
+  if (!share.notice.empty()) rank->notices.push_back(share.notice);
+  TROUPE_RETURN_IF_ERROR(AgreeOn(
+      host, cuda != nullptr ? OpenCuda(*rank, local_rank, *cuda) : OpenCpu(*rank, share, options)));
+  Target& target = rank->target;
+  target.rank = host.rank();
+  target.device = rank->device->kind();
+  target.one_op_per_actor = options.one_op_per_actor();
+  target.memory_limit = std::min(options.has_memory_limit() ? options.memory_limit() : INT64_MAX,
+                                 rank->device->capacity_bytes() / std::ssize(rank->sharers));
   return rank;
+}
+
+absl::StatusOr<std::vector<std::string>> Rank::GatherNotices() {
+  std::ranges::move(device->TakeFallbacks(), std::back_inserter(notices));
+  constexpr std::string_view kSeparator("\0", 1);
+  TROUPE_ASSIGN_OR_RETURN(
+      const std::vector<std::string> all,
+      AllGatherStrings(*host, absl::StrJoin(std::exchange(notices, {}), kSeparator)));
+  std::vector<std::string> fresh;
+  for (const std::string& of_rank : all) {
+    for (const std::string_view notice : absl::StrSplit(of_rank, kSeparator, absl::SkipEmpty())) {
+      if (gathered_notices.emplace(notice).second) fresh.emplace_back(notice);
+    }
+  }
+  return fresh;
 }
 
 }  // namespace troupe

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "base/status.h"
 #include "comm/transport.h"
+#include "job/target.h"
 #include "runtime/cuda/cuda_backend.h"
 #include "runtime/device/device.h"
 #include "runtime/diagnostics.h"
@@ -25,11 +27,16 @@ struct Rank {
   int index() const { return host->rank(); }
   Transport& device_transport() const { return nccl != nullptr ? *nccl : *host; }
 
+  // Every rank calls it. What the user should know and has not been told, of any rank: how the
+  // ranks are set up, and the slow paths that their kernels have taken.
+  absl::StatusOr<std::vector<std::string>> GatherNotices();
+
   Transport* host = nullptr;  // Moves host memory.
   std::unique_ptr<Device> device;
-  int threads = 1;
-  std::vector<int> sharers;  // The ranks that use the same memory, this one included.
-  std::string notice;        // What the user should know about this set-up.
+  Target target;                     // What this rank's plans are compiled for.
+  std::vector<int> sharers;          // The ranks that use the same memory, this one included.
+  std::vector<std::string> notices;  // Of this rank, until they are gathered.
+  std::set<std::string> gathered_notices;
 
   std::vector<std::unique_ptr<Stream>> owned_streams;
   std::vector<Stream*> streams;  // By proto::Actor::Stream.

@@ -33,7 +33,7 @@ class RankRun {
       : file_(file), job_(file.job), options_(options), process_(process), rank_(rank) {}
 
   absl::Status Run() {
-    Notify(rank_.notice);
+    TROUPE_RETURN_IF_ERROR(process_.PassOnNotices(rank_));
     TROUPE_RETURN_IF_ERROR(Agree(Compile()));
     TROUPE_RETURN_IF_ERROR(CheckRanksAgree(*rank_.host, job_, options_, *dataset_));
     TROUPE_ASSIGN_OR_RETURN(arena_, Arena::Allocate(rank_, plans_));
@@ -41,6 +41,7 @@ class RankRun {
     TROUPE_RETURN_IF_ERROR(Agree(OpenFiles()));
     TROUPE_ASSIGN_OR_RETURN(trace_, Trace::Open(plan(), options_, rank_, done_));
     TROUPE_RETURN_IF_ERROR(Start());
+    TROUPE_RETURN_IF_ERROR(process_.PassOnNotices(rank_));
 
     const absl::Status trained = Train();
     bool stopped = absl::IsCancelled(trained);
@@ -52,6 +53,7 @@ class RankRun {
       stopped = absl::IsCancelled(evaluated);
       if (!stopped) status = evaluated;
     }
+    if (status.ok()) status = process_.PassOnNotices(rank_);
     TROUPE_RETURN_IF_ERROR(Finish(status));
     return stopped ? absl::CancelledError(absl::StrCat("stopped after step ", done_))
                    : absl::OkStatus();
@@ -67,8 +69,7 @@ class RankRun {
   }
 
   absl::Status Compile() {
-    const Target target{rank_.index(), rank_.device->kind(), rank_.threads,
-                        options_.one_op_per_actor()};
+    const Target& target = rank_.target;
     TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file_, rank_.host->size(), target));
     TROUPE_ASSIGN_OR_RETURN(plans_.emplace_back(), Lower(graph, job_, target));
     TROUPE_ASSIGN_OR_RETURN(steps_, StepsToRun(file_, options_));
@@ -232,6 +233,13 @@ class RankRun {
 
 void Process::Notify(const std::string& notice) const {
   if (notices != nullptr && !notice.empty()) *notices << "troupe: note: " << notice << '\n';
+}
+
+absl::Status Process::PassOnNotices(Rank& rank) const {
+  TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> gathered, rank.GatherNotices());
+  if (rank.index() != 0) return absl::OkStatus();
+  for (const std::string& notice : gathered) Notify(notice);
+  return absl::OkStatus();
 }
 
 std::filesystem::path DataFolder(const JobFile& file, const proto::RunOptions& options) {

@@ -28,6 +28,8 @@ struct Process {
 
   // Prints a notice, unless it is empty.
   void Notify(const std::string& notice) const;
+  // Every rank calls it, and the first says what all have to tell.
+  absl::Status PassOnNotices(Rank& rank) const;
 };
 
 // One rank's part. All ranks return the same status, unless a device or the transport fails: the

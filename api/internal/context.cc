@@ -162,7 +162,7 @@ absl::StatusOr<std::shared_ptr<Engine>> Context::Open(const Site& site) {
     gpus = std::make_shared<OneGpu>(std::move(gpus), index);
   }
   TROUPE_ASSIGN_OR_RETURN(const Engine* cpu, EngineFor(Site(Placement::all())));
-  return Engine::Open(Alone(), std::move(gpus), cpu->rank().threads);
+  return Engine::Open(Alone(), std::move(gpus), cpu->rank().target.threads);
 }
 
 Device Context::DeviceOf(const Site& site) {

@@ -1,6 +1,7 @@
 #include "api/internal/program.h"
 
 #include <algorithm>
+#include <iostream>
 #include <set>
 #include <utility>
 
@@ -110,6 +111,10 @@ absl::Status Program::Bind(Engine& engine, const proto::Instruction& instruction
   KernelSpec spec = SpecOf(instruction);
   accepted_.push_back(instruction.kernel().fault());
   spec.id = std::ssize(accepted_);
+  if (instruction.kernel().has_workspace()) {
+    step.workspace = instruction.kernel().workspace();
+    spec.workspace_bytes = sources_[step.workspace].bytes;
+  }
   TROUPE_ASSIGN_OR_RETURN(step.kernel, engine.rank().device->NewKernel(spec));
   return absl::OkStatus();
 }
@@ -154,7 +159,14 @@ absl::StatusOr<DataList> Program::Run(Engine& engine, std::span<const Data* cons
     }
     launch.inputs = std::span(step.pointers).first(step.inputs);
     launch.outputs = std::span(step.pointers).subspan(step.inputs);
-    TROUPE_RETURN_IF_ERROR(step.kernel ? step.kernel->Run(launch) : Communicate(engine, step));
+    Launch own = launch;
+    if (step.workspace >= 0) {
+      own.workspace = std::span(addresses[step.workspace], sources_[step.workspace].bytes);
+    }
+    TROUPE_RETURN_IF_ERROR(step.kernel ? step.kernel->Run(own) : Communicate(engine, step));
+  }
+  for (const std::string& fallback : engine.rank().device->TakeFallbacks()) {
+    std::cerr << "troupe: note: " << fallback << '\n';
   }
   if (may_fault_) TROUPE_RETURN_IF_ERROR(CollectFault(engine, launch.fault));
 

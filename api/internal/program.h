@@ -46,6 +46,7 @@ class Program {
     std::vector<void*> pointers;  // The same, in the current run.
     size_t inputs = 0;
     std::unique_ptr<Kernel> kernel;
+    int workspace = -1;             // The buffer, if the kernel has its own.
     proto::Instruction collective;  // Without a kernel.
   };
 

@@ -40,6 +40,9 @@ struct OpDefinition {
   std::function<void(Backward&)> gradient;
   // From one rank's operand shapes, inputs first. Unset: memory traffic is what takes the time.
   std::function<double(const Attributes&, std::span<const Shape>)> flops;
+  // From the types of one rank's operands, inputs first: the bytes of workspace in which a GPU runs
+  // the op at full speed. Unset: the workspace that all kernels share is enough.
+  std::function<int64_t(const Attributes&, std::span<const TensorType>)> gpu_workspace;
   // For an op whose kernel can record a fault: the values that it takes, in words.
   std::function<std::string(const Graph&, const Node&)> accepts;
   Storage storage = Storage::kFresh;

@@ -96,6 +96,8 @@ cc_library(
     hdrs = ["memory.h"],
     deps = [
         ":lifetimes",
+        "//base",
+        "//job:attributes",
         "//job:plan_proto",
     ],
 )

@@ -126,13 +126,15 @@ std::vector<std::vector<Use>> UsesOf(const proto::Plan& plan, const Timeline& ti
   for (int actor = 0; actor < plan.actor_size(); ++actor) {
     int position = timeline.FirstPosition(actor);
     for (const proto::Instruction& instruction : plan.actor(actor).instruction()) {
+      const auto use = [&](int buffer) {
+        std::vector<Use>& list = uses[buffer];
+        if (list.empty() || list.back().actor != actor) list.push_back({actor, position});
+        list.back().last = position;
+      };
       for (const auto* operands : {&instruction.input(), &instruction.output()}) {
-        for (const proto::Operand& operand : *operands) {
-          std::vector<Use>& list = uses[operand.buffer()];
-          if (list.empty() || list.back().actor != actor) list.push_back({actor, position});
-          list.back().last = position;
-        }
+        for (const proto::Operand& operand : *operands) use(operand.buffer());
       }
+      if (instruction.kernel().has_workspace()) use(instruction.kernel().workspace());
       ++position;
     }
   }

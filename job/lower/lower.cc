@@ -21,7 +21,7 @@ absl::StatusOr<proto::Plan> Lower(const Graph& graph, const proto::Job& job, con
     bytes += static_cast<double>(buffer.bytes()) * buffer.slots();
   }
   if (bytes > 0x1p62) return Refusal("the job's tensors add up to more than 2^62 bytes");
-  PlanMemory(WorkspaceBytes(target.device, target.threads), plan);
+  PlanMemory(target, plan);
   return plan;
 }
 

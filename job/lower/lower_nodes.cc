@@ -227,21 +227,37 @@ class NodeLowering {
     outputs.reserve(node.outputs.size());
     for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
     proto::KernelCall& kernel = emitter_.AddKernel(node.op->name, node.attributes, inputs, outputs);
-    if (node.op->flops) kernel.set_flops(FlopsOf(graph_, node, plan_.rank()));
+    if (node.op->flops) kernel.set_flops(FlopsOf(node));
+    if (node.op->gpu_workspace && device_ == DeviceKind::kCuda) AddWorkspace(node, kernel);
     if (node.op->accepts) {
       kernel.set_fault(absl::StrCat(graph_.origins[node.origin].description, ": takes ",
                                     node.op->accepts(graph_, node)));
     }
   }
 
-  static double FlopsOf(const Graph& graph, const Node& node, int rank) {
-    std::vector<Shape> shapes;
+  // Of this rank's shards, inputs first.
+  std::vector<TensorType> OperandTypesOf(const Node& node) const {
+    std::vector<TensorType> types;
     for (const auto* values : {&node.inputs, &node.outputs}) {
       for (const ValueId value : *values) {
-        shapes.push_back(ShardOf(graph.shape(value), graph.layout(value), rank).shape);
+        types.push_back({graph_.type(value).dtype, At(value).region.shape});
       }
     }
+    return types;
+  }
+
+  double FlopsOf(const Node& node) const {
+    std::vector<Shape> shapes;
+    for (TensorType& type : OperandTypesOf(node)) shapes.push_back(std::move(type.shape));
     return node.op->flops(node.attributes, shapes);
+  }
+
+  void AddWorkspace(const Node& node, proto::KernelCall& kernel) {
+    const int64_t bytes = node.op->gpu_workspace(node.attributes, OperandTypesOf(node));
+    if (bytes <= WorkspaceBytes(device_, 1)) return;
+    kernel.set_workspace(emitter_.NewBuffer(absl::StrCat(graph_.NameOf(node), "/workspace"), bytes,
+                                            node.per_micro_batch));
+    plan_.mutable_buffer(kernel.workspace())->set_use(Planned::WORKSPACE);
   }
 
   const Graph& graph_;

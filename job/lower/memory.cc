@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "base/buffer.h"
 #include "job/lower/lifetimes.h"
 
 namespace troupe {
@@ -28,13 +29,19 @@ class Packer {
       if (gap_bytes > bytes) Insert(offset + bytes, gap_bytes - bytes);
       return offset;
     }
-    int64_t offset = size_;
-    if (!gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == size_) {
-      offset = gaps_.rbegin()->first;
-      Remove(offset);
-    }
+    const int64_t offset = EndOfUsed();
+    if (offset < size_) Remove(offset);
     size_ = offset + bytes;
     return offset;
+  }
+
+  // The offset and size of a range that is free now, without taking it. It has `bytes` if so many
+  // are free in one piece below `limit`, and is otherwise the largest there is.
+  std::pair<int64_t, int64_t> FindRoom(int64_t bytes, int64_t limit) const {
+    const auto [gap_bytes, gap] = by_size_.empty() ? std::pair(0L, 0L) : *by_size_.rbegin();
+    const int64_t at_end = (limit - EndOfUsed()) / kBufferAlignment * kBufferAlignment;
+    if (gap_bytes >= std::min(bytes, at_end)) return {gap, std::min(bytes, gap_bytes)};
+    return {EndOfUsed(), std::min(bytes, at_end)};
   }
 
   void Release(int64_t offset, int64_t bytes) {
@@ -50,6 +57,12 @@ class Packer {
   }
 
  private:
+  int64_t EndOfUsed() const {
+    const bool ends_in_gap =
+        !gaps_.empty() && gaps_.rbegin()->first + gaps_.rbegin()->second == size_;
+    return ends_in_gap ? gaps_.rbegin()->first : size_;
+  }
+
   void Insert(int64_t offset, int64_t bytes) {
     gaps_.emplace(offset, bytes);
     by_size_.emplace(bytes, offset);
@@ -68,15 +81,23 @@ class Packer {
 
 int64_t TotalBytes(const Planned& buffer) { return buffer.bytes() * buffer.slots(); }
 
-void PackTransients(proto::Plan& plan) {
+// Packs the transient buffers, and gives kernels' workspaces what is left of `limit` bytes.
+void PackTransients(int64_t limit, proto::Plan& plan) {
   const std::vector<Lifetime> lifetimes = LifetimesOf(plan);
-  // At one instruction, buffers are taken before any is released, the longest-lived first.
-  std::vector<std::tuple<int, bool, int, int>> events;
+  // At one instruction, buffers are taken before any is released, the longest-lived first. A
+  // workspace is in use only there, so it lies in what is free between the two, and moves no
+  // buffer.
+  enum class Event : uint8_t { kTake, kWorkspace, kRelease };
+  std::vector<std::tuple<int, Event, int, int>> events;
   for (int index = 0; index < plan.buffer_size(); ++index) {
     const Planned& buffer = plan.buffer(index);
     if (buffer.space() != Planned::TRANSIENT || buffer.bytes() == 0) continue;
-    events.emplace_back(lifetimes[index].first, false, -lifetimes[index].last, index);
-    events.emplace_back(lifetimes[index].last, true, 0, index);
+    if (buffer.use() == Planned::WORKSPACE) {
+      events.emplace_back(lifetimes[index].first, Event::kWorkspace, 0, index);
+      continue;
+    }
+    events.emplace_back(lifetimes[index].first, Event::kTake, -lifetimes[index].last, index);
+    events.emplace_back(lifetimes[index].last, Event::kRelease, 0, index);
   }
   std::ranges::sort(events);
 
@@ -84,8 +105,19 @@ void PackTransients(proto::Plan& plan) {
   int64_t live = 0;
   int64_t live_gradients = 0;
   int64_t most_live = 0;
-  for (const auto& [position, releases, tie, index] : events) {
+  int64_t workspaces_end = 0;
+  proto::Memory& memory = *plan.mutable_memory();
+  for (const auto& [position, event, tie, index] : events) {
     Planned& buffer = *plan.mutable_buffer(index);
+    if (event == Event::kWorkspace) {
+      const auto [offset, room] = packer.FindRoom(buffer.bytes(), limit);
+      const bool beats_shared = room > memory.workspace_bytes();
+      buffer.set_offset(offset);
+      buffer.set_bytes(beats_shared ? room : 0);
+      if (beats_shared) workspaces_end = std::max(workspaces_end, offset + room);
+      continue;
+    }
+    const bool releases = event == Event::kRelease;
     const int64_t bytes = TotalBytes(buffer);
     if (releases) {
       packer.Release(buffer.offset(), bytes);
@@ -96,18 +128,18 @@ void PackTransients(proto::Plan& plan) {
     if (buffer.use() == Planned::GRADIENT) live_gradients += releases ? -bytes : bytes;
     if (live > most_live) {
       most_live = live;
-      plan.mutable_memory()->set_gradient_bytes(live_gradients);
+      memory.set_gradient_bytes(live_gradients);
     }
   }
-  plan.mutable_memory()->set_transient_bytes(packer.size());
+  memory.set_transient_bytes(std::max(packer.size(), workspaces_end));
+  memory.set_own_workspace_bytes(memory.transient_bytes() - packer.size());
 }
 
 }  // namespace
 
-void PlanMemory(int64_t workspace_bytes, proto::Plan& plan) {
-  PackTransients(plan);
+void PlanMemory(const Target& target, proto::Plan& plan) {
   proto::Memory& memory = *plan.mutable_memory();
-  memory.set_workspace_bytes(workspace_bytes);
+  memory.set_workspace_bytes(WorkspaceBytes(target.device, target.threads));
   for (Planned& buffer : *plan.mutable_buffer()) {
     const int64_t bytes = TotalBytes(buffer);
     if (buffer.space() == Planned::HOST) {
@@ -123,9 +155,10 @@ void PlanMemory(int64_t workspace_bytes, proto::Plan& plan) {
       }
     }
   }
+  PackTransients(target.memory_limit - memory.state_bytes() - memory.workspace_bytes(), plan);
   memory.set_activation_bytes(memory.state_bytes() + memory.transient_bytes() -
                               memory.variable_bytes() - memory.optimizer_bytes() -
-                              memory.gradient_bytes());
+                              memory.gradient_bytes() - memory.own_workspace_bytes());
 }
 
 }  // namespace troupe

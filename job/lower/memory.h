@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cstdint>
-
 #include "job/plan.pb.h"
+#include "job/target.h"
 
 namespace troupe {
 
 // Gives every buffer its offset, and fills in plan.memory().
-void PlanMemory(int64_t workspace_bytes, proto::Plan& plan);
+void PlanMemory(const Target& target, proto::Plan& plan);
 
 }  // namespace troupe

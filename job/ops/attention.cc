@@ -4,6 +4,7 @@
 #include <cmath>
 #include <utility>
 
+#include "job/gpu_workspace.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/ops/registry.h"
@@ -108,6 +109,24 @@ auto Flops(int first_input, int products) {
   };
 }
 
+int64_t BackwardWorkspace(const Attributes& attributes, std::span<const TensorType> operands) {
+  const bool tiled = operands[0].dtype != DType::kBF16 || attributes.Real("dropout") > 0 ||
+                     attributes.Flag("key_mask") || attributes.Flag("segment_ids");
+  if (tiled || ElementCount(operands[0].shape) == 0) return 0;
+  const int head_axis = attributes.Flag("time_major") ? 2 : 1;
+  const int time_axis = 3 - head_axis;
+  const Shape& dy = operands[0].shape;
+  const Shape& k = operands[2].shape;
+  const int64_t heads = dy[head_axis];
+  const int64_t groups = attributes.Has("packed_heads") ? (k[head_axis] - heads) / 2 : k[head_axis];
+  return AttentionBackwardWorkspace({.heads = heads / groups,
+                                     .queries = dy[time_axis],
+                                     .keys = k[time_axis],
+                                     .width = k[3],
+                                     .value_width = dy[3]},
+                                    dy[0] * groups, !attributes.Flag("nondeterministic"));
+}
+
 }  // namespace
 
 std::vector<OpDefinition> AttentionOps() {
@@ -126,6 +145,7 @@ std::vector<OpDefinition> AttentionOps() {
              return ShardingRule{Sharding(graph, node).factors, {{0}}};
            },
        .flops = Flops(1, 5),
+       .gpu_workspace = BackwardWorkspace,
        .widths = "gggggw>g"},
   };
 }

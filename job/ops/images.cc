@@ -5,6 +5,7 @@
 #include <numeric>
 #include <utility>
 
+#include "job/gpu_workspace.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/ops/registry.h"
@@ -98,6 +99,20 @@ void ConvolutionGradient(Backward& back) {
   }
 }
 
+int64_t ConvolutionWorkspace(const Attributes& attributes, std::span<const TensorType> operands) {
+  if (operands[0].dtype == DType::kF32 && !attributes.Flag("tf32")) return 0;
+  const bool channels_last = attributes.Flag("channels_last");
+  bool converts = !channels_last;
+  double padded_bytes = 0;
+  for (TensorType operand : operands) {
+    int64_t& channels = operand.shape[channels_last ? 3 : 1];
+    converts = converts || channels % kTensorCoreChannels != 0;
+    channels = RoundUp(channels, kTensorCoreChannels);
+    padded_bytes += static_cast<double>(operand.bytes());
+  }
+  return converts ? ConvertingConvolutionWorkspace(padded_bytes) : 0;
+}
+
 // Which operand of a kernel has the shape of each of the convolution's three tensors.
 struct Convolution {
   int x = 0;
@@ -131,6 +146,7 @@ struct Convolution {
   OpDefinition Complete(OpDefinition op) const {
     op.sharding = std::bind_front(&Convolution::Sharding, *this);
     op.flops = std::bind_front(&Convolution::Flops, *this);
+    op.gpu_workspace = ConvolutionWorkspace;
     op.widths = "g>g";
     return op;
   }

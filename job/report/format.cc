@@ -84,7 +84,7 @@ std::array<std::pair<std::string_view, int64_t>, 5> PartsOf(const proto::Memory&
            {"optimizer", memory.optimizer_bytes()},
            {"gradients", memory.gradient_bytes()},
            {"activations", memory.activation_bytes()},
-           {"workspace", memory.workspace_bytes()}}};
+           {"workspace", memory.workspace_bytes() + memory.own_workspace_bytes()}}};
 }
 
 std::string Quoted(std::string_view text) {

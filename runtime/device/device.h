@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "base/buffer.h"
@@ -27,6 +28,9 @@ class Device {
   // For people, as in "CPU, 4 threads".
   virtual std::string description() const = 0;
   virtual int64_t workspace_bytes() const = 0;
+  // What plans may hope to use. It does not depend on what other programs hold at the moment, so
+  // that the same job is planned the same way each time.
+  virtual int64_t capacity_bytes() const { return INT64_MAX; }
   // What Allocate could hand out now.
   virtual absl::StatusOr<int64_t> AvailableBytes() const = 0;
 
@@ -37,6 +41,10 @@ class Device {
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(StreamRole role) = 0;
   // Refuses, by name, a kind or dtype that this device has no kernel for.
   virtual KernelOrError NewKernel(const KernelSpec& spec) = 0;
+
+  // The slow paths that kernels have taken since the last call, each with its reason. One that was
+  // reported before is not reported again.
+  virtual std::vector<std::string> TakeFallbacks() { return {}; }
 
   // Whether it costs less to start a recording of several kernels than to start each.
   virtual bool records() const { return false; }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -33,6 +34,8 @@ struct KernelSpec {
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
   int64_t id = 1;  // Positive. Names this kernel in a Fault.
+  // The size of its launches' workspace. Unset: Device::workspace_bytes().
+  std::optional<int64_t> workspace_bytes;
 };
 
 // A bad label or token id. A kernel cannot stop the step, because other ranks would wait for ever
@@ -48,7 +51,7 @@ struct Launch {
   std::span<void* const> inputs;
   std::span<void* const> outputs;
   Stream* stream = nullptr;
-  std::span<std::byte> workspace;  // WorkspaceBytes() of scratch; empty off the compute stream.
+  std::span<std::byte> workspace;  // Scratch memory. Empty off the compute stream.
   Fault* fault = nullptr;
   int64_t step = 0;  // From 0.
   int64_t micro_batch = 0;
