@@ -14,6 +14,6 @@ cc_library(
         "//comm:host_collectives",
         "//comm:pieces",
         "//comm:transport",
-        "@cuda//:nccl",
+        "@cuda//:headers",
     ],
 )

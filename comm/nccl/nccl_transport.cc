@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <numeric>
+#include <optional>
 #include <set>
 #include <string>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "comm/argument_checks.h"
 #include "comm/host_collectives.h"
+#include "comm/nccl/link_watch.h"
 #include "comm/pieces.h"
 
 namespace troupe {
@@ -60,10 +62,13 @@ class NcclTransport final : public Transport {
       : host_(host),
         communicators_(std::move(communicators)),
         stream_(std::move(stream)),
-        scratch_(std::move(scratch)) {}
+        scratch_(std::move(scratch)) {
+    watch_.emplace(*communicators_, [this](const absl::Status& reason) { Abort(reason); });
+  }
   NcclTransport(const NcclTransport&) = delete;
   NcclTransport& operator=(const NcclTransport&) = delete;
   ~NcclTransport() override {
+    watch_.reset();
     for (const Joined& group : joined_) communicators_->Destroy(group.communicator);
   }
 
@@ -101,10 +106,11 @@ class NcclTransport final : public Transport {
     TROUPE_RETURN_IF_ERROR(CheckGroupId(group, joined_.size()));
     TROUPE_RETURN_IF_ERROR(CheckCounts({&count, 1}, 1));
     TROUPE_ASSIGN_OR_RETURN(const ncclDataType_t type, SummedType(dtype));
-    return Issue("all-reduce", stream, [&](cudaStream_t queue) {
-      if (count == 0) return ncclSuccess;
-      return ncclAllReduce(input, output, count, type, ncclSum, joined_[group].communicator, queue);
-    });
+    return Issue("all-reduce", joined_[group].communicator, stream,
+                 [&](ncclComm_t communicator, cudaStream_t queue) {
+                   if (count == 0) return ncclSuccess;
+                   return ncclAllReduce(input, output, count, type, ncclSum, communicator, queue);
+                 });
   }
 
   absl::Status ReduceScatter(GroupId group, const void* input, void* output,
@@ -112,49 +118,54 @@ class NcclTransport final : public Transport {
                              Stream& stream) override {
     TROUPE_RETURN_IF_ERROR(CheckPieces(group, counts));
     TROUPE_ASSIGN_OR_RETURN(const ncclDataType_t type, SummedType(dtype));
-    return Issue("reduce-scatter", stream, [&](cudaStream_t queue) {
-      if (AllEqual(counts) && counts[0] > 0) {
-        return ncclReduceScatter(input, output, counts[0], type, ncclSum,
-                                 joined_[group].communicator, queue);
-      }
-      return ForEachPiece(counts, [&](int member, int64_t first) {
-        return ncclReduce(ElementAt(input, first, dtype), output, counts[member], type, ncclSum,
-                          member, joined_[group].communicator, queue);
-      });
-    });
+    return Issue("reduce-scatter", joined_[group].communicator, stream,
+                 [&](ncclComm_t communicator, cudaStream_t queue) {
+                   if (AllEqual(counts) && counts[0] > 0) {
+                     return ncclReduceScatter(input, output, counts[0], type, ncclSum, communicator,
+                                              queue);
+                   }
+                   return ForEachPiece(counts, [&](int member, int64_t first) {
+                     return ncclReduce(ElementAt(input, first, dtype), output, counts[member], type,
+                                       ncclSum, member, communicator, queue);
+                   });
+                 });
   }
 
   absl::Status AllGather(GroupId group, const void* input, void* output,
                          std::span<const int64_t> counts, DType dtype, Stream& stream) override {
     TROUPE_RETURN_IF_ERROR(CheckPieces(group, counts));
-    return Issue("all-gather", stream, [&](cudaStream_t queue) {
-      if (AllEqual(counts) && counts[0] > 0) {
-        return ncclAllGather(input, output, counts[0] * SizeOf(dtype), ncclInt8,
-                             joined_[group].communicator, queue);
-      }
-      return ForEachPiece(counts, [&](int member, int64_t first) {
-        return ncclBroadcast(input, ElementAt(output, first, dtype), counts[member] * SizeOf(dtype),
-                             ncclInt8, member, joined_[group].communicator, queue);
-      });
-    });
+    return Issue("all-gather", joined_[group].communicator, stream,
+                 [&](ncclComm_t communicator, cudaStream_t queue) {
+                   if (AllEqual(counts) && counts[0] > 0) {
+                     return ncclAllGather(input, output, counts[0] * SizeOf(dtype), ncclInt8,
+                                          communicator, queue);
+                   }
+                   return ForEachPiece(counts, [&](int member, int64_t first) {
+                     return ncclBroadcast(input, ElementAt(output, first, dtype),
+                                          counts[member] * SizeOf(dtype), ncclInt8, member,
+                                          communicator, queue);
+                   });
+                 });
   }
 
   absl::Status Exchange(std::span<const Message> sends, std::span<const Message> receives,
                         Stream& stream) override {
     TROUPE_RETURN_IF_ERROR(CheckMessages(*this, sends));
     TROUPE_RETURN_IF_ERROR(CheckMessages(*this, receives));
-    return Issue("send and receive", stream, [&](cudaStream_t queue) {
-      ncclResult_t result = ncclSuccess;
-      for (const auto& [peer, data, bytes] : sends) {
-        if (bytes == 0 || result != ncclSuccess) continue;
-        result = ncclSend(data, bytes, ncclInt8, peer, world_, queue);
-      }
-      for (const auto& [peer, data, bytes] : receives) {
-        if (bytes == 0 || result != ncclSuccess) continue;
-        result = ncclRecv(data, bytes, ncclInt8, peer, world_, queue);
-      }
-      return result;
-    });
+    if (sends.empty() && receives.empty()) return communicators_->abort_status();
+    return Issue("send and receive", world_, stream,
+                 [&](ncclComm_t communicator, cudaStream_t queue) {
+                   ncclResult_t result = ncclSuccess;
+                   for (const auto& [peer, data, bytes] : sends) {
+                     if (bytes == 0 || result != ncclSuccess) continue;
+                     result = ncclSend(data, bytes, ncclInt8, peer, communicator, queue);
+                   }
+                   for (const auto& [peer, data, bytes] : receives) {
+                     if (bytes == 0 || result != ncclSuccess) continue;
+                     result = ncclRecv(data, bytes, ncclInt8, peer, communicator, queue);
+                   }
+                   return result;
+                 });
   }
 
   void Abort(const absl::Status& reason) override {
@@ -175,10 +186,11 @@ class NcclTransport final : public Transport {
   }
 
   template <typename Calls>
-  absl::Status Issue(const char* action, Stream& stream, Calls calls) {
+  absl::Status Issue(const char* action, ncclComm_t communicator, Stream& stream, Calls calls) {
     TROUPE_RETURN_IF_ERROR(stream.Bind());
-    return communicators_->Issue(
-        action, [&] { return calls(static_cast<cudaStream_t>(stream.native_handle())); });
+    return communicators_->Issue(action, communicator, [&] {
+      return calls(communicator, static_cast<cudaStream_t>(stream.native_handle()));
+    });
   }
 
   // Joining blocks until all members arrive. Every rank goes through its groups in the set's order,
@@ -208,6 +220,8 @@ class NcclTransport final : public Transport {
       const auto group_id = static_cast<GroupId>(joined_.size());
       joined_.push_back({communicator, group.size()});
       ids_[group] = group_id;
+      watch_->Add(communicator,
+                  absl::StrCat("keep ranks ", absl::StrJoin(group, ", "), " connected"));
       // A link that does not work should fail here, and not in step 1.
       TROUPE_RETURN_IF_ERROR(
           AllReduce(group_id, scratch_.get(), scratch_.get(), 1, DType::kF32, *stream_));
@@ -236,6 +250,7 @@ class NcclTransport final : public Transport {
   std::map<Group, GroupId> ids_;
   std::vector<Joined> joined_;  // By GroupId, which is an order that all ranks share.
   ncclComm_t world_ = nullptr;
+  std::optional<LinkWatch> watch_;
 };
 
 }  // namespace

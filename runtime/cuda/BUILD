@@ -40,9 +40,10 @@ cc_library(
     deps = ["//base"],
 )
 
+# Only this target links NVIDIA's libraries and nvcc's objects. The others need no more than the
+# headers, so that tests/emulator can link the same host code with its stand-ins.
 cc_binary(
     name = "libtroupe_cuda.so",
-    srcs = ["plugin_entry.cc"],
     additional_linker_inputs = ["exports.map"],
     linkopts = [
         "-Wl,--no-undefined",
@@ -51,12 +52,31 @@ cc_binary(
     linkshared = True,
     visibility = ["//visibility:public"],
     deps = [
+        ":cudnn_attention",
+        ":kernels",
+        ":plugin_entry",
+        "@cuda//:cublaslt",
+        "@cuda//:cudnn",
+        "@cuda//:nccl",
+    ],
+)
+
+cc_library(
+    name = "plugin_entry",
+    srcs = [
+        "library_versions.cc",
+        "library_versions.h",
+        "plugin_entry.cc",
+    ],
+    visibility = ["//tests/emulator:__pkg__"],
+    deps = [
         ":device",
         ":interface",
         ":launch",
         ":stream",
         "//comm/nccl",
     ],
+    alwayslink = True,
 )
 
 cc_library(
@@ -67,21 +87,13 @@ cc_library(
     ],
     hdrs = [
         "cuda_status.h",
-        "grid.cuh",
         "launch.h",
     ],
     target_compatible_with = NEEDS_CUDA,
     deps = [
         "//base",
-        "@cuda//:runtime",
+        "@cuda//:headers",
     ],
-)
-
-cuda_library(
-    name = "term_adder",
-    srcs = ["term_adder.cu"],
-    hdrs = ["term_adder.h"],
-    deps = [":launch"],
 )
 
 cc_library(
@@ -97,43 +109,62 @@ cc_library(
         "cuda_stream.h",
     ],
     deps = [
+        ":kernel_headers",
         ":launch",
         ":profiled_stream",
-        ":term_adder",
         "//runtime/device",
+    ],
+)
+
+filegroup(
+    name = "kernel_sources",
+    srcs = glob(["*.cu"]),
+    visibility = ["//tests/emulator:__pkg__"],
+)
+
+cc_library(
+    name = "kernel_headers",
+    hdrs = [
+        "element_types.h",
+        "families.h",
+        "term_adder.h",
+    ] + glob(["*.cuh"]),
+    visibility = ["//tests/emulator:__pkg__"],
+    deps = [
+        ":launch",
+        "//runtime/kernels",
     ],
 )
 
 cuda_library(
     name = "kernels",
-    srcs = glob(
-        ["*.cu"],
-        exclude = ["term_adder.cu"],
-    ),
-    hdrs = [
-        "element_types.h",
-        "families.h",
-    ] + glob(
-        ["*.cuh"],
-        exclude = ["grid.cuh"],
-    ),
+    srcs = [":kernel_sources"],
+    deps = [":kernel_headers"],
+)
+
+cc_library(
+    name = "cudnn_attention_header",
+    hdrs = ["cudnn_attention.h"],
+    target_compatible_with = NEEDS_CUDA,
+    visibility = ["//tests:__subpackages__"],
     deps = [
-        ":launch",
+        "//base",
         "//runtime/kernels",
+        "@cuda//:headers",
     ],
 )
 
 cc_library(
     name = "cudnn_attention",
     srcs = ["cudnn_attention.cc"],
-    hdrs = ["cudnn_attention.h"],
     copts = ["-Og"],  # It runs before step 1, and optimising the frontend takes a minute.
-    target_compatible_with = NEEDS_CUDA,
+    visibility = ["//tests/runtime/cudnn:__pkg__"],
     deps = [
-        "//base",
-        "//runtime/kernels",
+        ":cudnn_attention_header",
+        "//base:byte_size",
         "@cuda//:cudnn_frontend",
     ],
+    alwayslink = True,
 )
 
 cc_library(
@@ -150,19 +181,24 @@ cc_library(
         "cudnn_convolution.h",
         "cudnn_descriptor.cc",
         "cudnn_descriptor.h",
+        "cudnn_library.cc",
         "cudnn_library.h",
+        "fallbacks.cc",
+        "fallbacks.h",
         "library_call.cc",
         "library_call.h",
         "matmul.cc",
+        "plan_cache.h",
     ],
     hdrs = ["cuda_device.h"],
+    visibility = ["//tests/runtime/cudnn:__pkg__"],
     deps = [
-        ":cudnn_attention",
-        ":kernels",
+        ":cudnn_attention_header",
+        ":kernel_headers",
         ":launch",
         ":stream",
+        "//base:byte_size",
+        "//job:attributes",
         "//runtime/kernels",
-        "@cuda//:cublaslt",
-        "@cuda//:cudnn",
     ],
 )

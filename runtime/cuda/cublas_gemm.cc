@@ -74,8 +74,9 @@ absl::Status CublasGemm::Describe(const Gemm& gemm, const Settings& settings) {
       Set(setter, product, CUBLASLT_MATMUL_DESC_TRANSB, Operation(gemm.transpose_a)));
   TROUPE_RETURN_IF_ERROR(Set(setter, product, CUBLASLT_MATMUL_DESC_EPILOGUE,
                              static_cast<uint32_t>(settings.epilogue)));
-  if (settings.epilogue == CUBLASLT_EPILOGUE_GELU_AUX ||
-      settings.epilogue == CUBLASLT_EPILOGUE_GELU_AUX_BIAS) {
+  has_bias_ = (settings.epilogue & CUBLASLT_EPILOGUE_BIAS) != 0;
+  keeps_input_ = (settings.epilogue & CUBLASLT_EPILOGUE_GELU_AUX) == CUBLASLT_EPILOGUE_GELU_AUX;
+  if (keeps_input_) {
     TROUPE_RETURN_IF_ERROR(Set(setter, product, CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, gemm.n));
   }
   TROUPE_ASSIGN_OR_RETURN(a_, NewLayout(gemm.m, gemm.k, gemm.transpose_a, gemm.batch, gemm.a_stride,
@@ -93,12 +94,12 @@ absl::Status CublasGemm::Choose(const Gemm& gemm, const Settings& settings) {
   const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t attribute, auto value) {
     return Set(cublasLtMatmulPreferenceSetAttribute, &preference, attribute, value);
   };
-  TROUPE_RETURN_IF_ERROR(
-      prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, settings.workspace_limit));
+  TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
+                                static_cast<uint64_t>(settings.workspace_limit)));
   // When the sum is split, its parts go to the workspace and are added in a fixed order.
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                                 uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE}));
-  const uint32_t of_factors = settings.alignment;
+  const auto of_factors = static_cast<uint32_t>(settings.alignment);
   const auto of_result = std::max<uint32_t>(of_factors, SizeOf(gemm.result_dtype));
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, of_factors));
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, of_factors));
@@ -114,11 +115,11 @@ absl::Status CublasGemm::Choose(const Gemm& gemm, const Settings& settings) {
 
 absl::Status CublasGemm::Start(const Operands& operands, cudaStream_t stream) const {
   const auto setter = cublasLtMatmulDescSetAttribute;
-  if (operands.bias != nullptr) {
+  if (has_bias_) {
     TROUPE_RETURN_IF_ERROR(
         Set(setter, product_.get(), CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.bias));
   }
-  if (operands.before_activation != nullptr) {
+  if (keeps_input_) {
     TROUPE_RETURN_IF_ERROR(Set(setter, product_.get(), CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER,
                                operands.before_activation));
   }

@@ -2,6 +2,7 @@
 
 #include <cublasLt.h>
 
+#include <compare>
 #include <cstdint>
 #include <memory>
 
@@ -21,9 +22,11 @@ class CublasGemm {
  public:
   struct Settings {
     bool tf32 = false;
-    uint32_t alignment = 0;  // Of every operand, in bytes.
-    uint64_t workspace_limit = 0;
+    int64_t alignment = 0;  // Of every operand, in bytes.
+    int64_t workspace_limit = 0;
     cublasLtEpilogue_t epilogue = CUBLASLT_EPILOGUE_DEFAULT;
+
+    std::strong_ordering operator<=>(const Settings&) const = default;
   };
   struct Operands {
     const void* a;
@@ -31,7 +34,7 @@ class CublasGemm {
     void* y;
     bool accumulate;
     void* workspace;  // workspace_bytes(), at a multiple of kBufferAlignment.
-    // For an epilogue that has them. Both have y's dtype.
+    // Read only for an epilogue that has them. Both have y's dtype.
     const void* bias = nullptr;
     void* before_activation = nullptr;
   };
@@ -49,6 +52,8 @@ class CublasGemm {
   absl::Status Choose(const Gemm& gemm, const Settings& settings);
 
   CublasHandle handle_;
+  bool has_bias_ = false;
+  bool keeps_input_ = false;  // Of the activation.
   std::shared_ptr<cublasLtMatmulDescOpaque_t> product_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> b_;

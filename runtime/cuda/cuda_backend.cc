@@ -35,7 +35,8 @@ absl::Status FindGpu() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<CudaBackend>> LoadCudaBackend() {
-  TROUPE_RETURN_IF_ERROR(FindGpu());
+  // A plug-in that the user has chosen is loaded in any case, and looks for GPUs itself.
+  if (ChosenCudaPlugin() == nullptr) TROUPE_RETURN_IF_ERROR(FindGpu());
   TROUPE_ASSIGN_OR_RETURN(const auto new_backend, OpenCudaPlugin());
   absl::StatusOr<std::unique_ptr<CudaBackend>> backend;
   new_backend(&backend);

@@ -1,14 +1,16 @@
 #include "runtime/cuda/cuda_device.h"
 
+#include <algorithm>
 #include <string>
 #include <utility>
+#include <vector>
 
 #include "runtime/cuda/cuda_graph.h"
 #include "runtime/cuda/cuda_memory.h"
 #include "runtime/cuda/cuda_status.h"
 #include "runtime/cuda/cuda_stream.h"
-#include "runtime/cuda/cudnn_library.h"
 #include "runtime/cuda/families.h"
+#include "runtime/cuda/library_call.h"
 #include "runtime/kernels/kernel_table.h"
 
 namespace troupe::cuda {
@@ -16,12 +18,23 @@ namespace {
 
 class CudaDevice final : public Device {
  public:
-  CudaDevice(int ordinal, std::string description, KernelTable kernels)
-      : ordinal_(ordinal), description_(std::move(description)), kernels_(std::move(kernels)) {}
+  CudaDevice(std::shared_ptr<LibraryContext> context, std::string description, int64_t total_bytes,
+             KernelTable kernels)
+      : ordinal_(context->ordinal()),
+        context_(std::move(context)),
+        description_(std::move(description)),
+        total_bytes_(total_bytes),
+        kernels_(std::move(kernels)) {}
 
   DeviceKind kind() const override { return DeviceKind::kCuda; }
   std::string description() const override { return description_; }
   int64_t workspace_bytes() const override { return kWorkspaceBytes; }
+
+  int64_t capacity_bytes() const override {
+    // For CUDA's context, the libraries' code and NCCL's buffers.
+    constexpr int64_t kReserve = int64_t{3} << 30;
+    return total_bytes_ - std::min(kReserve, total_bytes_ / 4);
+  }
 
   absl::StatusOr<int64_t> AvailableBytes() const override {
     TROUPE_RETURN_IF_ERROR(SelectGpu(ordinal_));
@@ -49,6 +62,8 @@ class CudaDevice final : public Device {
     });
   }
 
+  std::vector<std::string> TakeFallbacks() override { return context_->fallbacks().Take(); }
+
   bool records() const override { return true; }
   KernelOrError Record(absl::FunctionRef<absl::Status(Stream&)> launches) override {
     return RecordGraph(ordinal_, launches);
@@ -56,13 +71,15 @@ class CudaDevice final : public Device {
 
  private:
   int ordinal_;
+  std::shared_ptr<LibraryContext> context_;
   std::string description_;
+  int64_t total_bytes_;
   KernelTable kernels_;
 };
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal) {
+absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal, std::string_view libraries) {
   TROUPE_RETURN_IF_ERROR(SelectGpu(ordinal));
   cudaDeviceProp properties;
   TROUPE_RETURN_IF_ERROR(
@@ -82,13 +99,13 @@ absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal) {
   AddRotaryKernel(kernels);
   AddSoftmaxKernels(kernels);
   AddTrainingKernels(kernels);
-  TROUPE_ASSIGN_OR_RETURN(Rehearsal rehearsal, Rehearsal::Create(ordinal));
-  const auto cudnn = std::make_shared<CudnnLibrary>(std::move(rehearsal));
-  AddAttentionKernels(kernels, cudnn);
-  AddConvolutionKernels(kernels, cudnn);
-  TROUPE_RETURN_IF_ERROR(AddMatmulKernels(kernels, ordinal));
-  return std::make_unique<CudaDevice>(ordinal, absl::StrCat("GPU ", ordinal, ", ", properties.name),
-                                      std::move(kernels));
+  TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryContext> context,
+                          LibraryContext::Create(ordinal, properties.multiProcessorCount));
+  AddCudnnKernels(kernels, context);
+  TROUPE_RETURN_IF_ERROR(AddMatmulKernels(kernels, context));
+  return std::make_unique<CudaDevice>(
+      context, absl::StrCat("GPU ", ordinal, ", ", properties.name, "; ", libraries),
+      properties.totalGlobalMem, std::move(kernels));
 }
 
 }  // namespace troupe::cuda

@@ -33,6 +33,15 @@ absl::StatusOr<Buffer> AllocateOnGpu(int ordinal, int64_t bytes) {
   return buffer;
 }
 
+absl::StatusOr<Buffer> UploadToGpu(int ordinal, std::span<const std::byte> values) {
+  TROUPE_ASSIGN_OR_RETURN(Buffer buffer,
+                          NewBuffer(ordinal, std::ssize(values), cudaMalloc, cudaFree));
+  TROUPE_ASSIGN_OR_RETURN(const auto stream, NewCudaStream(ordinal, Device::StreamRole::kTransfer));
+  TROUPE_RETURN_IF_ERROR(stream->Copy(buffer.get(), values.data(), std::ssize(values)));
+  TROUPE_RETURN_IF_ERROR(stream->Synchronize());
+  return buffer;
+}
+
 absl::StatusOr<Buffer> AllocatePinned(int ordinal, int64_t bytes) {
   const auto allocate = [](void** data, size_t size) {
     return cudaHostAlloc(data, size, cudaHostAllocPortable);

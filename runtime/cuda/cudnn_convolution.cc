@@ -4,6 +4,8 @@
 #include <array>
 #include <vector>
 
+#include "base/byte_size.h"
+
 namespace troupe::cuda {
 namespace {
 
@@ -37,8 +39,7 @@ constexpr std::array<OperationNames, 3> kOperations = {{
 }};
 
 // cuDNN names the channels second, and learns from the strides where they are stored.
-CudnnDescriptor DescribeTensor(int64_t id, const Shape& shape, const Convolution& convolution,
-                               int64_t alignment) {
+CudnnDescriptor DescribeTensor(int64_t id, const Shape& shape, const Convolution& convolution) {
   const Shape strides = convolution.channels_last ? Shape{shape[2] * shape[3] * shape[1], 1,
                                                           shape[3] * shape[1], shape[1]}
                                                   : RowMajorStrides(shape);
@@ -48,7 +49,7 @@ CudnnDescriptor DescribeTensor(int64_t id, const Shape& shape, const Convolution
            convolution.dtype == DType::kBF16 ? CUDNN_DATA_BFLOAT16 : CUDNN_DATA_FLOAT)
       .SetIntegers(CUDNN_ATTR_TENSOR_DIMENSIONS, shape)
       .SetIntegers(CUDNN_ATTR_TENSOR_STRIDES, strides)
-      .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, alignment)
+      .Set(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, convolution.alignment)
       .Finalize();
 }
 
@@ -66,13 +67,12 @@ CudnnDescriptor DescribeWindow(const WindowAxis& height, const WindowAxis& width
       .Finalize();
 }
 
-CudnnDescriptor DescribeOperation(const Convolution& convolution, int64_t alignment) {
+CudnnDescriptor DescribeOperation(const Convolution& convolution) {
   const OperationNames& names = kOperations[static_cast<size_t>(convolution.result)];
   return CudnnDescriptor(names.type)
-      .Set(names.x, DescribeTensor(kTensorIds[0], convolution.x(), convolution, alignment))
-      .Set(names.weight,
-           DescribeTensor(kTensorIds[1], convolution.weight(), convolution, alignment))
-      .Set(names.y, DescribeTensor(kTensorIds[2], convolution.y(), convolution, alignment))
+      .Set(names.x, DescribeTensor(kTensorIds[0], convolution.x(), convolution))
+      .Set(names.weight, DescribeTensor(kTensorIds[1], convolution.weight(), convolution))
+      .Set(names.y, DescribeTensor(kTensorIds[2], convolution.y(), convolution))
       .Set(names.window, DescribeWindow(convolution.height, convolution.width))
       .Set(names.alpha, 1.0F)
       .Set(names.beta, convolution.accumulate ? 1.0F : 0.0F)
@@ -102,20 +102,20 @@ bool IsAllowed(const CudnnDescriptor& configuration, const Convolution& convolut
       configuration.Parts(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_BACKEND_ENGINE_DESCRIPTOR, 1);
   if (!engines.ok() || engines->empty()) return false;
   const auto notes = engines->front().NumericalNotes();
-  return notes.ok() && std::ranges::find_first_of(*notes, unwanted) == notes->end();
+  if (!notes.ok() || std::ranges::find_first_of(*notes, unwanted) != notes->end()) return false;
+  return !convolution.on_tensor_cores ||
+         std::ranges::count(*notes, CUDNN_NUMERICAL_NOTE_TENSOR_CORE) > 0;
 }
 
 }  // namespace
 
 absl::StatusOr<CudnnConvolution> CudnnConvolution::Prepare(CudnnHandle handle,
-                                                           const Convolution& convolution,
-                                                           int64_t alignment,
-                                                           int64_t workspace_limit) {
+                                                           const Convolution& convolution) {
   // The stream of the last launch may be gone.
   TROUPE_RETURN_IF_ERROR(CudnnStatus(cudnnSetStream(handle.get(), nullptr), "select a stream"));
   const CudnnDescriptor graph =
       CudnnDescriptor(CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR)
-          .Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, DescribeOperation(convolution, alignment))
+          .Set(CUDNN_ATTR_OPERATIONGRAPH_OPS, DescribeOperation(convolution))
           .Set(CUDNN_ATTR_OPERATIONGRAPH_HANDLE, handle.get())
           .Finalize();
   // A heuristic or an engine that fails does not support this convolution; another may.
@@ -135,15 +135,16 @@ absl::StatusOr<CudnnConvolution> CudnnConvolution::Prepare(CudnnHandle handle,
       const absl::StatusOr<int64_t> bytes = plan.Integer(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE);
       if (!bytes.ok()) {
         last_failure = bytes.status();
-      } else if (*bytes <= workspace_limit) {
+      } else if (*bytes <= convolution.workspace_limit) {
         return CudnnConvolution(std::move(handle), std::move(plan), *bytes);
       }
     }
   }
-  return absl::NotFoundError(absl::StrCat(
-      "cuDNN has no engine, of those that the job allows, that convolves ",
-      ToString(convolution.x()), " with ", ToString(convolution.weight()), " in ", workspace_limit,
-      " bytes of workspace", last_failure.ok() ? "" : "; ", last_failure.message()));
+  return absl::NotFoundError(
+      absl::StrCat("cuDNN has no engine, of those that the job allows, that convolves ",
+                   ToString(convolution.x()), " with ", ToString(convolution.weight()), " in ",
+                   FormatBytes(convolution.workspace_limit), " of workspace",
+                   last_failure.ok() ? "" : "; ", last_failure.message()));
 }
 
 absl::Status CudnnConvolution::Start(const Operands& operands, cudaStream_t stream) const {

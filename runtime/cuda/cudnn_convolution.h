@@ -1,5 +1,6 @@
 #pragma once
 
+#include <compare>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -20,7 +21,12 @@ struct Convolution : ImageGeometry {
   DType dtype = DType::kF32;  // Of all three tensors. Sums are float32 either way.
   bool tf32 = false;          // These two are what the job allows.
   bool nondeterministic = false;
-  bool accumulate = false;  // Adds to the result.
+  bool accumulate = false;       // Adds to the result.
+  bool on_tensor_cores = false;  // No other engine will do.
+  int64_t alignment = 0;         // Of every operand, in bytes.
+  int64_t workspace_limit = 0;
+
+  std::strong_ordering operator<=>(const Convolution&) const = default;
 
   Shape x() const { return {samples, channels, height.input, width.input}; }
   Shape weight() const { return {outputs, channels / groups, height.window, width.window}; }
@@ -38,11 +44,9 @@ class CudnnConvolution {
     void* workspace;  // workspace_bytes(), at a multiple of kBufferAlignment.
   };
 
-  // No operand is empty, and each will be at a multiple of `alignment` bytes. Not found, if no
-  // engine will do.
+  // No operand is empty. Not found, if no engine will do.
   static absl::StatusOr<CudnnConvolution> Prepare(CudnnHandle handle,
-                                                  const Convolution& convolution, int64_t alignment,
-                                                  int64_t workspace_limit);
+                                                  const Convolution& convolution);
 
   int64_t workspace_bytes() const { return workspace_bytes_; }
   absl::Status Start(const Operands& operands, cudaStream_t stream) const;

@@ -4,10 +4,8 @@
 
 #include <memory>
 #include <mutex>
-#include <utility>
 
 #include "base/status.h"
-#include "runtime/cuda/cudnn_descriptor.h"
 #include "runtime/cuda/library_call.h"
 
 namespace troupe::cuda {
@@ -17,19 +15,11 @@ using CudnnHandle = std::shared_ptr<cudnnContext>;
 
 // What the kernels that call cuDNN on one device share.
 struct CudnnLibrary {
-  explicit CudnnLibrary(Rehearsal rehearsal) : rehearsal(std::move(rehearsal)) {}
-
   // Makes the handle, for the current GPU, so that jobs with no use for cuDNN do not load it.
-  absl::Status Start() {
-    if (handle != nullptr) return absl::OkStatus();
-    cudnnHandle_t created = nullptr;
-    TROUPE_RETURN_IF_ERROR(CudnnStatus(cudnnCreate(&created), "start"));
-    handle = CudnnHandle(created, cudnnDestroy);
-    return absl::OkStatus();
-  }
+  absl::Status Start();
 
-  const Rehearsal rehearsal;
-  std::mutex mutex;  // Guards the handle.
+  std::shared_ptr<LibraryContext> context;
+  std::mutex mutex;  // Guards the handle, and the caches of plans that were made with it.
   CudnnHandle handle;
 };
 

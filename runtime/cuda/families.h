@@ -3,7 +3,6 @@
 
 #include <cstdint>
 
-#include "base/status.h"
 #include "job/device_kind.h"
 #include "runtime/kernels/kernel_table.h"
 
@@ -30,7 +29,5 @@ void AddReductionKernels(KernelTable& table);
 void AddRotaryKernel(KernelTable& table);
 void AddSoftmaxKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
-// This uses a library on GPU `ordinal`, which is current.
-absl::Status AddMatmulKernels(KernelTable& table, int ordinal);
 
 }  // namespace troupe::cuda

@@ -13,11 +13,6 @@ absl::Status FillWithZeros(Stream& stream, void* data, int64_t bytes) {
   return CudaStatus(cudaMemsetAsync(data, 0, bytes, NativeStream(stream)), "clear memory");
 }
 
-UntypedGpuFunction::UntypedGpuFunction(const void* function) : function_(function) {
-  cudaFuncAttributes attributes;
-  load_error_ = cudaFuncGetAttributes(&attributes, function);
-}
-
 absl::Status UntypedGpuFunction::Start(Stream& stream, int64_t blocks, void** arguments) const {
   constexpr int64_t kMaxBlocks = 1 << 20;
   if (blocks == 0) return absl::OkStatus();

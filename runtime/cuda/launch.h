@@ -29,7 +29,8 @@ inline bool IsAligned(const void* data, int64_t bytes) {
 // The part of GpuFunction that does not depend on its parameters.
 class UntypedGpuFunction {
  public:
-  explicit UntypedGpuFunction(const void* function);
+  UntypedGpuFunction(const void* function, cudaError_t load_error)
+      : function_(function), load_error_(load_error) {}
   absl::Status Start(Stream& stream, int64_t blocks, void** arguments) const;
 
  private:
@@ -43,7 +44,7 @@ template <typename... Parameters>
 class GpuFunction {
  public:
   explicit GpuFunction(void (*function)(Parameters...))
-      : function_(reinterpret_cast<const void*>(function)) {}
+      : function_(reinterpret_cast<const void*>(function), Load(function)) {}
 
   // Does nothing for 0 blocks. The grid may be smaller than asked, so the function must walk its
   // work with ForEachBlock.
@@ -53,6 +54,11 @@ class GpuFunction {
   }
 
  private:
+  static cudaError_t Load(void (*function)(Parameters...)) {
+    cudaFuncAttributes attributes;
+    return cudaFuncGetAttributes(&attributes, function);
+  }
+
   UntypedGpuFunction function_;
 };
 

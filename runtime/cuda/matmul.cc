@@ -1,6 +1,6 @@
 #include <algorithm>
 #include <memory>
-#include <optional>
+#include <mutex>
 #include <utility>
 #include <vector>
 
@@ -8,6 +8,7 @@
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/library_call.h"
+#include "runtime/cuda/plan_cache.h"
 #include "runtime/kernels/chain_plan.h"
 #include "runtime/kernels/matmul_plan.h"
 #include "runtime/kernels/reals.h"
@@ -20,99 +21,116 @@ constexpr int64_t kLongestBatch = 1 << 15;
 
 // What the products on one device share.
 struct Library {
+  absl::StatusOr<CublasGemm> Prepare(const Gemm& gemm, const CublasGemm::Settings& settings) {
+    const std::scoped_lock lock(mutex);
+    return plans.Get({gemm, settings}, [&]() -> absl::StatusOr<CublasGemm> {
+      TROUPE_ASSIGN_OR_RETURN(CublasGemm plan, CublasGemm::Prepare(handle, gemm, settings));
+      void* factor = context->Placeholder(settings.alignment);
+      void* result = context->Placeholder(std::max(settings.alignment, SizeOf(gemm.result_dtype)));
+      CublasGemm::Operands operands = {
+          factor, factor, result, false, context->Placeholder(kBufferAlignment), result, result};
+      context->Preload([&](cudaStream_t stream) {
+        TROUPE_RETURN_IF_ERROR(plan.Start(operands, stream));
+        operands.accumulate = true;
+        return plan.Start(operands, stream);
+      });
+      return plan;
+    });
+  }
+
+  std::shared_ptr<LibraryContext> context;
   CublasHandle handle;
-  Rehearsal rehearsal;
+  std::mutex mutex;  // Guards the plans, whose descriptors a launch writes to.
+  PlanCache<std::pair<Gemm, CublasGemm::Settings>, CublasGemm> plans;
 };
 
-absl::StatusOr<CublasGemm> PrepareGemm(const Library& library, const Gemm& gemm, bool tf32,
-                                       int64_t alignment) {
-  TROUPE_ASSIGN_OR_RETURN(
-      CublasGemm prepared,
-      CublasGemm::Prepare(library.handle, gemm,
-                          {tf32, static_cast<uint32_t>(alignment), kLibraryWorkspaceBytes}));
-  void* operand = library.rehearsal.Placeholder(alignment);
-  void* result = library.rehearsal.Placeholder(std::max(alignment, SizeOf(gemm.result_dtype)));
-  void* workspace = library.rehearsal.Workspace();
-  library.rehearsal.Load([&](cudaStream_t stream) {
-    TROUPE_RETURN_IF_ERROR(prepared.Start({operand, operand, result, false, workspace}, stream));
-    return prepared.Start({operand, operand, result, true, workspace}, stream);
-  });
-  return prepared;
-}
-
-// Calls of one shape, with an algorithm for each alignment that their operands may have.
+// Calls of one shape, with an algorithm for each alignment that their operands may have. It is no
+// error that cuBLASLt has none for an alignment, until a call has that alignment.
 struct Series {
-  CublasGemm aligned;
-  CublasGemm unaligned;
+  absl::StatusOr<CublasGemm> aligned;
+  absl::StatusOr<CublasGemm> unaligned;
+  bool on_tensor_cores = false;
   std::vector<GemmCall> calls;
 
-  absl::Status Run(const Launch& launch, const RealOperands& reals) const {
+  absl::Status Run(const Launch& launch, const RealOperands& reals, Fallbacks& fallbacks) const {
     for (const GemmCall& call : calls) {
       const void* a = (reals.Input(launch, 0) + call.a_offset).data;
       const void* b = (reals.Input(launch, 1) + call.b_offset).data;
       void* y = (reals.Output(launch, 0) + call.y_offset).data;
-      const CublasGemm& gemm = AreVectorAligned({a, b, y}) ? aligned : unaligned;
+      const bool is_aligned = aligned.ok() && AreVectorAligned({a, b, y});
+      const absl::StatusOr<CublasGemm>& gemm = is_aligned ? aligned : unaligned;
+      TROUPE_RETURN_IF_ERROR(gemm.status());
+      if (!is_aligned && on_tensor_cores) {
+        TROUPE_RETURN_IF_ERROR(fallbacks.Note(
+            "a matmul takes a slower algorithm, because a matrix is not aligned to 16 bytes"));
+      }
       std::span<std::byte> workspace = launch.workspace;
-      TROUPE_ASSIGN_OR_RETURN(void* scratch, TakeScratch(workspace, gemm.workspace_bytes()));
+      TROUPE_ASSIGN_OR_RETURN(void* scratch, TakeScratch(workspace, gemm->workspace_bytes()));
       TROUPE_RETURN_IF_ERROR(
-          gemm.Start({a, b, y, call.accumulate, scratch}, NativeStream(*launch.stream)));
+          gemm->Start({a, b, y, call.accumulate, scratch}, NativeStream(*launch.stream)));
     }
     return absl::OkStatus();
   }
 };
 
 // Covers `length` of the plan's batch from matrix `first`.
-absl::StatusOr<Series> PrepareSlice(const Library& library, const MatmulPlan& plan, bool tf32,
-                                    int64_t first, int64_t length) {
+absl::StatusOr<Series> PrepareSlice(Library& library, const KernelSpec& spec,
+                                    const MatmulPlan& plan, int64_t first, int64_t length) {
   Gemm gemm = plan.gemm;
   gemm.batch = length;
-  std::vector<GemmCall> calls = plan.calls;
-  for (GemmCall& call : calls) {
+  const bool tf32 = spec.attributes.Flag("tf32");
+  Series series;
+  series.on_tensor_cores = tf32 || gemm.factor_dtype == DType::kBF16;
+  series.calls = plan.calls;
+  for (GemmCall& call : series.calls) {
     call.a_offset += first * gemm.a_stride;
     call.b_offset += first * gemm.b_stride;
     call.y_offset += first * gemm.y_stride;
   }
-  // The later matrices of a batch are only as well aligned as the strides.
   const int64_t element = SizeOf(gemm.factor_dtype);
-  const bool strides_align =
-      (gemm.a_stride | gemm.b_stride | gemm.y_stride) * element % kVectorAlignment == 0;
-  TROUPE_ASSIGN_OR_RETURN(const CublasGemm unaligned, PrepareGemm(library, gemm, tf32, element));
-  if (!strides_align) return Series{unaligned, unaligned, std::move(calls)};
-  TROUPE_ASSIGN_OR_RETURN(const CublasGemm aligned,
-                          PrepareGemm(library, gemm, tf32, kVectorAlignment));
-  return Series{aligned, unaligned, std::move(calls)};
+  series.unaligned = library.Prepare(gemm, {tf32, element, WorkspaceOf(spec)});
+  // The later matrices of a batch are only as well aligned as the strides.
+  if ((gemm.a_stride | gemm.b_stride | gemm.y_stride) * element % kVectorAlignment == 0) {
+    series.aligned = library.Prepare(gemm, {tf32, kVectorAlignment, WorkspaceOf(spec)});
+  }
+  if (!series.aligned.ok()) TROUPE_RETURN_IF_ERROR(series.unaligned.status());
+  return series;
 }
 
-KernelOrError NewProduct(const Library& library, const KernelSpec& spec) {
+KernelOrError NewProduct(const std::shared_ptr<Library>& library, const KernelSpec& spec) {
   const MatmulPlan plan = PlanMatmul(spec);
   if (plan.calls.empty()) return NewZeros(spec.outputs[0]);
   std::vector<Series> slices;
   for (int64_t first = 0; first < plan.gemm.batch; first += kLongestBatch) {
     const int64_t length = std::min(kLongestBatch, plan.gemm.batch - first);
-    TROUPE_ASSIGN_OR_RETURN(
-        Series slice, PrepareSlice(library, plan, spec.attributes.Flag("tf32"), first, length));
+    TROUPE_ASSIGN_OR_RETURN(Series slice, PrepareSlice(*library, spec, plan, first, length));
     slices.push_back(std::move(slice));
   }
-  return KernelFrom([slices = std::move(slices), reals = RealOperands(spec)](const Launch& launch) {
-    for (const Series& slice : slices) TROUPE_RETURN_IF_ERROR(slice.Run(launch, reals));
-    return absl::OkStatus();
-  });
+  return KernelFrom(
+      [library, slices = std::move(slices), reals = RealOperands(spec)](const Launch& launch) {
+        const std::scoped_lock lock(library->mutex);
+        for (const Series& slice : slices) {
+          TROUPE_RETURN_IF_ERROR(slice.Run(launch, reals, library->context->fallbacks()));
+        }
+        return absl::OkStatus();
+      });
 }
 
-// cuBLASLt's GELU is the tanh form, and its ReLU cannot keep its input.
-std::optional<cublasLtEpilogue_t> EpilogueOf(const KernelSpec& spec) {
+// For a matmul with a bias, an activation or both. cuBLASLt's GELU is the tanh form.
+absl::StatusOr<cublasLtEpilogue_t> EpilogueOf(const KernelSpec& spec, const Gemm& gemm) {
+  if (!spec.attributes.Has("activation")) return CUBLASLT_EPILOGUE_BIAS;
   const bool bias = spec.inputs.size() > 2;
   const bool keeps_input = spec.outputs.size() > 1;
-  if (!spec.attributes.Has("activation")) {
-    return bias ? std::optional(CUBLASLT_EPILOGUE_BIAS) : std::nullopt;
-  }
   const auto activation = static_cast<ChainStep::Function>(spec.attributes.Integer("activation"));
-  if (activation == ChainStep::Function::kTanhGelu) {
-    if (keeps_input) return bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
-    return bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+  if (activation != ChainStep::Function::kTanhGelu) {
+    if (keeps_input) return absl::UnimplementedError("cuBLASLt's ReLU cannot keep its input");
+    return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
   }
-  if (keeps_input) return std::nullopt;
-  return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
+  if (!keeps_input) return bias ? CUBLASLT_EPILOGUE_GELU_BIAS : CUBLASLT_EPILOGUE_GELU;
+  if (gemm.n % 8 != 0) {
+    return absl::UnimplementedError("cuBLASLt keeps GELU's input only for multiples of 8 columns");
+  }
+  return bias ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_GELU_AUX;
 }
 
 // One call that also adds the bias and applies the activation.
@@ -136,30 +154,21 @@ struct FusedProduct {
   }
 };
 
-absl::StatusOr<FusedProduct> PrepareFused(const Library& library, const KernelSpec& spec) {
-  constexpr int64_t kAlignedColumns = 8;
-  const MatmulPlan plan = PlanMatmul(spec);
+absl::StatusOr<FusedProduct> PrepareFused(Library& library, const KernelSpec& spec,
+                                          const MatmulPlan& plan) {
   const Gemm& gemm = plan.gemm;
-  const std::optional<cublasLtEpilogue_t> epilogue = EpilogueOf(spec);
+  if (plan.calls.size() != 1 || gemm.batch != 1) {
+    return absl::UnimplementedError("it is a batch of products");
+  }
+  TROUPE_ASSIGN_OR_RETURN(const cublasLtEpilogue_t epilogue, EpilogueOf(spec, gemm));
   const bool has_bias = spec.inputs.size() > 2;
   const int64_t bias_bytes = has_bias ? gemm.n * SizeOf(gemm.result_dtype) : 0;
-  const int64_t room = kLibraryWorkspaceBytes - RoundUp(bias_bytes, kBufferAlignment);
-  if (!epilogue || plan.calls.size() != 1 || gemm.batch != 1 || gemm.n % kAlignedColumns != 0 ||
-      room < 0) {
-    return absl::NotFoundError("cuBLASLt has no such epilogue");
-  }
-  TROUPE_ASSIGN_OR_RETURN(const CublasGemm prepared,
-                          CublasGemm::Prepare(library.handle, gemm,
-                                              {spec.attributes.Flag("tf32"), kVectorAlignment,
-                                               static_cast<uint64_t>(room), *epilogue}));
-  void* operand = library.rehearsal.Placeholder(kVectorAlignment);
-  library.rehearsal.Load([&](cudaStream_t stream) {
-    return prepared.Start(
-        {operand, operand, operand, false, library.rehearsal.Workspace(),
-         has_bias ? operand : nullptr, spec.outputs.size() > 1 ? operand : nullptr},
-        stream);
-  });
-  FusedProduct fused = {.gemm = prepared, .bias_bytes = bias_bytes};
+  const int64_t room = WorkspaceOf(spec) - RoundUp(bias_bytes, kBufferAlignment);
+  if (room < 0) return absl::UnimplementedError("the bias is larger than the workspace");
+  TROUPE_ASSIGN_OR_RETURN(
+      CublasGemm prepared,
+      library.Prepare(gemm, {spec.attributes.Flag("tf32"), kVectorAlignment, room, epilogue}));
+  FusedProduct fused = {.gemm = std::move(prepared), .bias_bytes = bias_bytes};
   if (!has_bias) return fused;
   const ChainStep store = {.output = 0};
   KernelSpec copy = {"chain", WithSteps({}, {&store, 1}), {spec.inputs[2]}, {spec.inputs[2]}};
@@ -168,25 +177,42 @@ absl::StatusOr<FusedProduct> PrepareFused(const Library& library, const KernelSp
   return fused;
 }
 
-KernelOrError NewMatmul(const Library& library, const KernelSpec& spec) {
+absl::Status NoteUnfused(const Library& library, std::string_view reason) {
+  return library.context->fallbacks().Note(
+      absl::StrCat("a matmul's bias or activation takes a second kernel, because ", reason));
+}
+
+KernelOrError NewMatmul(const std::shared_ptr<Library>& library, const KernelSpec& spec) {
   const auto product = [&](const KernelSpec& plain) { return NewProduct(library, plain); };
-  TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> apart, ProductThenChain(spec, product, NewChain));
-  absl::StatusOr<FusedProduct> fused = PrepareFused(library, spec);
-  if (!fused.ok()) return apart;
-  return KernelFrom([fused = *std::move(fused), apart = std::move(apart)](const Launch& launch) {
-    const bool aligned = AreVectorAligned(
-        {launch.inputs[0], launch.inputs[1], launch.outputs.front(), launch.outputs.back()});
-    return aligned ? fused.Run(launch) : apart->Run(launch);
-  });
+  KernelOrError apart = ProductThenChain(spec, product, NewChain);
+  const MatmulPlan plan = PlanMatmul(spec);
+  const bool has_epilogue = spec.inputs.size() > 2 || spec.attributes.Has("activation");
+  if (!has_epilogue || plan.calls.empty()) return apart;
+  absl::StatusOr<FusedProduct> fused = PrepareFused(*library, spec, plan);
+  if (!fused.ok()) {
+    if (apart.ok()) TROUPE_RETURN_IF_ERROR(NoteUnfused(*library, fused.status().message()));
+    return apart;
+  }
+  return KernelFrom(
+      [library, fused = *std::move(fused), apart = std::move(apart)](const Launch& launch) {
+        if (AreVectorAligned({launch.inputs[0], launch.inputs[1], launch.outputs.front(),
+                              launch.outputs.back()})) {
+          const std::scoped_lock lock(library->mutex);
+          return fused.Run(launch);
+        }
+        TROUPE_RETURN_IF_ERROR(apart.status());
+        TROUPE_RETURN_IF_ERROR(NoteUnfused(*library, "a matrix is not aligned to 16 bytes"));
+        return (*apart)->Run(launch);
+      });
 }
 
 }  // namespace
 
-absl::Status AddMatmulKernels(KernelTable& table, int ordinal) {
-  TROUPE_ASSIGN_OR_RETURN(CublasHandle handle, NewCublasHandle());
-  TROUPE_ASSIGN_OR_RETURN(Rehearsal rehearsal, Rehearsal::Create(ordinal));
-  const auto library = std::make_shared<Library>(std::move(handle), std::move(rehearsal));
-  AddProductKinds(table, [library](const KernelSpec& spec) { return NewMatmul(*library, spec); });
+absl::Status AddMatmulKernels(KernelTable& table, std::shared_ptr<LibraryContext> context) {
+  const auto library = std::make_shared<Library>();
+  library->context = std::move(context);
+  TROUPE_ASSIGN_OR_RETURN(library->handle, NewCublasHandle());
+  AddProductKinds(table, [library](const KernelSpec& spec) { return NewMatmul(library, spec); });
   return absl::OkStatus();
 }
 

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <cstdlib>
 #include <filesystem>
 #include <system_error>
 
@@ -11,6 +12,7 @@ namespace {
 // A distribution has it in lib/, beside the API's library; Bazel's output tree mirrors the sources
 // under bin/.
 absl::StatusOr<std::filesystem::path> FindPlugin() {
+  if (const char* chosen = ChosenCudaPlugin()) return chosen;
   std::error_code error;
   const std::filesystem::path program = std::filesystem::read_symlink("/proc/self/exe", error);
   std::filesystem::path bin = program.parent_path();
@@ -29,6 +31,11 @@ absl::StatusOr<std::filesystem::path> FindPlugin() {
 }
 
 }  // namespace
+
+const char* ChosenCudaPlugin() {
+  const char* path = std::getenv("TROUPE_CUDA_PLUGIN");
+  return path == nullptr || *path == '\0' ? nullptr : path;
+}
 
 absl::StatusOr<decltype(&TroupeNewCudaBackend)> OpenCudaPlugin() {
   TROUPE_ASSIGN_OR_RETURN(const std::filesystem::path path, FindPlugin());

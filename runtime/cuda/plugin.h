@@ -12,8 +12,11 @@ namespace troupe {
 // The plug-in's entry point.
 extern "C" void TroupeNewCudaBackend(absl::StatusOr<std::unique_ptr<CudaBackend>>* result);
 
-// Finds the plug-in near the running program and loads it for the life of the process. That needs
-// NVIDIA's libraries, but no driver. Fails with kFailedPrecondition.
+// The file that TROUPE_CUDA_PLUGIN names, or null.
+const char* ChosenCudaPlugin();
+
+// Loads that plug-in, or else the one near the running program, for the life of the process. That
+// needs NVIDIA's libraries, but no driver. Fails with kFailedPrecondition.
 absl::StatusOr<decltype(&TroupeNewCudaBackend)> OpenCudaPlugin();
 
 }  // namespace troupe

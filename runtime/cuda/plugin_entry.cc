@@ -9,6 +9,7 @@
 #include "runtime/cuda/cuda_memory.h"
 #include "runtime/cuda/cuda_status.h"
 #include "runtime/cuda/cuda_stream.h"
+#include "runtime/cuda/library_versions.h"
 #include "runtime/cuda/plugin.h"
 
 namespace troupe::cuda {
@@ -28,7 +29,7 @@ class PluginBackend final : public CudaBackend {
   }
 
   absl::StatusOr<std::unique_ptr<Device>> NewDevice(int ordinal) override {
-    return NewCudaDevice(ordinal);
+    return NewCudaDevice(ordinal, LibraryVersions());
   }
 
   absl::StatusOr<std::unique_ptr<Transport>> NewNcclTransport(Transport& host, int ordinal,
