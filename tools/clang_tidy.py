@@ -137,7 +137,7 @@ def check(files: Sequence[Path]) -> bool:
     settings = {ROOT / ".clang-tidy", ROOT / "environment.yml", Path(__file__)}
     jobs = []
     for source, flags in compiled.items():
-        if not source.is_file():  # Generated.
+        if source.suffix != ".cc" or not source.is_file():  # CUDA, or generated.
             continue
         inputs = included_files(source, [ROOT, BAZEL_BIN])
         if not inputs.isdisjoint(files):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, source_files
@@ -29,21 +30,28 @@ def add_binary(source: Path, destination: Path, environment: Path) -> None:
     libraries = destination.parent.parent / "lib"
     _copy(source, destination)
     subprocess.check_call([environment / "bin/x86_64-conda-linux-gnu-strip", destination])
-    # Folders of the system, such as CUDA's, are still worth a look on another host.
-    system_folders = [
-        folder
-        for folder in patchelf("--print-rpath", source).split(":")
-        if folder.startswith("/")
-        and not Path(folder).resolve().is_relative_to(environment.resolve())
-    ]
-    # Unlike a RUNPATH, an RPATH outranks an LD_LIBRARY_PATH with an older libstdc++ on it.
-    rpath = ":".join(["$ORIGIN/../lib", *system_folders])
-    patchelf("--force-rpath", "--set-rpath", rpath, destination)
+    if source.name == PLUGIN:
+        # A RUNPATH, so that LD_LIBRARY_PATH chooses NVIDIA's libraries. The program has loaded the
+        # package's own by then.
+        patchelf("--remove-rpath", destination)
+        patchelf("--set-rpath", "$ORIGIN", destination)
+    else:
+        # Unlike a RUNPATH, an RPATH outranks an LD_LIBRARY_PATH with an older libstdc++ on it.
+        patchelf("--force-rpath", "--set-rpath", "$ORIGIN/../lib", destination)
     for name in patchelf("--print-needed", source).split():
         library = environment / "lib" / name
         # The MPI library must be the one that belongs to the host's mpirun.
         if library.exists() and not name.startswith("libmpi.") and not (libraries / name).exists():
             add_binary(library, libraries / name, environment)
+
+
+def add_toolkit_folders(source: Path, plugin: Path, environment: Path) -> None:
+    """Has a packed plug-in look for NVIDIA's libraries where the build did, after LD_LIBRARY_PATH."""
+    for folder in patchelf("--print-rpath", source).split(":"):
+        if folder.startswith("/") and not Path(folder).resolve().is_relative_to(
+            environment.resolve()
+        ):
+            patchelf("--add-rpath", folder, plugin)
 
 
 def builds_plugin() -> bool:
@@ -62,26 +70,32 @@ def add_products(package: Path) -> None:
         print("The CUDA plug-in is not built, so this package runs on the CPU only")
 
 
-def _assemble(package: Path) -> None:
-    add_products(package)
-    extras = [ROOT / "README.md", ROOT / "LICENSE", ROOT / "tools/check_gpu.sh"]
-    folders = ["examples", "bench", "python/troupe", "python/troupe_binary"]
-    for path in [*(path for name in folders for path in source_files(ROOT / name)), *extras]:
+def add_sources(package: Path, root: Path) -> None:
+    """The examples, benchmarks and scripts of the checkout at `root`."""
+    extras = ["README.md", "LICENSE", "tools/__init__.py", "tools/check_gpu.sh"]
+    folders = ["examples", "bench", "python/troupe", "python/troupe_binary", "tools/check_gpu"]
+    paths = [path for name in folders for path in source_files(root / name)]
+    for path in [*paths, *(root / name for name in extras)]:
         if path.exists() and path.name != "BUILD" and path.suffix not in (".cc", ".h", ".cu"):
-            _copy(path, package / path.relative_to(ROOT))
+            _copy(path, package / path.relative_to(root))
+
+
+def assemble(package: Path) -> None:
+    add_products(package)
+    add_sources(package, ROOT)
 
 
 def _without_owner(member: tarfile.TarInfo) -> tarfile.TarInfo:
     return member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
 
-def main() -> int:
-    argparse.ArgumentParser(prog="./dev dist", description=__doc__).parse_args()
-    tarball = ROOT / "dist/troupe.tar.gz"
+def pack(name: str, fill: Callable[[Path], None]) -> int:
+    """Writes dist/NAME.tar.gz, of a folder with that name, and returns an exit status."""
+    tarball = ROOT / f"dist/{name}.tar.gz"
     tarball.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as folder:
-        package = Path(folder, "troupe")
-        _assemble(package)
+        package = Path(folder, name)
+        fill(package)
         with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
             archive.add(package, arcname=package.name, filter=_without_owner)
     size = tarball.stat().st_size
@@ -90,6 +104,11 @@ def main() -> int:
         print(f"dist: that is over the limit of {MAX_BYTES / 1e6:.0f} MB", file=sys.stderr)
         return 1
     return 0
+
+
+def main() -> int:
+    argparse.ArgumentParser(prog="./dev dist", description=__doc__).parse_args()
+    return pack("troupe", assemble)
 
 
 if __name__ == "__main__":

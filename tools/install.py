@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.dist import PLUGIN, add_binary, builds_plugin, patchelf
+from tools.dist import PLUGIN, add_binary, add_toolkit_folders, builds_plugin, patchelf
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
 # The API's statuses and jobs are these libraries' types, at the versions that it was built with.
@@ -71,6 +71,8 @@ def install(prefix: Path, binaries: dict[str, Path], roots: list[Path], environm
         for name, source in binaries.items():
             binary = staged / "lib/troupe" / name
             add_binary(source, binary, environment)
+            if binary.name == PLUGIN:
+                add_toolkit_folders(source, binary, environment)
             if _lacks_mpi(binary):
                 rpath = f"{patchelf('--print-rpath', binary)}:{environment}/lib"
                 patchelf("--force-rpath", "--set-rpath", rpath, binary)

@@ -11,8 +11,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from tools.dist import add_binary, add_products
-from tools.workspace import ENVIRONMENT, ROOT
+from tools.dist import PLUGIN, add_binary, add_products, add_toolkit_folders
+from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
 TAG = "py3-none-linux_x86_64"
 MPI = "libmpi.so.40"
@@ -72,6 +72,9 @@ def main() -> int:
             leftovers = shutil.ignore_patterns("__pycache__")
             shutil.copytree(ROOT / "python" / package, contents / package, ignore=leftovers)
         add_products(contents / "troupe_binary")
+        # Pip builds a wheel on the machine that will use it.
+        if (plugin := contents / "troupe_binary/lib" / PLUGIN).exists():
+            add_toolkit_folders(BAZEL_BIN / "runtime/cuda" / PLUGIN, plugin, ENVIRONMENT)
         add_binary(ENVIRONMENT / "lib" / MPI, contents / "troupe_binary/mpi/lib" / MPI, ENVIRONMENT)
         wheel = pack(contents, project, folder)
     print(f"{wheel}: {wheel.stat().st_size / 1e6:.1f} MB")

@@ -10,7 +10,12 @@ py_test(
     name = "tools_test",
     size = "medium",
     srcs = glob(["*.py"]),
-    data = ["//api:libtroupe.so"],
+    data = [
+        "//api:libtroupe.so",
+        "//examples",
+        "//launcher:troupe",
+        "//tests/runtime/cuda:cuda_test",
+    ],
     env = {
         "PATH": PREFIX + "/bin:/usr/bin:/bin",
         "TROUPE_ENVIRONMENT": PREFIX,
