@@ -11,6 +11,7 @@ dependencies:
   - gtest=1
   - benchmark=1
   - libboost-headers=1
+  - libboost=1  # For Boost.Context, which only the emulated GPU links.
   - openmpi=5
   - onednn=3.*=omp*
   - libhwy=1

@@ -80,10 +80,12 @@ ProcessResult RunProcess(const std::vector<std::string>& command, std::chrono::s
 }
 
 std::vector<std::string> UnderMpirun(int ranks, const std::vector<std::string>& command) {
+  // The GPU kit runs on other hosts, and names theirs.
+  const char* chosen = std::getenv("TROUPE_MPIRUN");
   std::vector<std::string> words = {
       "env",
       "ASAN_OPTIONS=detect_leaks=0",  // Open MPI does not free all that it allocates.
-      TROUPE_MPIRUN,
+      chosen != nullptr ? chosen : TROUPE_MPIRUN,
       "--oversubscribe",
       // Tests that run side by side would otherwise all be bound to the first cores.
       "--bind-to",

@@ -148,19 +148,21 @@ TEST(Fusion, JoinsProductsOnlyWhereThatMovesLess) {
 }
 
 TEST(Recording, ReplaysMostKernelsWithTheRightSlots) {
+  SKIP_WITHOUT_EMULATOR();
+  using emulator::Counts;
   for (const double dropout : {0.0, 0.1}) {
     const TestJob job =
         Trained(Gpt({.layers = 3, .dropout = dropout}), "micro_batches: 4 shuffle: true");
     const RunSettings settings = {.layout = "pipeline=3", .steps = 7};
-    StandInGpu gpu;
-    EXPECT_EQ(Difference(RunJob(job, 3, On(gpu, settings)).value(),
+    const EmulatedGpus gpus;
+    EXPECT_EQ(Difference(RunJob(job, 3, On(gpus, settings)).value(),
                          RunJob(job, 3, settings).value(), 1e-6),
               "");
-    EXPECT_GT(gpu.replayed, 0);
+    EXPECT_GT(gpus.Count(&Counts::replayed), 0);
   }
-  StandInGpu gpu;
-  ASSERT_TRUE(RunJob(Trained(Gpt()), 1, On(gpu)).ok());
-  EXPECT_GT(gpu.replayed, 20 * gpu.launched);
+  const EmulatedGpus gpus;
+  ASSERT_TRUE(RunJob(Trained(Gpt()), 1, On(gpus)).ok());
+  EXPECT_GT(gpus.Count(&Counts::replayed), 20 * gpus.Count(&Counts::launched));
 }
 
 }  // namespace

@@ -55,13 +55,14 @@ TEST(MixedPrecision, NearlyHalvesActivations) {
 }
 
 TEST(MixedPrecision, FollowsTheFloat32LossCurve) {
+  SKIP_WITHOUT_EMULATOR();
   for (const TestJob& model : {Gpt({.dropout = 0.1}), GatedModel(true), ResidualNetwork()}) {
     const RunResult wide = RunJob(Trained(model), 1, {.steps = 30}).value();
     ASSERT_LT(wide.losses.back(), 0.9 * wide.losses.front());
-    StandInGpu gpu;
+    const EmulatedGpus gpus;
     const TestJob job = Trained(model, "precision: BF16 zero: 3");
     for (const RunSettings& settings : {RunSettings{.layout = "data=2", .steps = 30},
-                                        On(gpu, {.layout = "tensor=2", .steps = 30})}) {
+                                        On(gpus, {.layout = "tensor=2", .steps = 30})}) {
       const RunResult mixed = RunJob(job, 2, settings).value();
       EXPECT_EQ(Difference({{30}, mixed.losses}, {{30}, wide.losses}, 0.01), "");
       EXPECT_NE(Difference({{30}, mixed.losses}, {{30}, wide.losses}, 1e-5), "");
@@ -107,9 +108,10 @@ TEST(MixedPrecision, HasTheOptimiserWriteTheCopies) {
   EXPECT_EQ(std::ranges::count_if(Kernels(plan, "adamw_update"), has_copy), 13);
   EXPECT_EQ(PlanOf(sharded, 2, "data=2").opening_size(), 0);
 
-  StandInGpu gpu;
+  SKIP_WITHOUT_EMULATOR();
+  const EmulatedGpus gpus;
   const RunSettings settings = {.layout = "data=2,pipeline=2", .steps = 8};
-  for (const RunSettings& each : {settings, On(gpu, settings)}) {
+  for (const RunSettings& each : {settings, On(gpus, settings)}) {
     EXPECT_EQ(Difference(RunJob(job, 4, each).value(), RunJob(sharded, 4, each).value(), 1e-6), "");
   }
 }
@@ -191,18 +193,19 @@ TestJob RandomImageModel(uint32_t seed, bool laid_out) {
   return job;
 }
 
-// The stand-in's TF32 is F32, so there the layout of images must change nothing beyond rounding.
+// The emulator's TF32 is F32, so there the layout of images must change nothing beyond rounding.
 TEST(MixedPrecision, ChannelsLastNeverChangesTheAnswer) {
+  SKIP_WITHOUT_EMULATOR();
   for (uint32_t seed = 0; seed < 40; ++seed) {
     const TestJob spread = RandomImageModel(seed, true);
     SCOPED_TRACE(spread.text);
     const RunResult plain = RunJob(Trained(RandomImageModel(seed, false)), 1).value();
-    StandInGpu gpu;
+    const EmulatedGpus gpus;
     const absl::StatusOr<RunResult> moved =
-        RunJob(Trained(spread, absl::StrCat("precision: TF32 zero: ", seed % 4)), 3, On(gpu));
+        RunJob(Trained(spread, absl::StrCat("precision: TF32 zero: ", seed % 4)), 3, On(gpus));
     ASSERT_TRUE(moved.ok()) << moved.status();
     ASSERT_EQ(Difference(*moved, plain), "");
-    const absl::StatusOr<RunResult> mixed = RunJob(Trained(spread, "precision: BF16"), 3, On(gpu));
+    const absl::StatusOr<RunResult> mixed = RunJob(Trained(spread, "precision: BF16"), 3, On(gpus));
     ASSERT_TRUE(mixed.ok()) << mixed.status();
     ASSERT_EQ(Difference({{4}, mixed->losses}, {{4}, plain.losses}, 0.05), "");
   }

@@ -14,7 +14,7 @@
 
 #include "absl/strings/str_join.h"
 #include "runtime/run.h"
-#include "tests/support/stand_in_gpu.h"
+#include "tests/support/models.h"
 #include "tests/support/test_job.h"
 
 namespace troupe {
@@ -252,6 +252,25 @@ TEST(Property, TheLayoutNeverChangesTheAnswer) {
   }
 }
 
+TEST(Property, EmulatedGpusGiveTheCpusAnswerInAnyOrderOfWork) {
+  SKIP_WITHOUT_EMULATOR();
+  using Order = emulator::Settings::Order;
+  const uint32_t first = FromEnvironment("TROUPE_PROPERTY_SEED", 0);
+  for (uint32_t seed = first; seed < first + FromEnvironment("TROUPE_PROPERTY_CASES", 30); ++seed) {
+    const RandomJob spread(seed, true);
+    SCOPED_TRACE(
+        absl::StrCat("seed ", seed, " on ", spread.ranks(), " ranks:\n", spread.job().text));
+    const EmulatedGpus gpus({.threads = static_cast<Order>(seed % 3),
+                             .streams = seed % 2 == 0 ? Order::kReverse : Order::kShuffled,
+                             .seed = seed,
+                             .most_blocks = 1 + seed % 7});
+    const absl::StatusOr<RunResult> result =
+        RunJob(spread.job(), spread.ranks(), On(gpus, {.one_op_per_actor = seed % 5 == 0}));
+    ASSERT_TRUE(result.ok()) << result.status();
+    ASSERT_EQ(Difference(*result, RunJob(RandomJob(seed, false).job(), 1).value()), "");
+  }
+}
+
 TEST(Property, MixedPrecisionStaysNearFloat32InAnyLayout) {
   const uint32_t first = FromEnvironment("TROUPE_PROPERTY_SEED", 0);
   for (uint32_t seed = first; seed < first + FromEnvironment("TROUPE_PROPERTY_CASES", 40); ++seed) {
@@ -260,9 +279,9 @@ TEST(Property, MixedPrecisionStaysNearFloat32InAnyLayout) {
     SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.ranks(), " ranks:\n", job.text));
     const RunResult wide = RunJob(job, spread.ranks(), {.steps = 1}).value();
     job.text.insert(job.text.rfind("steps: 3"), "precision: BF16 ");
-    StandInGpu gpu;
     RunSettings settings = {.steps = 1, .one_op_per_actor = seed % 5 == 0};
-    if (seed % 2 == 0) settings.adjust = [&](auto&, Process& process) { process.cuda = &gpu; };
+    std::optional<EmulatedGpus> gpus;
+    if (TROUPE_EMULATOR_BUILT && seed % 2 == 0) settings = On(gpus.emplace(), settings);
     const absl::StatusOr<RunResult> mixed = RunJob(job, spread.ranks(), settings);
     ASSERT_TRUE(mixed.ok()) << mixed.status();
     ASSERT_EQ(Difference(*mixed, wide, 0.05), "");

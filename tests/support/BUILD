@@ -6,18 +6,6 @@ package(
 )
 
 cc_library(
-    name = "stand_in_gpu",
-    srcs = ["stand_in_gpu.cc"],
-    hdrs = ["stand_in_gpu.h"],
-    copts = ["-Og"],
-    deps = [
-        "//runtime/cpu:device",
-        "//runtime/cuda:backend",
-        "//runtime/kernels",
-    ],
-)
-
-cc_library(
     name = "test_job",
     srcs = ["test_job.cc"],
     hdrs = ["test_job.h"],
@@ -48,10 +36,10 @@ cc_library(
     hdrs = ["models.h"],
     copts = ["-Og"],
     deps = [
-        ":stand_in_gpu",
         ":test_job",
         "//job:plan",
         "//job/report:forecast",
         "//runtime:run",
+        "//tests/emulator:emulated_gpus",
     ],
 )

@@ -185,8 +185,10 @@ std::vector<proto::Instruction> Kernels(const proto::Plan& plan, const std::stri
   return found;
 }
 
-RunSettings On(StandInGpu& gpu, RunSettings settings) {
-  settings.adjust = [&](proto::RunOptions& /*options*/, Process& process) { process.cuda = &gpu; };
+RunSettings On(const EmulatedGpus& gpus, RunSettings settings) {
+  settings.adjust = [&](proto::RunOptions& /*options*/, Process& process) {
+    process.cuda = gpus.backend().get();
+  };
   return settings;
 }
 

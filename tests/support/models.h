@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "job/report/forecast.h"
-#include "tests/support/stand_in_gpu.h"
+#include "tests/emulator/emulated_gpus.h"
 #include "tests/support/test_job.h"
 
 namespace troupe {
@@ -52,7 +52,7 @@ proto::Plan PlanOf(const TestJob& job, int ranks = 1, const std::string& layout 
 std::vector<proto::Instruction> Kernels(const proto::Plan& plan, const std::string& kind,
                                         const std::string& attribute = "");
 
-RunSettings On(StandInGpu& gpu, RunSettings settings = {});
+RunSettings On(const EmulatedGpus& gpus, RunSettings settings = {});
 
 // Those of a step, each as often as it runs, without the summary that ends every step.
 std::vector<proto::Collective> CollectivesOf(const proto::Plan& plan);

@@ -14,7 +14,6 @@ cc_test(
         "//runtime/cpu:threads",
         "//runtime/kernels",
         "//tests/runtime/kernels:cases",
-        "//tests/support:stand_in_gpu",
         "//third_party:gtest",
         "//third_party:highway",
     ],

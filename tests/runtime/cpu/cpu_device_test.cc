@@ -13,7 +13,6 @@
 #include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/cases.h"
 #include "tests/runtime/kernels/reference.h"
-#include "tests/support/stand_in_gpu.h"
 
 namespace troupe {
 namespace {
@@ -37,15 +36,6 @@ TEST(CpuKernels, MatchTheReferenceWithEachInstructionSet) {
   }
   hwy::SetSupportedTargetsForTest(0);
   EXPECT_GT(checked, 0);
-}
-
-// Two implementations agree on what these forms mean, so a GPU that fails them is at fault itself.
-TEST(StandInGpu, MatchesTheReferenceOnImages) {
-  StandInGpu gpu;
-  const std::unique_ptr<Device> device = gpu.NewDevice(0).value();
-  const std::vector<KernelCase> cases = GpuImageCases(KernelCases());
-  ASSERT_FALSE(cases.empty());
-  for (const KernelCase& test : cases) CheckKernel(*device, test);
 }
 
 // Hands out kernels that another thread prepared, as a rank's set-up does for its stream threads.

@@ -32,6 +32,12 @@ TEST_F(CudaDeviceTest, IdentifiesEachGpu) {
   EXPECT_FALSE(backend_->NewDevice(backend_->device_count()).ok());
 }
 
+TEST_F(CudaDeviceTest, NamesTheLibrariesThatItLoaded) {
+  EXPECT_THAT(device_->description(),
+              testing::ContainsRegex("; CUDA 1[0-9.]+, driver [0-9.]+, cuBLASLt 1[0-9.]+, "
+                                     "cuDNN 9[0-9.]+, NCCL 2[0-9.]+$"));
+}
+
 TEST_F(CudaDeviceTest, GivesZeroedMemory) {
   const auto stream = NewStream();
   Upload(*device_, *stream, std::vector<int>(1000, -1)).reset();
@@ -49,6 +55,7 @@ TEST_F(CudaDeviceTest, SurvivesRunningOutOfMemory) {
 TEST_F(CudaDeviceTest, AnEventOrdersTwoStreams) {
   constexpr int kCount = 1 << 18;
   constexpr int kRounds = 20;
+  Emulate({.streams = emulator::Settings::Order::kReverse});
   const auto producer = NewStream();
   const auto consumer = NewStream(Device::StreamRole::kTransfer);
   const Buffer ones = Upload(*device_, *producer, std::vector<int32_t>(kCount, 1));

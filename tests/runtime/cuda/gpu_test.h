@@ -7,10 +7,11 @@
 #include <vector>
 
 #include "runtime/cuda/cuda_backend.h"
+#include "tests/emulator/emulated_gpus.h"
 
 namespace troupe {
 
-// Gives a test GPU 0, or skips it on a machine that has none.
+// Gives a test GPU 0, real or emulated, or skips it on a machine that has none.
 class GpuTest : public testing::Test {
  protected:
   void SetUp() override {
@@ -19,10 +20,18 @@ class GpuTest : public testing::Test {
     ASSERT_EQ(backend.status(), absl::OkStatus());
     backend_ = *std::move(backend);
     device_ = backend_->NewDevice(0).value();
+    emulator_ = EmulatedGpus::ControlOfLoadedPlugin();
+  }
+  void TearDown() override { Emulate({}); }
+
+  // Does nothing on a real GPU.
+  void Emulate(const emulator::Settings& settings) const {
+    if (emulator_ != nullptr) emulator_->Configure(settings);
   }
 
   std::unique_ptr<CudaBackend> backend_;
   std::unique_ptr<Device> device_;
+  emulator::Control* emulator_ = nullptr;
 };
 
 template <typename T>

@@ -66,6 +66,10 @@ std::vector<KernelCase> NarrowCases(const std::vector<KernelCase>& wide);
 // The forms of convolution, pooling and batch norm that only a GPU has: BF16, and channels last.
 std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain);
 
+// A case of either pass of attention, in the BF16 form that only a GPU has. For the backward pass
+// it computes y and the log-sum-exp anew, from the rounded q, k and v.
+KernelCase AttentionInBF16(const KernelCase& wide);
+
 // The case with BF16 for each F32 operand that has an 'n' in "inputs>outputs".
 KernelCase Narrowed(KernelCase test, std::string_view operands);
 

@@ -1,6 +1,8 @@
 // One table of kernel cases, and a harness that checks any device against it.
 #pragma once
 
+#include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "runtime/device/device.h"
@@ -11,9 +13,13 @@ namespace troupe {
 // Covers every kind in docs/kernels.md.
 std::vector<KernelCase> KernelCases();
 
+// A case runs three times. A device that records kernels makes the second run as a replay.
+enum class KernelRun : uint8_t { kFirst, kRepeated, kUnaligned };
+
 // Runs the case on a compute stream that it binds to the calling thread, and reports a GoogleTest
 // failure unless the kernel matches the reference, repeats bit for bit, and writes nowhere but in
 // its outputs and workspace.
-void CheckKernel(Device& device, const KernelCase& test);
+void CheckKernel(Device& device, const KernelCase& test,
+                 const std::function<void(KernelRun)>& before_run = nullptr);
 
 }  // namespace troupe

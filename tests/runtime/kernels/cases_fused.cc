@@ -171,6 +171,20 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
   return varied;
 }
 
+KernelCase AttentionInBF16(const KernelCase& wide) {
+  const bool backward = wide.kind == "attention_backward";
+  KernelCase test = Narrowed(wide, backward ? "nnnnn>nnn" : "nnn>n");
+  test.slack = 0x1p-7;  // cuDNN rounds the weights to BF16.
+  if (!backward) return test;
+  KernelCase forward = test;
+  forward.kind = "attention";
+  forward.outputs = {Output(wide.inputs[4].shape), Output(wide.inputs[5].shape)};
+  forward.inputs.erase(forward.inputs.begin() + 4, forward.inputs.begin() + 6);
+  forward.inputs.erase(forward.inputs.begin());
+  std::ranges::copy(Narrowed(RunReference(forward), ">n").outputs, test.inputs.begin() + 4);
+  return test;
+}
+
 std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain) {
   std::vector<KernelCase> cases;
   for (KernelCase test : plain) {

@@ -87,7 +87,8 @@ class Image {
 // The bytes of each output, and then of the fault.
 absl::StatusOr<std::vector<Bytes>> Run(Device& device, Stream& stream, Kernel& kernel,
                                        std::span<std::byte> workspace, const KernelCase& test,
-                                       bool aligned) {
+                                       KernelRun run) {
+  const bool aligned = run != KernelRun::kUnaligned;
   Image before;
   const auto append = [&](const std::vector<TestTensor>& tensors) {
     std::vector<Image::Part> parts;
@@ -110,14 +111,20 @@ absl::StatusOr<std::vector<Bytes>> Run(Device& device, Stream& stream, Kernel& k
   }
   Image after = before;
   TROUPE_RETURN_IF_ERROR(stream.Copy(memory.get(), before.bytes().data(), size));
-  TROUPE_RETURN_IF_ERROR(
-      kernel.Run({.inputs = std::span(pointers).first(inputs.size()),
-                  .outputs = std::span(pointers).subspan(inputs.size(), test.outputs.size()),
-                  .stream = &stream,
-                  .workspace = workspace,
-                  .fault = static_cast<Fault*>(pointers.back()),
-                  .step = test.step,
-                  .micro_batch = test.micro_batch}));
+  const auto launch = [&](Stream& on) {
+    return kernel.Run({.inputs = std::span(pointers).first(inputs.size()),
+                       .outputs = std::span(pointers).subspan(inputs.size(), test.outputs.size()),
+                       .stream = &on,
+                       .workspace = workspace,
+                       .fault = static_cast<Fault*>(pointers.back()),
+                       .step = test.step,
+                       .micro_batch = test.micro_batch});
+  };
+  std::unique_ptr<Kernel> recording;
+  if (run == KernelRun::kRepeated && device.records()) {
+    TROUPE_ASSIGN_OR_RETURN(recording, device.Record(launch));
+  }
+  TROUPE_RETURN_IF_ERROR(recording ? recording->Run({.stream = &stream}) : launch(stream));
   TROUPE_RETURN_IF_ERROR(stream.Copy(after.bytes().data(), memory.get(), size));
   TROUPE_RETURN_IF_ERROR(stream.Synchronize());
 
@@ -169,26 +176,28 @@ absl::Status Compare(const std::vector<Bytes>& results, const KernelCase& expect
   return absl::OkStatus();
 }
 
-absl::Status Check(Device& device, const KernelCase& test) {
+absl::Status Check(Device& device, const KernelCase& test,
+                   const std::function<void(KernelRun)>& before_run) {
   TROUPE_ASSIGN_OR_RETURN(const auto kernel, device.NewKernel(test.Spec()));
   TROUPE_ASSIGN_OR_RETURN(const auto stream, device.NewStream(Device::StreamRole::kCompute));
   TROUPE_RETURN_IF_ERROR(stream->Bind());
-  const int64_t workspace_bytes = device.workspace_bytes();
+  const int64_t workspace_bytes = test.workspace_bytes.value_or(device.workspace_bytes());
   TROUPE_ASSIGN_OR_RETURN(const Buffer scratch, device.Allocate(workspace_bytes + kGuardBytes));
   const std::span<std::byte> workspace(scratch.get(), workspace_bytes);
-  const auto run = [&](bool aligned) {
-    return Run(device, *stream, *kernel, workspace, test, aligned);
+  const auto run = [&](KernelRun which) {
+    if (before_run) before_run(which);
+    return Run(device, *stream, *kernel, workspace, test, which);
   };
 
   const KernelCase expected = RunReference(test);
-  TROUPE_ASSIGN_OR_RETURN(const auto first, run(true));
+  TROUPE_ASSIGN_OR_RETURN(const auto first, run(KernelRun::kFirst));
   TROUPE_RETURN_IF_ERROR(Compare(first, expected));
   // The workspace was zero, which a kernel must not count on.
   const Bytes poison(std::min<int64_t>(workspace_bytes, 1 << 18), kPoison);
   TROUPE_RETURN_IF_ERROR(stream->Copy(workspace.data(), poison.data(), std::ssize(poison)));
-  TROUPE_ASSIGN_OR_RETURN(const auto second, run(true));
+  TROUPE_ASSIGN_OR_RETURN(const auto second, run(KernelRun::kRepeated));
   if (first != second) return absl::InternalError("a second run gave other bits");
-  TROUPE_ASSIGN_OR_RETURN(const auto shifted, run(false));
+  TROUPE_ASSIGN_OR_RETURN(const auto shifted, run(KernelRun::kUnaligned));
   TROUPE_RETURN_IF_ERROR(Annotate(Compare(shifted, expected), "with unaligned operands"));
 
   Bytes guard(kGuardBytes);
@@ -200,8 +209,9 @@ absl::Status Check(Device& device, const KernelCase& test) {
 
 }  // namespace
 
-void CheckKernel(Device& device, const KernelCase& test) {
-  const absl::Status status = Check(device, test);
+void CheckKernel(Device& device, const KernelCase& test,
+                 const std::function<void(KernelRun)>& before_run) {
+  const absl::Status status = Check(device, test, before_run);
   EXPECT_TRUE(status.ok()) << test.Name() << ": " << status.message();
 }
 

@@ -29,7 +29,8 @@ double RoundedToBF16(double value) {
 }
 
 KernelSpec KernelCase::Spec() const {
-  return {kind, attributes, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}, kId};
+  return {kind, attributes,     {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()},
+          kId,  workspace_bytes};
 }
 
 std::string KernelCase::Name() const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -36,6 +37,7 @@ struct KernelCase {
   // The error allowed on top of a relative one, as a share of the output's largest finite value.
   // Results that cannot cancel need none.
   double slack = 5e-6;
+  std::optional<int64_t> workspace_bytes;  // Unset: the device's.
 
   static constexpr int64_t kId = 7;
 

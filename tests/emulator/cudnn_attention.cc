@@ -1,0 +1,160 @@
+// Stands in for runtime/cuda/cudnn_attention.cc. NVIDIA's frontend turns attention into a graph of
+// dozens of operations, which is more than is worth emulating; tests/runtime/cudnn runs that file
+// against the real library.
+
+#include "runtime/cuda/cudnn_attention.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "tests/emulator/machine.h"
+#include "tests/emulator/matrix.h"
+#include "tests/emulator/violation.h"
+
+namespace troupe::cuda {
+namespace {
+
+using emulator::Machine;
+using emulator::Matrix;
+using emulator::MatrixView;
+using emulator::Product;
+using Problem = CudnnAttention::Problem;
+using enum CudnnAttention::Tensor;
+
+// What the real engines for an H100 take, less their padding.
+int64_t WorkspaceBytes(const Problem& problem) {
+  if (!problem.backward) return 0;
+  int64_t head =
+      problem.queries * (4 + (problem.deterministic ? 2 * problem.keys : 4 * problem.width));
+  if (problem.heads_per_group > 1) head += 2 * problem.keys * (problem.width + problem.value_width);
+  return problem.batch * problem.heads() * head;
+}
+
+class Call {
+ public:
+  Call(const Problem& problem, const CudnnAttention::Pointers& pointers, int gpu)
+      : problem_(problem), pointers_(pointers), gpu_(gpu) {}
+
+  void Run() const {
+    for (int64_t sample = 0; sample < problem_.batch; ++sample) {
+      if (problem_.has_lengths && (Length(kQueryLengths, sample) != problem_.queries ||
+                                   Length(kKeyLengths, sample) != problem_.keys)) {
+        emulator::Violation("cuDNN: only attention over whole samples is emulated");
+      }
+      for (int64_t group = 0; group < problem_.groups; ++group) RunGroup(sample, group);
+    }
+  }
+
+ private:
+  void Check(CudnnAttention::Tensor tensor, int64_t bytes, size_t alignment) const {
+    Machine::Get().memory().CheckOnGpu("cuDNN: an operand of attention", pointers_[tensor], bytes,
+                                       gpu_, alignment);
+  }
+
+  int32_t Length(CudnnAttention::Tensor tensor, int64_t sample) const {
+    Check(tensor, 4 * problem_.batch, 4);
+    return static_cast<const int32_t*>(pointers_[tensor])[sample];
+  }
+
+  MatrixView Head(CudnnAttention::Tensor tensor, int64_t sample, int64_t head) const {
+    const bool is_q = tensor == kQ || tensor == kDq;
+    const bool is_k = tensor == kK || tensor == kDk;
+    const bool is_v = tensor == kV || tensor == kDv;
+    const Problem::Strides& strides = is_q   ? problem_.q_strides
+                                      : is_k ? problem_.k_strides
+                                      : is_v ? problem_.v_strides
+                                             : problem_.y_strides;
+    const MatrixView view = {.elements = {pointers_[tensor], true},
+                             .offset = sample * strides[0] + head * strides[1],
+                             .rows = is_k || is_v ? problem_.keys : problem_.queries,
+                             .columns = is_q || is_k ? problem_.width : problem_.value_width,
+                             .row_stride = strides[2]};
+    Check(tensor, 2 * (view.offset + (view.rows - 1) * view.row_stride + view.columns), 16);
+    return view;
+  }
+
+  // The softmax of the scores. The forward pass writes their log-sum-exp; the backward reads it.
+  Matrix Weights(const Matrix& q, const Matrix& k, int64_t sample, int64_t head) const {
+    Check(kLogSumExp, 4 * problem_.batch * problem_.heads() * problem_.queries, 16);
+    float* log_sum_exp = static_cast<float*>(pointers_[kLogSumExp]) +
+                         (sample * problem_.heads() + head) * problem_.queries;
+    Matrix scores = Product({q}, {k, true});
+    scores.ForEach([&](int64_t query, int64_t key, float& score) {
+      score = problem_.causal && key > query ? -INFINITY : score * problem_.scale;
+    });
+    for (int64_t query = 0; query < scores.rows && !problem_.backward; ++query) {
+      const std::span row(&scores.at(query, 0), scores.columns);
+      const float peak = std::ranges::max(row);
+      float total = 0;
+      for (const float score : row) total += std::exp(score - peak);
+      log_sum_exp[query] = peak + std::log(total);
+    }
+    return scores.ForEach([&](int64_t query, int64_t /*key*/, float& score) {
+      score = std::exp(score - log_sum_exp[query]);
+    });
+  }
+
+  void RunGroup(int64_t sample, int64_t group) const {
+    const Matrix k = Head(kK, sample, group).Load();
+    const Matrix v = Head(kV, sample, group).Load();
+    Matrix dk(k.rows, k.columns);
+    Matrix dv(v.rows, v.columns);
+    for (int64_t member = 0; member < problem_.heads_per_group; ++member) {
+      const int64_t head = group * problem_.heads_per_group + member;
+      const Matrix q = Head(kQ, sample, head).Load();
+      Matrix weights = Weights(q, k, sample, head);
+      if (!problem_.backward) {
+        Head(kY, sample, head).Store(Product({weights}, {v}));
+        continue;
+      }
+      Matrix dy = Head(kDy, sample, head).Load();
+      std::vector<float> dots(dy.rows);
+      Head(kY, sample, head).Load().ForEach([&](int64_t query, int64_t column, float y) {
+        dots[query] += y * dy.at(query, column);
+      });
+      Matrix dscores = Product({dy}, {v, true});
+      dscores.ForEach([&](int64_t query, int64_t key, float& value) {
+        value = (value - dots[query]) * weights.at(query, key) * problem_.scale;
+      });
+      Head(kDq, sample, head).Store(Product({dscores}, {k}));
+      AddProduct({dscores, true}, {q}, dk);
+      AddProduct({weights, true}, {dy}, dv);
+    }
+    if (!problem_.backward) return;
+    Head(kDk, sample, group).Store(std::move(dk));
+    Head(kDv, sample, group).Store(std::move(dv));
+  }
+
+  Problem problem_;
+  CudnnAttention::Pointers pointers_;
+  int gpu_;
+};
+
+}  // namespace
+
+absl::StatusOr<CudnnAttention> CudnnAttention::Prepare(cudnnHandle_t /*handle*/,
+                                                       const Problem& problem) {
+  constexpr int64_t kWidest = 256;
+  Machine::Get().Count(&emulator::Counts::library_plans);
+  if (Machine::Get().settings().no_attention || (problem.width | problem.value_width) % 8 != 0 ||
+      std::max(problem.width, problem.value_width) > kWidest) {
+    return absl::UnimplementedError("cuDNN says: no engine supports the graph");
+  }
+  const int64_t bytes = WorkspaceBytes(problem);
+  if (bytes > problem.workspace_limit) {
+    return absl::ResourceExhaustedError(absl::StrCat("cuDNN needs ", bytes, " bytes of workspace"));
+  }
+  const auto start = [=](const Pointers& pointers, void* workspace, cudaStream_t stream) {
+    const int gpu = Machine::CurrentGpu();
+    Machine::Get().Launch(stream, [=] {
+      emulator::UseWorkspace("cuDNN: the workspace", workspace, bytes, gpu);
+      Call(problem, pointers, gpu).Run();
+      Machine::Get().Count(&emulator::Counts::library_calls);
+    });
+    return absl::OkStatus();
+  };
+  return CudnnAttention{bytes, start};
+}
+
+}  // namespace troupe::cuda

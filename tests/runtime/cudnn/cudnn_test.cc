@@ -1,0 +1,172 @@
+// Troupe's attention and convolutions against the real cuDNN, for an H100 that is not there. The
+// shapes are those in the plans of the examples, at their own sizes and at the benchmarks'.
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <string>
+#include <vector>
+
+#include "absl/strings/str_replace.h"
+#include "absl/strings/str_split.h"
+#include "job/plan.h"
+#include "runtime/cuda/cuda_device.h"
+#include "runtime/cuda/cudnn_attention.h"
+#include "tests/comm/subprocess.h"
+#include "tests/runtime/cudnn/deviceless.h"
+#include "tests/support/models.h"
+
+namespace troupe {
+namespace {
+
+using testing::IsEmpty;
+
+// What a program of examples/ prints for these flags.
+std::string Printed(const std::string& command) {
+  const ProcessResult result = RunProcess(absl::StrSplit("examples/" + command, ' '));
+  EXPECT_EQ(result.exit_status, 0) << result.errors;
+  return result.output;
+}
+
+std::string Llama(const std::string& sizes) { return Printed("llama --layers=1 " + sizes); }
+
+std::vector<Operand> OperandsOf(const google::protobuf::RepeatedPtrField<proto::Operand>& planned) {
+  std::vector<Operand> operands;
+  for (const proto::Operand& operand : planned) {
+    const Region region = RegionOf(operand);
+    operands.push_back({static_cast<DType>(operand.dtype()),
+                        region.shape,
+                        region.start,
+                        {operand.logical_shape().begin(), operand.logical_shape().end()}});
+  }
+  return operands;
+}
+
+class RealCudnnTest : public testing::Test {
+ protected:
+  ~RealCudnnTest() override { cudnn_ = {}; }
+
+  // `settings` are fields of the job's `train`.
+  static proto::Plan PlanFor(const std::string& job, const std::string& settings,
+                             int64_t memory_limit = INT64_MAX) {
+    Target target = kGpu;
+    target.memory_limit = memory_limit;
+    const std::string text = absl::StrReplaceAll(job, {{"\ntrain {", "\ntrain { " + settings}});
+    return PlanOf({.text = text}, 1, "", target);
+  }
+
+  // Prepares each of the plan's calls to cuDNN, and captures it in a CUDA graph. The emulated
+  // runtime ends the test if a captured call copies from the host. Returns the most executions that
+  // one call took.
+  size_t Check(const proto::Plan& plan) {
+    size_t most = 0;
+    for (const char* kind : {"attention", "attention_backward", "conv2d", "conv2d_backward_input",
+                             "conv2d_backward_weight"}) {
+      for (const proto::Instruction& instruction : Kernels(plan, kind)) {
+        SCOPED_TRACE(absl::StrCat(kind, " ", instruction.name()));
+        most = std::max(most, Check(plan, instruction));
+      }
+    }
+    return most;
+  }
+
+  size_t Check(const proto::Plan& plan, const proto::Instruction& instruction) {
+    KernelSpec spec = {instruction.kernel().kind(), ReadAttributes(instruction.kernel()),
+                       OperandsOf(instruction.input()), OperandsOf(instruction.output())};
+    const int64_t own = OwnWorkspaceBytes(plan, instruction.kernel());
+    const int64_t planned = own > 0 ? own : plan.memory().workspace_bytes();
+    spec.workspace_bytes = planned;
+    const std::unique_ptr<Kernel> kernel = device_->NewKernel(spec).value();
+
+    // Nothing runs, so the operands need only be aligned.
+    const Buffer memory = device_->Allocate(1).value();
+    const std::vector<void*> pointers(spec.inputs.size() + spec.outputs.size(), memory.get());
+    cudnn_.executions.clear();
+    const auto launches = [&](Stream& stream) {
+      return kernel->Run({.inputs = std::span(pointers).first(spec.inputs.size()),
+                          .outputs = std::span(pointers).last(spec.outputs.size()),
+                          .stream = &stream,
+                          .workspace = std::span(memory.get(), planned)});
+    };
+    EXPECT_EQ(device_->Record(launches).status(), absl::OkStatus());
+    EXPECT_THAT(device_->TakeFallbacks(), IsEmpty());
+    EXPECT_FALSE(cudnn_.executions.empty());
+    for (const DevicelessCudnn::Execution& execution : cudnn_.executions) {
+      EXPECT_TRUE(execution.on_tensor_cores);
+      EXPECT_LE(execution.workspace_bytes, planned);
+    }
+    return cudnn_.executions.size();
+  }
+
+  DevicelessCudnn& cudnn_ = DevicelessCudnn::Get();
+  std::unique_ptr<Device> device_ = cuda::NewCudaDevice(0, "").value();
+};
+
+constexpr const char* kLlama1B = "--width=2048 --heads=32 --groups=8 --context=2048 --batch=4";
+
+TEST_F(RealCudnnTest, AttendsOnTensorCoresInOneCall) {
+  const std::vector<std::string> jobs = {
+      ReadText("examples/gpt.txtpb"),
+      Llama("--batch=12"),
+      Llama("--width=768 --heads=12 --groups=12 --context=1024 --batch=16"),  // GPT-2's sizes.
+      Gpt({.batch = 16, .time = 1024, .width = 768, .heads = 12, .layers = 1}).text +
+          "train { loss: 'loss' steps: 1 sgd { lr: 1 } }",
+      Llama(kLlama1B),
+      Llama("--width=1024 --heads=8 --groups=1 --context=4096 --batch=1"),  // An eighth of 70B.
+      Llama("--width=4096 --heads=32 --groups=8 --context=8192 --batch=1")};
+  for (size_t index = 0; index < jobs.size(); ++index) {
+    SCOPED_TRACE(absl::StrCat("job ", index));
+    EXPECT_EQ(Check(PlanFor(jobs[index], "precision: BF16")), 1);
+    EXPECT_EQ(Check(PlanFor(jobs[index], "precision: BF16 nondeterministic: true")), 1);
+  }
+}
+
+TEST_F(RealCudnnTest, StaysOnTensorCoresInSlicesThatFillTheGpuWhenMemoryIsShort) {
+  const std::string job = Llama(absl::StrCat(kLlama1B, " --hidden=2048"));
+  const proto::Plan free = PlanFor(job, "precision: BF16");
+  const int64_t limit = PeakBytes(free) - free.memory().own_workspace_bytes() / 2;
+  const proto::Plan tight = PlanFor(job, "precision: BF16", limit);
+  EXPECT_LE(PeakBytes(tight), limit);
+  EXPECT_EQ(Check(tight), 2);
+}
+
+TEST_F(RealCudnnTest, ConvolvesOnTensorCoresInOneCall) {
+  for (const char* precision : {"precision: BF16", "precision: TF32"}) {
+    EXPECT_EQ(Check(PlanFor(ReadText("examples/convolutional.txtpb"), precision)), 1) << precision;
+  }
+  for (const int batch : {1, 16, 256}) {
+    const std::string job = Printed(absl::StrCat("resnet50 --batch=", batch));
+    for (const char* settings : {"precision: BF16", "precision: BF16 nondeterministic: true"}) {
+      SCOPED_TRACE(absl::StrCat("batch ", batch, ", ", settings));
+      EXPECT_EQ(Check(PlanFor(job, settings)), 1);
+    }
+  }
+}
+
+// Up to 9.15.0, for keys that are no multiple of 128, the frontend makes up lengths on the host.
+TEST_F(RealCudnnTest, CapturesNoCopyFromTheHostUnderAnOlderCudnn) {
+  cudnn_.claimed_version = 91'400;
+  EXPECT_EQ(Check(PlanFor(ReadText("examples/gpt.txtpb"), "precision: BF16")), 1);
+
+  const auto capture_without_lengths = [&] {
+    cudnnHandle_t handle = nullptr;
+    cudnnCreate(&handle);
+    const cuda::CudnnAttention::Problem::Strides strides = {64 * 32L, 64 * 32L, 32};
+    const cuda::CudnnAttention attention =
+        cuda::CudnnAttention::Prepare(handle, {1, 1, 1, 64, 64, 32, 32, strides, strides, strides,
+                                               strides, 1, true, true, true, false, INT64_MAX})
+            .value();
+    const Buffer memory = device_->Allocate(attention.workspace_bytes).value();
+    cuda::CudnnAttention::Pointers pointers = {};
+    std::fill_n(pointers.begin(), cuda::CudnnAttention::kQueryLengths, memory.get());
+    const auto launches = [&](Stream& stream) {
+      return attention.start(pointers, memory.get(),
+                             static_cast<cudaStream_t>(stream.native_handle()));
+    };
+    device_->Record(launches).IgnoreError();
+  };
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  EXPECT_DEATH(capture_without_lengths(), "a copy of pageable memory");
+}
+
+}  // namespace
+}  // namespace troupe
