@@ -46,6 +46,7 @@ cc_binary(
     name = "libtroupe_cuda.so",
     additional_linker_inputs = ["exports.map"],
     linkopts = [
+        "-Wl,--enable-new-dtags",  # Lets LD_LIBRARY_PATH choose NVIDIA's libraries.
         "-Wl,--no-undefined",
         "-Wl,--version-script=$(location exports.map)",
     ],

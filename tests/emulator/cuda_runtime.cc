@@ -77,7 +77,7 @@ cudaError_t Allocate(void** data, size_t bytes, int owner) {
 
 // Like the real one, it waits for the whole GPU.
 cudaError_t Free(void* data) {
-  Machine::Get().scheduler().AwaitGpu(Machine::CurrentGpu());
+  cudaDeviceSynchronize();
   Machine::Get().memory().Free(data);
   return cudaSuccess;
 }
@@ -147,6 +147,11 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   properties->major = 9;
   properties->multiProcessorCount = 132;
   properties->totalGlobalMem = Machine::Get().settings().memory_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceSynchronize() {
+  Machine::Get().scheduler().AwaitGpu(Machine::CurrentGpu());
   return cudaSuccess;
 }
 

@@ -37,7 +37,10 @@ cc_test(
         "//examples:resnet50",
     ],
     env_inherit = ["LD_LIBRARY_PATH"],
-    linkopts = ["-Wl,--undefined=cuInit"] + ["-Wl,--wrap=cudnn" + name for name in [
+    linkopts = [
+        "-Wl,--undefined=cuInit",
+        "-Wl,--enable-new-dtags",  # Lets LD_LIBRARY_PATH choose cuDNN.
+    ] + ["-Wl,--wrap=cudnn" + name for name in [
         "BackendCreateDescriptor",
         "BackendExecute",
         "BackendSetAttribute",

@@ -101,6 +101,7 @@ class RealCudnnTest : public testing::Test {
   std::unique_ptr<Device> device_ = cuda::NewCudaDevice(0, "").value();
 };
 
+constexpr const char* kNondeterministic = "\nnondeterministic: true";
 constexpr const char* kLlama1B = "--width=2048 --heads=32 --groups=8 --context=2048 --batch=4";
 
 TEST_F(RealCudnnTest, AttendsOnTensorCoresInOneCall) {
@@ -116,7 +117,7 @@ TEST_F(RealCudnnTest, AttendsOnTensorCoresInOneCall) {
   for (size_t index = 0; index < jobs.size(); ++index) {
     SCOPED_TRACE(absl::StrCat("job ", index));
     EXPECT_EQ(Check(PlanFor(jobs[index], "precision: BF16")), 1);
-    EXPECT_EQ(Check(PlanFor(jobs[index], "precision: BF16 nondeterministic: true")), 1);
+    EXPECT_EQ(Check(PlanFor(jobs[index] + kNondeterministic, "precision: BF16")), 1);
   }
 }
 
@@ -135,10 +136,9 @@ TEST_F(RealCudnnTest, ConvolvesOnTensorCoresInOneCall) {
   }
   for (const int batch : {1, 16, 256}) {
     const std::string job = Printed(absl::StrCat("resnet50 --batch=", batch));
-    for (const char* settings : {"precision: BF16", "precision: BF16 nondeterministic: true"}) {
-      SCOPED_TRACE(absl::StrCat("batch ", batch, ", ", settings));
-      EXPECT_EQ(Check(PlanFor(job, settings)), 1);
-    }
+    SCOPED_TRACE(absl::StrCat("batch ", batch));
+    EXPECT_EQ(Check(PlanFor(job, "precision: BF16")), 1);
+    EXPECT_EQ(Check(PlanFor(job + kNondeterministic, "precision: BF16")), 1);
   }
 }
 
