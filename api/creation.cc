@@ -23,22 +23,24 @@ absl::StatusOr<FormPointer> FormFrom(const TensorType& type, const TensorOptions
   return ParseForm(type, site, options.sbp);
 }
 
-Tensor Source(std::string_view what, std::string_view kind, Attributes attributes,
-              const TensorOptions& options) {
+Tensor Source(std::string_view what, proto::Op::KindCase kind,
+              const google::protobuf::Message& attributes, const TensorOptions& options) {
   const absl::StatusOr<Site> site = Site::From(options);
   if (!site.ok()) return OrFailed(what, site.status());
-  attributes.Set("dtype", int64_t{static_cast<uint8_t>(options.dtype)});
-  return Finish(what,
-                Apply({.kind = kind,
-                       .attributes = std::move(attributes),
-                       .site = *site,
-                       .written_sbp = options.sbp}),
-                options);
+
+  return Finish(
+      what,
+      Apply({.kind = kind, .attributes = &attributes, .site = *site, .written_sbp = options.sbp}),
+      options);
 }
 
 Tensor Constant(std::string_view what, const Shape& shape, double value,
                 const TensorOptions& options) {
-  Tensor tensor = Source(what, "constant", {{"shape", shape}, {"value", value}}, options);
+  proto::Constant constant;
+  constant.mutable_shape()->Assign(shape.begin(), shape.end());
+  constant.set_dtype(static_cast<proto::DType>(options.dtype));
+  constant.set_value(value);
+  Tensor tensor = Source(what, proto::Op::kConstant, constant, options);
   tensor.state()->init = Init::constant(value);
   return tensor;
 }
@@ -125,7 +127,12 @@ Tensor ones(const Shape& shape, const TensorOptions& options) {
 }
 
 Tensor arange(double start, double stop, double step, const TensorOptions& options) {
-  return Source("arange", "arange", {{"start", start}, {"stop", stop}, {"step", step}}, options);
+  proto::Arange range;
+  range.set_start(start);
+  range.set_stop(stop);
+  range.set_step(step);
+  range.set_dtype(static_cast<proto::DType>(options.dtype));
+  return Source("arange", proto::Op::kArange, range, options);
 }
 
 Tensor arange(int64_t stop, const TensorOptions& options) {

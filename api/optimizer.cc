@@ -8,6 +8,8 @@
 #include "api/internal/optimizer_state.h"
 #include "api/internal/program.h"
 #include "api/internal/state.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/step.h"
 #include "job/ops/registry.h"
 #include "job/passes/check_settings.h"
 #include "job/passes/optimizer.h"
@@ -48,11 +50,11 @@ absl::StatusOr<troupe::Graph> UpdateGraph(const proto::Job& job,
   const size_t summary_start = graph.nodes.size();
   AddUpdates(graph, job, AddSummary(graph));
   // An eager op reports its own faults, and nobody else reads the summary.
-  std::erase_if(graph.nodes, [](const Node& node) { return node.Is("report"); });
+  std::erase_if(graph.nodes, [](const Node& node) { return node.Is(ops::kReport); });
   for (Node& node : std::span(graph.nodes).subspan(summary_start)) {
-    if (node.Is("read_fault") || node.Is("read_stop")) node.op = FindOp("constant");
-    if (!node.Is("optimizer_state")) continue;
-    node.op = FindOp("variable");
+    if (node.Is(ops::kReadFault, ops::kReadStop)) node.op = ops::kConstant({});
+    if (!node.Is(ops::kOptimizerState)) continue;
+    node.op = ops::kVariable(node.op.As<ops::Source>());
     graph.variables.push_back({.names = {""}, .value = node.outputs[0]});
   }
   return graph;

@@ -272,12 +272,13 @@ Tensor Tensor::to_global(const Placement& placement, std::string_view sbp) const
   if (!placement.status().ok()) return OrFailed("to_global", placement.status());
   const bool same_engine = FormOf(*this).site.SharesEngineWith(site);
   if (same_engine && sbp.empty()) {
-    return Apply({.kind = "identity", .inputs = {this, 1}, .site = site});
+    return Apply({.kind = proto::Op::kIdentity, .inputs = {this, 1}, .site = site});
   }
   const absl::StatusOr<FormPointer> form = ParseForm(FormOf(*this).type, site, sbp);
   if (!form.ok()) return OrFailed("to_global", form.status());
   if (same_engine) {
-    return Apply({.kind = "identity", .inputs = {this, 1}, .site = site, .written_sbp = sbp});
+    return Apply(
+        {.kind = proto::Op::kIdentity, .inputs = {this, 1}, .site = site, .written_sbp = sbp});
   }
   // Between the CPU and GPUs, each rank copies its own shard first.
   const Site& own = FormOf(*this).site;
@@ -307,7 +308,9 @@ Tensor Tensor::to(Device device) const {
 absl::Status Tensor::Read(DType dtype, void* out) const {
   const NoGrad untaped;
   TROUPE_ASSIGN_OR_RETURN(const Tensor local, Whole(*this));
-  const Op cast = {"cast", {&local, 1}, {{"to", int64_t{static_cast<uint8_t>(dtype)}}}};
+  proto::Cast to;
+  to.set_to(static_cast<proto::DType>(dtype));
+  const Op cast{proto::Op::kCast, {&local, 1}, &to};
   TROUPE_ASSIGN_OR_RETURN(const Tensor typed, RunEagerly(cast, FormOf(local).site));
   TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(FormOf(typed).site));
   return engine->Copy(out, typed.state()->data.address(), FormOf(typed).type.bytes());
@@ -359,7 +362,7 @@ void Tensor::zero_grad() const {
   if (defined()) state_->grad = {};
 }
 
-Tensor Tensor::detach() const { return Apply({"stop_gradient", {this, 1}}); }
+Tensor Tensor::detach() const { return Apply({proto::Op::kStopGradient, {this, 1}}); }
 
 std::ostream& operator<<(std::ostream& out, const Tensor& tensor) {
   out << "tensor(";

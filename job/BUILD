@@ -15,6 +15,11 @@ package_group(
     ],
 )
 
+exports_files([
+    "job.proto",
+    "ops.proto",
+])
+
 protobuf_library(
     name = "ops_proto",
     source = "ops.proto",
@@ -27,43 +32,13 @@ protobuf_library(
     deps = [":ops_proto"],
 )
 
-protobuf_library(
-    name = "plan_proto",
-    imports = [
-        "job.proto",
-        "ops.proto",
-    ],
-    source = "plan.proto",
-    deps = [
-        ":job_proto",
-        ":ops_proto",
-    ],
-)
-
-cc_library(
-    name = "attributes",
-    srcs = [
-        "attributes.cc",
-        "chain.cc",
-        "gpu_workspace.cc",
-    ],
-    hdrs = [
-        "attributes.h",
-        "chain.h",
-        "device_kind.h",
-        "gpu_workspace.h",
-        "target.h",
-    ],
-    deps = ["//base"],
-)
-
 cc_library(
     name = "compile",
     srcs = ["compile.cc"],
     hdrs = ["compile.h"],
     deps = [
-        ":job_file",
         "//base",
+        "//job/format",
         "//job/fusion",
         "//job/graph",
         "//job/passes:autograd",
@@ -82,36 +57,6 @@ cc_library(
         "//job/passes:schedule",
         "//job/passes:shard_variables",
         "//job/passes:verify",
-    ],
-)
-
-cc_library(
-    name = "job_file",
-    srcs = [
-        "job_file.cc",
-        "job_outline.cc",
-        "job_outline.h",
-    ],
-    hdrs = ["job_file.h"],
-    deps = [
-        ":job_proto",
-        "//base",
-        "//base:nearest",
-        "//third_party:abseil",
-        "//third_party:protobuf",
-        "//third_party:utf8_validity",
-    ],
-)
-
-cc_library(
-    name = "plan",
-    srcs = ["plan.cc"],
-    hdrs = ["plan.h"],
-    deps = [
-        ":attributes",
-        ":plan_proto",
-        "//actor:protocol",
-        "//base",
-        "//third_party:abseil",
+        "//job/plan:target",
     ],
 )

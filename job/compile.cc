@@ -42,7 +42,7 @@ class Passes {
     } else {
       pass(*graph_, arguments...);
     }
-    if (status.ok()) status = Verify(*graph_, name);
+    if (status.ok()) status = Verify(*graph_, name, &verified_);
     if (!status.ok()) graph_ = status;
   }
 
@@ -50,6 +50,7 @@ class Passes {
 
  private:
   absl::StatusOr<Graph> graph_;
+  VerifiedNodes verified_;
 };
 
 // For a job that is sound with its own batch.
@@ -59,6 +60,8 @@ absl::StatusOr<Graph> ImportForward(const JobFile& file, int ranks, int64_t rows
   return Refusal(graph.status().message(), " (to evaluate or generate with a batch of ", rows,
                  "; write the batch axis as -1)");
 }
+
+void ExpandAllBlocks(Graph& graph) { ForEachBlock(graph, ExpandOps); }
 
 void StoreVariablesAsUpdated(Graph& graph) {
   std::vector<Layout> stored;
@@ -94,7 +97,7 @@ void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) 
   passes.Run("schedule", Schedule);
   fuse("neighbours", FuseNeighbours);
   fuse("overwrite", OverwriteSpareInputs);
-  if (job.train().precision() == proto::Train::BF16) fuse("narrow copies", UpdateNarrowCopies);
+  if (job.train().precision() == proto::Train::BF16) fuse("BF16 copies", UpdateBF16Copies);
 }
 
 }  // namespace
@@ -115,7 +118,7 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   }
   passes.Run("prune", Prune);
   passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches());
-  passes.Run("expand", ExpandOps);
+  passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
   passes.Run("outputs", AddOutputs);
@@ -137,6 +140,7 @@ absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& traini
                                         const Target& target) {
   const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
   Passes passes(ImportForward(file, ranks, rows));
+  passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("accuracy", AddAccuracy);
   passes.Run("choose layouts", ChooseLayouts);
@@ -149,6 +153,7 @@ absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& traini
 absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
                                      const Target& target) {
   Passes passes(ImportForward(file, ranks, 1));
+  passes.Run("expand", ExpandAllBlocks);
   passes.Run("decode", MakeDecoder, sampling);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);

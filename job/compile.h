@@ -5,10 +5,10 @@
 #include <cstdint>
 
 #include "base/status.h"
+#include "job/format/job_file.h"
 #include "job/graph/graph.h"
-#include "job/job_file.h"
 #include "job/passes/decode.h"
-#include "job/target.h"
+#include "job/plan/target.h"
 
 namespace troupe {
 

@@ -6,7 +6,7 @@
 #include <utility>
 
 #include "base/byte_size.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "job/report/forecast.h"
 #include "job/report/memory_advice.h"
 #include "job/search/annotate.h"

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/status.h"
-#include "job/device_kind.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
+#include "job/kinds/device_kind.h"
 #include "job/lower/lower.h"
 
 namespace troupe {

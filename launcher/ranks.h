@@ -8,7 +8,7 @@
 #include <string>
 
 #include "base/status.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "launcher/command.h"
 #include "launcher/job_flags.h"
 #include "launcher/world.h"

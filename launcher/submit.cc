@@ -16,7 +16,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "launcher/run.h"
 #include "launcher/serve/protocol.h"
 

@@ -7,7 +7,7 @@
 
 #include "base/buffer.h"
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/rank.h"
 
 namespace troupe {

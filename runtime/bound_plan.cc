@@ -7,8 +7,9 @@
 #include <set>
 #include <utility>
 
-#include "job/plan.h"
-#include "runtime/kernels/firing.h"
+#include "job/kinds/step.h"
+#include "job/ops/registry.h"
+#include "job/plan/plan.h"
 #include "runtime/observe/describe_rank.h"
 
 namespace troupe {
@@ -94,7 +95,7 @@ absl::Status BoundPlan::Bind() {
     }
   }
   int ops = 0;
-  TROUPE_ASSIGN_OR_RETURN(opening_, BindAll(plan_.opening(), ops));
+  TROUPE_ASSIGN_OR_RETURN(opening_, BindAll(plan_.prologue(), ops));
   return absl::OkStatus();
 }
 
@@ -208,11 +209,11 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
     bound.addresses.push_back(AddressOf(input));
   for (const proto::Operand& output : instruction.output())
     bound.addresses.push_back(AddressOf(output));
-  if (instruction.kernel().kind() == "read_stop") {
+  if (ReadOp(instruction.kernel()).Is(ops::kReadStop)) {
     bound.reads_stop = true;
   } else if (instruction.has_kernel()) {
     const proto::KernelCall& call = instruction.kernel();
-    KernelSpec spec{call.kind(), ReadAttributes(call), OperandsOf(instruction.input()),
+    KernelSpec spec{ReadOp(call), OperandsOf(instruction.input()),
                     OperandsOf(instruction.output())};
     if (const int64_t bytes = OwnWorkspaceBytes(plan_, call); bytes > 0) {
       proto::Operand whole;
@@ -222,8 +223,8 @@ absl::Status BoundPlan::BindOne(const proto::Instruction& instruction, Bound& bo
     }
     if (!call.fault().empty()) spec.id = faults_->AddKernel(call.fault());
     TROUPE_ASSIGN_OR_RETURN(bound.kernel, setup_.rank->device->NewKernel(spec));
-    bound.collects_faults = call.kind() == "read_fault";
-    bound.repeats = !bound.collects_faults && !DependsOnFiring(spec);
+    bound.collects_faults = ReadOp(call).Is(ops::kReadFault);
+    bound.repeats = !bound.collects_faults && !ReadsStep(spec.op);
   } else if (instruction.has_collective()) {
     const proto::Collective& collective = instruction.collective();
     for (int index = 0; index < collective.send_to_size(); ++index) {

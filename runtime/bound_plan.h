@@ -9,7 +9,7 @@
 #include "actor/firing.h"
 #include "actor/runner.h"
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/arena.h"
 #include "runtime/fault_watch.h"
 #include "runtime/observe/trace.h"

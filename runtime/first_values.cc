@@ -10,10 +10,10 @@
 
 #include "absl/strings/str_join.h"
 #include "job/ops/builder.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "runtime/data/safetensors.h"
 #include "runtime/device/random.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe {
 namespace {

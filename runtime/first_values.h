@@ -6,7 +6,7 @@
 #include "base/shape.h"
 #include "base/status.h"
 #include "base/stream.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/arena.h"
 
 namespace troupe {

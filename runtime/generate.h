@@ -6,7 +6,7 @@
 
 #include "base/status.h"
 #include "comm/transport.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "job/passes/decode.h"
 #include "runtime/options.pb.h"
 #include "runtime/run.h"

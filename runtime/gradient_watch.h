@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 

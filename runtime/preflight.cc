@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "comm/host_collectives.h"
+#include "job/kinds/indexing.h"
 
 namespace troupe {
 
@@ -39,7 +40,7 @@ absl::Status CheckVocabularies(const Graph& graph, const proto::Job& job, const 
   for (int input = 0; input < job.input_size(); ++input) {
     const int64_t characters = dataset.vocabulary(input).value_or(0);
     for (const Node& node : graph.nodes) {
-      if (!node.Is("embedding") || graph.values[node.inputs[1]].name != job.input(input).name())
+      if (!node.Is(ops::kEmbedding) || graph.values[node.inputs[1]].name != job.input(input).name())
         continue;
       const Value& table = graph.values[node.inputs[0]];
       if (table.type.shape[0] >= characters) continue;

@@ -5,8 +5,8 @@
 
 #include "base/status.h"
 #include "comm/transport.h"
+#include "job/format/job_file.h"
 #include "job/graph/graph.h"
-#include "job/job_file.h"
 #include "runtime/data/dataset.h"
 #include "runtime/options.pb.h"
 

@@ -7,7 +7,7 @@
 
 #include "base/status.h"
 #include "comm/transport.h"
-#include "job/target.h"
+#include "job/plan/target.h"
 #include "runtime/cuda/cuda_backend.h"
 #include "runtime/device/device.h"
 #include "runtime/diagnostics.h"

@@ -14,7 +14,7 @@
 #include "comm/thread_transport.h"
 #include "job/compile.h"
 #include "job/lower/lower.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "runtime/checkpoint/checkpointer.h"
 #include "runtime/evaluator.h"
 #include "runtime/first_values.h"

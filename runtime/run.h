@@ -9,7 +9,7 @@
 
 #include "base/status.h"
 #include "comm/transport.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "runtime/bound_plan.h"
 #include "runtime/cuda/cuda_backend.h"
 #include "runtime/options.pb.h"

@@ -5,7 +5,7 @@
 
 #include "base/host_stream.h"
 #include "comm/host_collectives.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 

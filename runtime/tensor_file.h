@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/arena.h"
 #include "runtime/data/safetensors.h"
 #include "runtime/rank.h"

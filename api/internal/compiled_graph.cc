@@ -8,8 +8,10 @@
 #include "api/internal/optimizer_state.h"
 #include "comm/host_collectives.h"
 #include "job/compile.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/step.h"
 #include "job/lower/lower.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe::api {
 namespace {
@@ -80,7 +82,8 @@ absl::Status CompiledGraph::Bind(const troupe::Graph& graph) {
   const std::vector<int> producers = Producers(graph);
   std::vector<bool> overwritten(graph.values.size());
   for (const Node& node : graph.nodes) {
-    if (node.op->storage == OpDefinition::Storage::kInPlace) overwritten[node.inputs.back()] = true;
+    if (DefinitionOf(node).storage == OpDefinition::Storage::kInPlace)
+      overwritten[node.inputs.back()] = true;
   }
   // A moment's node has the origin of its variable's.
   std::map<int, std::pair<Tensor, size_t>> next_moment;
@@ -93,7 +96,7 @@ absl::Status CompiledGraph::Bind(const troupe::Graph& graph) {
   }
   int moments = 0;
   for (const Node& node : graph.nodes) {
-    if (!optimizer_ || !node.Is("optimizer_state")) continue;
+    if (!optimizer_ || !node.Is(ops::kOptimizerState)) continue;
     auto& [parameter, index] = next_moment[node.origin];
     const FormPointer form = form_of(node.outputs[0]);
     TROUPE_ASSIGN_OR_RETURN(const Tensor moment,

@@ -4,7 +4,6 @@
 #include <map>
 #include <unordered_map>
 #include <utility>
-#include <variant>
 
 #include "api/creation.h"
 #include "api/internal/context.h"
@@ -26,7 +25,7 @@ void AppendText(std::string& key, std::string_view text) {
 // All that the op's program depends on.
 void WriteKey(const Op& op, const Site& site, bool differentiates, std::string& key) {
   key.clear();
-  AppendText(key, op.kind);
+  AppendBytes(key, op.kind);
   site.AppendTo(key);
   AppendText(key, op.written_sbp);
   AppendSbp(key, op.sbp);
@@ -36,19 +35,9 @@ void WriteKey(const Op& op, const Site& site, bool differentiates, std::string& 
     key += FormOf(input).key;
     AppendBytes(key, input.state()->requires_grad);
   }
-  for (const auto& [name, value] : op.attributes.entries()) {
-    AppendText(key, name);
-    if (const auto* sizes = std::get_if<Shape>(&value)) {
-      AppendText(key,
-                 {reinterpret_cast<const char*>(sizes->data()), sizes->size() * sizeof(int64_t)});
-    } else if (const auto* text = std::get_if<std::string>(&value)) {
-      AppendText(key, *text);
-    } else if (const auto* real = std::get_if<double>(&value)) {
-      AppendBytes(key, *real);
-    } else {
-      AppendBytes(key, std::get<int64_t>(value));
-    }
-  }
+  // Its length keeps the message apart from what a random op appends.
+  AppendBytes(key, op.attributes == nullptr ? size_t{0} : op.attributes->ByteSizeLong());
+  if (op.attributes != nullptr) op.attributes->AppendToString(&key);
 }
 
 absl::Status Mixed(const Op& op, size_t first, size_t second, std::string_view advice) {
@@ -123,7 +112,7 @@ absl::Status Accumulate(Tensor& total, const Tensor& term) {
     return absl::OkStatus();
   }
   const std::array terms = {total, term};
-  TROUPE_ASSIGN_OR_RETURN(total, RunEagerly({"add", terms}, FormOf(total).site));
+  TROUPE_ASSIGN_OR_RETURN(total, RunEagerly({proto::Op::kAdd, terms}, FormOf(total).site));
   return absl::OkStatus();
 }
 
@@ -199,13 +188,13 @@ absl::Status Backward(const Tensor& root, const Tensor& given) {
 Tensor Apply(const Op& op) {
   Context& context = Context::Current();
   for (const Tensor& input : op.inputs) {
-    if (!input.defined()) return OrFailed(op.kind, input.status());
+    if (!input.defined()) return OrFailed(op.name(), input.status());
     if (!input.state()->status.ok()) return input;
   }
   const absl::StatusOr<Site> site = SiteOf(op, context);
-  if (!site.ok()) return OrFailed(op.kind, site.status());
-  return OrFailed(op.kind, context.recorder != nullptr ? context.recorder->Record(op, *site)
-                                                       : RunEagerly(op, *site));
+  if (!site.ok()) return OrFailed(op.name(), site.status());
+  return OrFailed(op.name(), context.recorder != nullptr ? context.recorder->Record(op, *site)
+                                                         : RunEagerly(op, *site));
 }
 
 absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
@@ -223,7 +212,7 @@ absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
   WriteKey(op, site, differentiates, context.key);
   std::string name;
   if (op.is_random) {
-    name = generator.ops.Take(context.Path(op.kind));
+    name = generator.ops.Take(context.Path(op.name()));
     AppendText(context.key, name);
     AppendBytes(context.key, generator.seed);
   }
@@ -243,7 +232,7 @@ absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
   Tensor result = NewTensor(outputs[0]);
   result.state()->from_data = from_data;
   if (program->derivative == nullptr) return result;
-  Gradient gradient{op.kind, program->derivative, {}, generator.step, from_data};
+  Gradient gradient{op.name(), program->derivative, {}, generator.step, from_data};
   gradient.saved.reserve(outputs.size() - 1);
   for (Data& saved : std::span(outputs).subspan(1)) {
     const int64_t version = saved.memory->version;
@@ -262,7 +251,8 @@ absl::StatusOr<Tensor> Convert(const Tensor& x, const Form& form) {
     return Refusal("a tensor that was ", FormOf(x).site.description(), " is now ",
                    form.site.description());
   }
-  return RunEagerly({.kind = "identity", .inputs = {&x, 1}, .sbp = form.layout.sbp}, form.site);
+  return RunEagerly({.kind = proto::Op::kIdentity, .inputs = {&x, 1}, .sbp = form.layout.sbp},
+                    form.site);
 }
 
 void Tape(const Tensor& result, std::span<const Tensor> inputs,

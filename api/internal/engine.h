@@ -16,7 +16,7 @@
 #include "absl/functional/function_ref.h"
 #include "api/internal/form.h"
 #include "base/buffer.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/rank.h"
 
 namespace troupe::api {

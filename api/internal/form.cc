@@ -9,6 +9,7 @@
 #include "absl/base/no_destructor.h"
 #include "absl/strings/str_join.h"
 #include "api/launch.h"
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/passes/import_layouts.h"
@@ -173,7 +174,7 @@ FormPointer FormOf(const troupe::Graph& graph, ValueId value, std::span<const Si
 ValueId AddVariable(troupe::Graph& graph, const Form& form, std::string name) {
   if (graph.origins.empty()) graph.origins.emplace_back();
   Builder builder(graph, Builder::Context());
-  const ValueId value = builder.Placed(builder.Emit("variable", {}, {form.type}), form.layout);
+  const ValueId value = builder.Placed(builder.Emit(ops::kVariable({form.type})), form.layout);
   graph.values[value].name = name;
   graph.variables.push_back({.names = {std::move(name)}, .value = value});
   return value;

@@ -5,9 +5,12 @@
 
 #include "api/internal/op.h"
 #include "api/internal/state.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
+#include "job/ops/job_op.h"
+#include "job/ops/op_definition.h"
 #include "job/ops/registry.h"
 #include "job/passes/autograd.h"
 #include "job/passes/choose_layouts.h"
@@ -19,7 +22,7 @@ namespace {
 
 absl::StatusOr<ValueId> BuildOp(const Op& op, const Site& site, uint64_t seed,
                                 troupe::Graph& graph) {
-  const OpDefinition& definition = *FindOp(op.kind);
+  const JobOp& definition = *FindJobOp(op.kind);
   const auto count = static_cast<int>(op.inputs.size());
   if (count < definition.least_inputs || count > definition.most_inputs) {
     return Refusal("takes ", definition.least_inputs, " to ", definition.most_inputs,
@@ -33,7 +36,9 @@ absl::StatusOr<ValueId> BuildOp(const Op& op, const Site& site, uint64_t seed,
     graph.variables.back().trained = input.requires_grad();
   }
   Builder builder(graph, {.placement = site.mesh(), .training = true, .seed = seed});
-  TROUPE_ASSIGN_OR_RETURN(const ValueId result, definition.build(builder, inputs, op.attributes));
+  proto::Op written;
+  op.WriteKind(written);
+  TROUPE_ASSIGN_OR_RETURN(const ValueId result, definition.build(builder, inputs, written));
   TROUPE_ASSIGN_OR_RETURN(const FormPointer form,
                           ParseForm(graph.type(result), site, op.written_sbp));
   builder.last_node().required_sbp =
@@ -83,20 +88,30 @@ void AdoptLayouts(const troupe::Graph& forward, Derivative& derivative) {
   }
   for (const auto& [value, holder] : held_by) {
     const Layout& layout = graph.values[value].layout = forward.layout(holder);
-    graph.nodes.insert(
-        graph.nodes.begin(),
-        {.op = FindOp("variable"), .outputs = {value}, .placement = layout.placement});
+    graph.nodes.insert(graph.nodes.begin(), {.op = ops::kVariable({graph.type(value)}),
+                                             .outputs = {value},
+                                             .placement = layout.placement});
   }
 }
 
 }  // namespace
+
+std::string_view Op::name() const {
+  return proto::Op::descriptor()->FindFieldByNumber(kind)->name();
+}
+
+void Op::WriteKind(proto::Op& written) const {
+  google::protobuf::Message* field = proto::Op::GetReflection()->MutableMessage(
+      &written, proto::Op::descriptor()->FindFieldByNumber(kind));
+  if (attributes != nullptr) field->CopyFrom(*attributes);
+}
 
 absl::StatusOr<Inference> Infer(const Op& op, const Site& site, bool differentiates,
                                 const std::string& name, uint64_t seed) {
   Inference inference{.sites = {site}};
   for (const Tensor& input : op.inputs) inference.sites.push_back(FormOf(input).site);
   troupe::Graph& graph = inference.graph;
-  graph.origins.push_back({std::string(op.kind), name});
+  graph.origins.push_back({std::string(op.name()), name});
   TROUPE_ASSIGN_OR_RETURN(const ValueId result, BuildOp(op, site, seed, graph));
   graph.outputs.push_back({"", result});
   if (differentiates && IsFloat(graph.type(result).dtype)) {
@@ -116,11 +131,11 @@ troupe::Graph Derivative::For(const Form& gradient, bool from_data) const {
   troupe::Graph backward = graph;
   const std::vector<Node> nodes = std::exchange(backward.nodes, {});
   const auto first_op =
-      std::ranges::find_if(nodes, [](const Node& node) { return !node.Is("variable"); });
+      std::ranges::find_if(nodes, [](const Node& node) { return !node.Is(ops::kVariable); });
   backward.nodes.assign(nodes.begin(), first_op);
   const ValueId given = AddVariable(backward, gradient, "the gradient");
   Builder builder(backward, {.placement = graph.layout(result).placement, .role = Role::kBackward});
-  builder.Map("identity", {given});
+  builder.Emit(ops::kIdentity, {given});
   builder.last_node().outputs = {result_gradient};
   // As in the compiler, an activation's gradient takes the activation's layout.
   if (from_data) builder.last_node().gradient_of = result;

@@ -11,20 +11,26 @@
 
 #include "api/internal/form.h"
 #include "api/tensor.h"
-#include "job/attributes.h"
+#include "job/ops.pb.h"
 
 namespace troupe::api {
 
 struct Op {
-  std::string_view kind;  // As in the job schema, whose fields the attributes are.
+  proto::Op::KindCase kind = proto::Op::KIND_NOT_SET;
   std::span<const Tensor> inputs;
-  Attributes attributes;
+  // The message of the schema's field for that kind. Null: an empty one.
+  const google::protobuf::Message* attributes = nullptr;
   bool is_random = false;
   // For a source or a change of layout: where it runs, and any SBP that its result must have,
   // either as the user wrote it or as a tensor has it.
   std::optional<Site> site;
   std::string_view written_sbp;
   std::span<const Sbp> sbp;
+
+  // The kind, as the schema spells it.
+  std::string_view name() const;
+  // Sets the kind and its attributes in a job's op.
+  void WriteKind(proto::Op& written) const;
 };
 
 // Checks the inputs, and then records the op in a build, or runs it outside one.

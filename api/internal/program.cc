@@ -6,10 +6,12 @@
 #include <utility>
 
 #include "comm/host_collectives.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/step.h"
 #include "job/layout/reshard.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 #include "job/passes/verify.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe::api {
 namespace {
@@ -20,7 +22,7 @@ KernelSpec SpecOf(const proto::Instruction& instruction) {
     const Shape whole(planned.logical_shape().begin(), planned.logical_shape().end());
     return Operand{static_cast<DType>(planned.dtype()), region.shape, region.start, whole};
   };
-  KernelSpec spec{instruction.kernel().kind(), ReadAttributes(instruction.kernel())};
+  KernelSpec spec{ReadOp(instruction.kernel())};
   std::ranges::transform(instruction.input(), std::back_inserter(spec.inputs), convert);
   std::ranges::transform(instruction.output(), std::back_inserter(spec.outputs), convert);
   return spec;
@@ -30,10 +32,10 @@ KernelSpec SpecOf(const proto::Instruction& instruction) {
 bool Communicates(const troupe::Graph& graph) {
   const auto sends = [](const ReshardStep& step) { return step.kind != ReshardStep::Kind::kLocal; };
   return std::ranges::any_of(graph.nodes, [&](const Node& node) {
-    return node.Is("reshard") && std::ranges::any_of(PlanReshard(graph.shape(node.inputs[0]),
-                                                                 graph.layout(node.inputs[0]),
-                                                                 graph.layout(node.outputs[0])),
-                                                     sends);
+    return node.Is(ops::kReshard) && std::ranges::any_of(PlanReshard(graph.shape(node.inputs[0]),
+                                                                     graph.layout(node.inputs[0]),
+                                                                     graph.layout(node.outputs[0])),
+                                                         sends);
   });
 }
 
@@ -68,7 +70,7 @@ absl::StatusOr<std::shared_ptr<Program>> Program::Compile(Engine& engine,
   auto program = std::make_shared<Program>();
   program->variable_count_ = graph.variables.size();
   program->may_fault_ = std::ranges::any_of(
-      graph.nodes, [](const Node& node) { return node.op->accepts != nullptr; });
+      graph.nodes, [](const Node& node) { return DefinitionOf(node).accepts != nullptr; });
   for (const proto::PlannedBuffer& buffer : plan.buffer()) {
     program->sources_.push_back({.bytes = buffer.bytes()});
   }
@@ -77,7 +79,7 @@ absl::StatusOr<std::shared_ptr<Program>> Program::Compile(Engine& engine,
     if (variable.has_shard()) program->sources_[variable.shard().buffer()].variable = index;
   }
   for (const Node& node : graph.nodes) {
-    if (node.op->storage != OpDefinition::Storage::kInPlace) continue;
+    if (DefinitionOf(node).storage != OpDefinition::Storage::kInPlace) continue;
     for (const ValueId changed : std::span(node.inputs).last(node.outputs.size())) {
       const auto variable = std::ranges::find(graph.variables, changed, &Variable::value);
       program->changed_variables_.push_back(variable - graph.variables.begin());

@@ -10,32 +10,6 @@
 namespace troupe::api {
 namespace {
 
-namespace protobuf = google::protobuf;
-
-// The way back from the attributes that the compiler reads out of an op's message.
-void WriteKind(const Op& op, proto::Op& written) {
-  using Field = protobuf::FieldDescriptor;
-  protobuf::Message* message = proto::Op::GetReflection()->MutableMessage(
-      &written, proto::Op::descriptor()->FindFieldByName(op.kind));
-  const protobuf::Reflection& reflection = *message->GetReflection();
-  for (const auto& [name, value] : op.attributes.entries()) {
-    const Field* field = message->GetDescriptor()->FindFieldByName(name);
-    if (const auto* sizes = std::get_if<Shape>(&value)) {
-      for (const int64_t size : *sizes) reflection.AddInt64(message, field, size);
-    } else if (const auto* text = std::get_if<std::string>(&value)) {
-      reflection.SetString(message, field, *text);
-    } else if (const auto* real = std::get_if<double>(&value)) {
-      reflection.SetDouble(message, field, *real);
-    } else if (field->cpp_type() == Field::CPPTYPE_BOOL) {
-      reflection.SetBool(message, field, std::get<int64_t>(value) != 0);
-    } else if (field->cpp_type() == Field::CPPTYPE_ENUM) {
-      reflection.SetEnumValue(message, field, static_cast<int>(std::get<int64_t>(value)));
-    } else {
-      reflection.SetInt64(message, field, std::get<int64_t>(value));
-    }
-  }
-}
-
 template <typename Message>
 void WriteType(const TensorType& type, Message& message) {
   message.set_dtype(static_cast<proto::DType>(type.dtype));
@@ -134,17 +108,17 @@ absl::StatusOr<Tensor> Recorder::Record(const Op& op, const Site& site) {
   }
   TROUPE_RETURN_IF_ERROR(
       Place(site, op.written_sbp.empty() ? std::vector<Sbp>() : form->layout.sbp, written));
-  written.add_output(names_.Take(context.Path(op.kind)));
+  written.add_output(names_.Take(context.Path(op.name())));
   written.set_recompute(!context.scopes.empty() && context.scopes.back().options.recompute);
-  WriteKind(op, written);
+  op.WriteKind(written);
   Tensor result = NewLazy(std::move(form), written.output(0));
   *job_.add_op() = std::move(written);
 
-  if (op.kind == "stop_gradient" || !IsFloat(result.dtype()) ||
+  if (op.kind == proto::Op::kStopGradient || !IsFloat(result.dtype()) ||
       std::ranges::none_of(op.inputs, &Tensor::requires_grad)) {
     return result;
   }
-  if (!context.gradients_enabled) return Record({"stop_gradient", {&result, 1}}, site);
+  if (!context.gradients_enabled) return Record({proto::Op::kStopGradient, {&result, 1}}, site);
   result.state()->requires_grad = true;
   return result;
 }

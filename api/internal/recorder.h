@@ -11,7 +11,7 @@
 #include "api/internal/context.h"
 #include "api/internal/op.h"
 #include "api/internal/state.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 
 namespace troupe::api {
 

@@ -7,6 +7,15 @@
 #include <vector>
 
 #include "benchmark/benchmark.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/indexing.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
+#include "job/kinds/reductions.h"
+#include "job/kinds/training.h"
 #include "runtime/cpu/cpu_device.h"
 
 namespace troupe {
@@ -51,7 +60,7 @@ absl::Status Measure(benchmark::State& state, const KernelSpec& spec) {
     pointers.push_back(arena.get() + offsets[i]);
     Fill(operands[i], pointers.back());
   }
-  if (spec.kind == "adamw_update") static_cast<float*>(pointers[0])[2] = 0;  // Do not skip.
+  if (spec.op.Is(ops::kAdamWUpdate)) static_cast<float*>(pointers[0])[2] = 0;  // Do not skip.
 
   Fault fault;
   const Launch launch = {.inputs = std::span(pointers).first(spec.inputs.size()),
@@ -75,18 +84,18 @@ class Model {
     const Operand weight = Floats({outputs, inputs});
     const Operand y = Floats({rows, outputs});
     const std::string size = ToString(weight.shape);
-    Add({"matmul", {{"transpose_b", 1}}, {x, weight}, {y}}, "forward " + size);
-    Add({"matmul", {}, {y, weight}, {x}}, "dx " + size);
-    Add({"matmul", {{"transpose_a", 1}}, {y, x}, {weight}}, "dweight " + size);
+    Add({ops::kMatmul({.transpose_b = true}), {x, weight}, {y}}, "forward " + size);
+    Add({ops::kMatmul({}), {y, weight}, {x}}, "dx " + size);
+    Add({ops::kMatmul({.transpose_a = true}), {y, x}, {weight}}, "dweight " + size);
   }
 
   void Attention(const Shape& shape, double dropout) const {
     const Operand x = Floats(shape);
     const Operand rows = Floats({shape[0], shape[1], shape[2]});
-    const Attributes settings = {{"causal", 1}, {"scale", 0.125}, {"dropout", dropout}};
+    const ops::Attention settings = {.causal = true, .scale = 0.125, .dropout = dropout};
     const std::string detail = absl::StrCat(ToString(shape), " dropout ", dropout);
-    Add({"attention", settings, {x, x, x}, {x, rows}}, detail);
-    Add({"attention_backward", settings, {x, x, x, x, x, rows}, {x, x, x}}, detail);
+    Add({ops::kAttention(settings), {x, x, x}, {x, rows}}, detail);
+    Add({ops::kAttentionBackward(settings), {x, x, x, x, x, rows}, {x, x, x}}, detail);
   }
 
   void Transformer(int64_t batch, int64_t length, int64_t heads, int64_t width,
@@ -101,28 +110,28 @@ class Model {
     Linear(tokens, width, 4 * width);
     Linear(tokens, width, vocabulary);
     Attention({batch, heads, length, width / heads}, 0);
-    Add({"transpose",
-         {{"perm", Shape{0, 2, 1, 3}}},
+    Add({ops::kTranspose({.perm = Shape{0, 2, 1, 3}}),
          {Floats({batch, length, heads, width / heads})},
          {Floats({batch, heads, length, width / heads})}});
-    Add({"add", {}, {x, x}, {x}});
-    Add({"add", {}, {hidden, Floats({4 * width})}, {hidden}}, "bias");
-    Add({"sum", {{"axes", Shape{0}}}, {hidden}, {Floats({1, 4 * width})}}, "bias");
-    Add({"gelu", {}, {hidden}, {hidden}});
-    Add({"gelu_backward", {}, {hidden, hidden}, {hidden}});
-    Add({"dropout", {{"rate", 0.1}}, {x}, {x}});
-    Add({"layer_norm", {{"eps", 1e-5}}, {x, row, row}, {x, column, column}});
-    Add({"layer_norm_backward", {}, {x, x, row, column, column}, {x, row, row}});
-    Add({"embedding_backward", {}, {x, Ids({tokens})}, {Floats({vocabulary, width})}});
-    Add({"log_sum_exp", {{"axes", Shape{1}}}, {logits}, {log_sum_exp}});
-    Add({"cross_entropy_backward", {}, {Floats({}), logits, Ids({tokens}), log_sum_exp}, {logits}});
+    Add({ops::kAdd, {x, x}, {x}});
+    Add({ops::kAdd, {hidden, Floats({4 * width})}, {hidden}}, "bias");
+    Add({ops::kSum({.axes = Shape{0}}), {hidden}, {Floats({1, 4 * width})}}, "bias");
+    Add({ops::kGelu, {hidden}, {hidden}});
+    Add({ops::kGeluBackward, {hidden, hidden}, {hidden}});
+    Add({ops::kDropout({.rate = 0.1}), {x}, {x}});
+    Add({ops::kLayerNorm({.eps = 1e-5, .bias = {2}}), {x, row, row}, {x, column, column}});
+    Add({ops::kLayerNormBackward({.dbias = {2}}), {x, x, row, column, column}, {x, row, row}});
+    Add({ops::kEmbeddingBackward({vocabulary}), {x, Ids({tokens})}, {Floats({vocabulary, width})}});
+    Add({ops::kLogSumExp({.axes = Shape{1}}), {logits}, {log_sum_exp}});
+    Add({ops::kCrossEntropyBackward({}),
+         {Floats({}), logits, Ids({tokens}), log_sum_exp},
+         {logits}});
   }
 
   void Optimizer(int64_t parameters) const {
     const Operand x = Floats({parameters});
-    Add({"squared_norm", {}, {x}, {Floats({1})}});
-    Add({"adamw_update",
-         {{"beta1", 0.9}, {"beta2", 0.95}, {"eps", 1e-8}, {"weight_decay", 0.1}},
+    Add({ops::kSquaredNorm, {x}, {Floats({1})}});
+    Add({ops::kAdamWUpdate({.beta1 = 0.9, .beta2 = 0.95, .eps = 1e-8, .weight_decay = 0.1}),
          {Floats({5}), x},
          {x, x, x}});
   }
@@ -132,21 +141,20 @@ class Model {
     const Operand query = Floats({1, heads, 1, width});
     const Operand cache = Floats({1, heads, keys, width});
     const Operand token = {DType::kI64, {1}, {0}, {1}};
-    Add({"attention",
-         {{"scale", 0.125}, {"key_mask", 1}},
+    Add({ops::kAttention({.scale = 0.125, .key_mask = {3}}),
          {query, cache, cache, Bools({1, keys})},
          {query, Floats({1, heads, 1})}},
         "decoding");
-    Add({"argmax", {}, {Floats({vocabulary})}, {token}});
-    Add({"sample", {{"temperature", 0.8}, {"top_k", 40}}, {Floats({vocabulary})}, {token}});
+    Add({ops::kArgmax({}), {Floats({vocabulary})}, {token}});
+    Add({ops::kSample({.temperature = 0.8, .top_k = 40}), {Floats({vocabulary})}, {token}});
   }
 
   // What a loop does to its counter.
   void Scalars() const {
-    Add({"add", {}, {Ids({}), Ids({})}, {Ids({})}});
-    Add({"less", {}, {Ids({}), Ids({})}, {Bools({})}});
-    Add({"constant", {{"value", 1.0}}, {}, {Ids({})}});
-    Add({"expand", {}, {Ids({})}, {Ids({})}});
+    Add({ops::kAdd, {Ids({}), Ids({})}, {Ids({})}});
+    Add({ops::kLess, {Ids({}), Ids({})}, {Bools({})}});
+    Add({ops::kConstant({{DType::kI32}, 1}), {}, {Ids({})}});
+    Add({ops::kExpand({}), {Ids({})}, {Ids({})}});
   }
 
   // A square convolution that pads by half its window, and its two gradients.
@@ -156,13 +164,13 @@ class Model {
     const Operand x = Floats(shape);
     const Operand weight = Floats({outputs, shape[1] / groups, window, window});
     const Operand y = Floats({shape[0], outputs, side, side});
-    const Attributes settings = {
-        {"stride", Shape(2, stride)}, {"padding", Shape(2, window / 2)}, {"dilation", Shape{1, 1}}};
+    const ops::Convolution settings = {
+        {Shape(2, window), Shape(2, stride), Shape(2, window / 2)}, {shape[2], shape[3]}, groups};
     const std::string detail = ToString(shape) + " " + ToString(weight.shape);
     const int64_t flops = 2 * ElementCount(weight.shape) * shape[0] * side * side;
-    Add({"conv2d", settings, {x, weight}, {y}}, detail, flops);
-    Add({"conv2d_backward_input", settings, {y, weight}, {x}}, detail, flops);
-    Add({"conv2d_backward_weight", settings, {y, x}, {weight}}, detail, flops);
+    Add({ops::kConv2d(settings), {x, weight}, {y}}, detail, flops);
+    Add({ops::kConv2dBackwardInput(settings), {y, weight}, {x}}, detail, flops);
+    Add({ops::kConv2dBackwardWeight(settings), {y, x}, {weight}}, detail, flops);
   }
 
   // Batch norm, and then a pooling that halves each side.
@@ -170,15 +178,16 @@ class Model {
     const Operand x = Floats(shape);
     const Operand y = Floats({shape[0], shape[1], shape[2] / 2, shape[3] / 2});
     const Operand each = Floats({shape[1]});
-    const Attributes settings = {{"kernel", Shape(2, window)},
-                                 {"stride", Shape{2, 2}},
-                                 {"padding", Shape(2, (window - 1) / 2)}};
-    Add({"channel_sum", {}, {x, each}, {each}});
-    Add({"batch_norm_apply", {}, {x, each, each, each, each}, {x}});
-    Add({"batch_norm_sums", {}, {x, x, each, each}, {each, each}});
-    Add({"batch_norm_input_gradient", {}, {x, x, each, each, each, each, each}, {x}});
-    Add({"max_pool2d", settings, {x}, {y}});
-    Add({"max_pool2d_backward", settings, {y, x}, {x}});
+    const ops::Pooling settings = {{Shape(2, window), {2, 2}, Shape(2, (window - 1) / 2)},
+                                   {shape[2], shape[3]}};
+    Add({ops::kChannelSum({.mean = {1}}), {x, each}, {each}});
+    Add({ops::kBatchNormApply({}), {x, each, each, each, each}, {x}});
+    Add({ops::kBatchNormSums({}), {x, x, each, each}, {each, each}});
+    Add({ops::kBatchNormInputGradient({.dweight = {5}, .dbias = {6}}),
+         {x, x, each, each, each, each, each},
+         {x}});
+    Add({ops::kMaxPool2d(settings), {x}, {y}});
+    Add({ops::kMaxPool2dBackward(settings), {y, x}, {x}});
   }
 
  private:
@@ -191,7 +200,8 @@ class Model {
       state.counters["flops"] = {static_cast<double>(flops),
                                  benchmark::Counter::kIsIterationInvariantRate};
     };
-    const std::string name = absl::StrCat(name_, "/", spec.kind, detail.empty() ? "" : " ", detail);
+    const std::string name =
+        absl::StrCat(name_, "/", spec.op.name(), detail.empty() ? "" : " ", detail);
     benchmark::RegisterBenchmark(name, run)->Unit(benchmark::kMicrosecond);
   }
 

@@ -6,7 +6,7 @@ cc_binary(
     copts = ["-Og"],
     deps = [
         "//job:compile",
-        "//job:job_file",
+        "//job/format",
         "//job/lower",
         "//job/search:strategy",
         "//runtime:executor",

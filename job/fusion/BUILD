@@ -3,11 +3,11 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 cc_library(
     name = "fusion",
     srcs = [
+        "bf16_copies.cc",
         "channels_last.cc",
         "cross_entropy.cc",
         "heads.cc",
         "join_products.cc",
-        "narrow_copies.cc",
         "neighbours.cc",
         "overwrite.cc",
         "pad_classes.cc",
@@ -17,8 +17,8 @@ cc_library(
     hdrs = ["fusion.h"],
     visibility = ["//job:users"],
     deps = [
-        "//job:attributes",
         "//job/graph",
+        "//job/kinds",
         "//job/ops",
     ],
 )

@@ -3,38 +3,25 @@
 // twins too. Every original stays defined, as a transpose that is dropped if nothing reads it.
 
 #include <algorithm>
-#include <array>
 #include <string_view>
 
-#include "job/chain.h"
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/chain.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/movement.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
 
 constexpr int kAxes = 4;
-// Where each axis of an image goes.
-constexpr std::array<int, kAxes> kMovedAxis = {0, 3, 1, 2};
 
-bool Convolves(const Node& node) { return node.op->name.starts_with("conv2d"); }
-
-// Whether its kernel takes `channels_last`.
-bool KnowsChannels(const Node& node) {
-  const std::string_view kind = node.op->name;
-  return Convolves(node) || node.Is("channel_sum") ||
-         kind.find("pool2d") != std::string_view::npos ||
-         kind.find("batch_norm") != std::string_view::npos;
-}
-
-bool HasOneAxis(const Node& node) {
-  return node.Is("slice") || node.Is("pad") || node.Is("concat");
-}
+bool Convolves(const Node& node) { return DefinitionOf(node).prefers_channels_last; }
 
 // Dropout draws by an element's place in the original.
 bool IsElementwise(const Node& node) {
-  return node.Is("identity") ||
-         (!node.Is("dropout") && !StepsOf(node.op->name, node.attributes).empty());
+  return node.Is(ops::kIdentity) || (!node.Is(ops::kDropout) && !AsChain(node.op).steps.empty());
 }
 
 class ChannelMover {
@@ -57,7 +44,7 @@ class ChannelMover {
 
   bool Follows(const Node& node) const {
     if (!AnyMarked(node.inputs, computed_as_twin_)) return false;
-    return KnowsChannels(node) || HasOneAxis(node) || node.Is("sum") ||
+    return DefinitionOf(node).to_channels_last != nullptr ||
            (IsElementwise(node) && IsImage(node.outputs[0]));
   }
 
@@ -73,24 +60,10 @@ class ChannelMover {
       twins_[output] = NewTwin(output);
       output = twins_[output];
     }
-    MoveAxes(node);
+    if (const auto move_axes = DefinitionOf(node).to_channels_last) move_axes(node.op);
     rewriter_.Append(node);
     for (const ValueId original : originals) {
       if (IsImage(original)) DefineAsMove(original, node, twins_[original], {0, 3, 1, 2});
-    }
-  }
-
-  static void MoveAxes(Node& node) {
-    Attributes& attributes = node.attributes;
-    if (KnowsChannels(node)) {
-      attributes.Set("channels_last", int64_t{1});
-    } else if (HasOneAxis(node)) {
-      attributes.Set("axis", int64_t{kMovedAxis[attributes.Integer("axis")]});
-    } else if (node.Is("sum")) {
-      Shape axes = attributes.Integers("axes");
-      for (int64_t& axis : axes) axis = kMovedAxis[axis];
-      std::ranges::sort(axes);
-      attributes.Set("axes", std::move(axes));
     }
   }
 
@@ -111,7 +84,7 @@ class ChannelMover {
     for (Sbp& entry : graph_.values[image].layout.sbp) {
       if (entry.is_split()) entry.axis += missing;
     }
-    rewriter_.Define(image, reader, "reshape", {value});
+    rewriter_.DefineAsReshape(image, reader, value);
     return image;
   }
 
@@ -119,18 +92,22 @@ class ChannelMover {
     const Shape& shape = graph_.shape(image);
     const ValueId twin = rewriter_.NewValue(image, {shape[0], shape[2], shape[3], shape[1]});
     for (Sbp& entry : graph_.values[twin].layout.sbp) {
-      if (entry.is_split()) entry.axis = kMovedAxis[entry.axis];
+      if (entry.is_split()) entry.axis = kChannelsLastAxis[entry.axis];
     }
     return twin;
   }
 
-  // With one channel or one pixel, as in a bias or a 1 x 1 window, no element moves.
+  // With one channel or one pixel, as in a bias or a 1 x 1 window, no element moves. An axis that
+  // is split counts as long even so, because some ranks have none of it.
   void DefineAsMove(ValueId output, const Node& like, ValueId input, const Shape& permutation) {
     Shape long_axes = permutation;
-    std::erase_if(long_axes, [&](int64_t axis) { return graph_.shape(input)[axis] == 1; });
-    if (std::ranges::is_sorted(long_axes))
-      return rewriter_.Define(output, like, "reshape", {input});
-    rewriter_.Define(output, like, "transpose", {input}, {{"perm", permutation}});
+    std::erase_if(long_axes, [&](int64_t axis) {
+      const auto splits = [&](const Sbp& entry) { return entry.Splits(static_cast<int>(axis)); };
+      return graph_.shape(input)[axis] == 1 &&
+             std::ranges::none_of(graph_.layout(input).sbp, splits);
+    });
+    if (std::ranges::is_sorted(long_axes)) return rewriter_.DefineAsReshape(output, like, input);
+    rewriter_.Define(output, like, ops::kTranspose({.perm = permutation}), {input});
   }
 
   Graph& graph_;

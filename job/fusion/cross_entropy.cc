@@ -9,6 +9,9 @@
 
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/reductions.h"
 #include "job/ops/registry.h"
 
 namespace troupe {
@@ -23,21 +26,22 @@ struct Merge {
 
 std::optional<Merge> FindMerge(const Graph& graph, int position, const std::vector<int>& uses) {
   const Node& gradient = graph.nodes[position];
-  if (!gradient.Is("cross_entropy_backward") || uses[gradient.inputs[3]] != 2) return std::nullopt;
+  if (!gradient.Is(ops::kCrossEntropyBackward) || uses[gradient.inputs[3]] != 2)
+    return std::nullopt;
   const std::span<const ValueId> operands = std::span(gradient.inputs).subspan(1);
   Merge merge{.loss = -1, .gradient = position};
   int index = position - 1;
   for (; index >= 0 && std::ranges::count(graph.nodes[index].outputs, operands[2]) == 0; --index) {
     const Node& node = graph.nodes[index];
-    if (node.op->storage == OpDefinition::Storage::kInPlace) return std::nullopt;
-    const bool is_loss = node.Is("cross_entropy_sum") || node.Is("cross_entropy_tokens");
+    if (DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) return std::nullopt;
+    const bool is_loss = node.Is(ops::kCrossEntropySum, ops::kCrossEntropyTokens);
     if (is_loss && std::ranges::equal(node.inputs, operands)) merge.loss = index;
   }
   merge.normalizer = index;
   const Node& normalizer = graph.nodes[index];
   const int last_axis = static_cast<int>(graph.shape(operands[0]).size()) - 1;
   const auto splits_classes = [&](const Sbp& entry) { return entry.Splits(last_axis); };
-  if (merge.loss < 0 || !normalizer.Is("log_sum_exp") || normalizer.inputs[0] != operands[0] ||
+  if (merge.loss < 0 || !normalizer.Is(ops::kLogSumExp) || normalizer.inputs[0] != operands[0] ||
       std::ranges::any_of(graph.layout(operands[0]).sbp, splits_classes) ||
       graph.nodes[merge.loss].per_micro_batch != gradient.per_micro_batch) {
     return std::nullopt;
@@ -57,10 +61,10 @@ std::vector<Node> MergedNodes(Graph& graph, const Node& loss, Node merged) {
   const ValueId logits = loss.inputs[0];
   const Shape& labels = graph.shape(loss.inputs[1]);
   const Value total = graph.values[loss.outputs[0]];
-  merged.op = FindOp("cross_entropy_and_gradient");
+  merged.op = ops::kCrossEntropyAndGradient(merged.op.As<ops::CrossEntropy>());
   merged.inputs.pop_back();
   merged.label = graph.origins[loss.origin].name;
-  if (loss.Is("cross_entropy_tokens")) {
+  if (loss.Is(ops::kCrossEntropyTokens)) {
     merged.outputs.push_back(loss.outputs[0]);
     return {std::move(merged)};
   }
@@ -68,20 +72,19 @@ std::vector<Node> MergedNodes(Graph& graph, const Node& loss, Node merged) {
     return graph.AddValue(
         {total.name, {DType::kF32, std::move(shape)}, layout, total.per_micro_batch});
   };
-  const auto node = [&](std::string_view kind, ValueId input, ValueId output) {
+  const auto node = [&](Op op, ValueId input, ValueId output) {
     Node added = loss;
-    added.op = FindOp(kind);
-    added.attributes = {};
+    added.op = std::move(op);
     added.inputs = {input};
     added.outputs = {output};
     return added;
   };
   merged.outputs.push_back(value(labels, graph.layout(logits)));
-  Node sum = node("sum", merged.outputs[1], value(Shape(labels.size(), 1), total.layout));
   Shape axes(labels.size());
   std::iota(axes.begin(), axes.end(), 0);
-  sum.attributes.Set("axes", std::move(axes));
-  Node scalar = node("reshape", sum.outputs[0], loss.outputs[0]);
+  Node sum = node(ops::kSum({std::move(axes)}), merged.outputs[1],
+                  value(Shape(labels.size(), 1), total.layout));
+  Node scalar = node(ops::kReshape({total.type.shape}), sum.outputs[0], loss.outputs[0]);
   return {std::move(merged), std::move(sum), std::move(scalar)};
 }
 

@@ -1,6 +1,6 @@
 // Passes that make a step cheaper and leave its results as they are, up to rounding. Each rewrites
 // one block. All but the first run once layouts are chosen, so no sharding rule or gradient needs
-// to know of them. docs/kernels.md describes the kernels that they call for.
+// to know of them. job/kinds/ describes the forms that they call for.
 #pragma once
 
 #include "job/graph/graph.h"
@@ -28,6 +28,6 @@ void FuseNeighbours(Graph& graph);
 // Puts an op's output in the memory of its spare input, where nothing else needs that.
 void OverwriteSpareInputs(Graph& graph);
 // Has the optimiser write the BF16 copies of the weights.
-void UpdateNarrowCopies(Graph& graph);
+void UpdateBF16Copies(Graph& graph);
 
 }  // namespace troupe

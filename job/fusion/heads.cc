@@ -8,6 +8,9 @@
 
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/movement.h"
 
 namespace troupe {
 namespace {
@@ -17,7 +20,7 @@ constexpr int64_t kHeadsAxis = 2;  // When time-major.
 Shape SwappingPermutation() { return {0, 2, 1, 3}; }
 
 bool Swaps(const Node& node) {
-  return node.Is("transpose") && node.attributes.Integers("perm") == SwappingPermutation();
+  return node.Is(ops::kTranspose) && node.op.As<ops::Transpose>().perm == SwappingPermutation();
 }
 
 class HeadsRewriter {
@@ -26,14 +29,14 @@ class HeadsRewriter {
 
   void Run() {
     rewriter_.Run([&](Node node) {
-      if (node.Is("attention")) {
+      if (node.Is(ops::kAttention)) {
         RewriteAttention(std::move(node), 0, 3);
-      } else if (node.Is("attention_backward")) {
+      } else if (node.Is(ops::kAttentionBackward)) {
         RewriteAttention(std::move(node), 1, 5);
-      } else if (node.Is("rotary") && IsSwapped(node.inputs[0])) {
+      } else if (node.Is(ops::kRotary) && IsSwapped(node.inputs[0])) {
         RewriteRotary(std::move(node));
       } else if (const std::optional<ValueId> source = SameElements(node)) {
-        rewriter_.Define(node.outputs[0], node, "reshape", {*source});
+        rewriter_.DefineAsReshape(node.outputs[0], node, *source);
       } else if (std::vector<ValueId> parts = PaddedParts(node); !parts.empty()) {
         DefineAsJoined(node, std::move(parts));
       } else {
@@ -60,7 +63,7 @@ class HeadsRewriter {
   }
 
   void DefineAsSwap(ValueId output, const Node& like, ValueId input) {
-    rewriter_.Define(output, like, "transpose", {input}, {{"perm", SwappingPermutation()}});
+    rewriter_.Define(output, like, ops::kTranspose({.perm = SwappingPermutation()}), {input});
   }
 
   ValueId TimeMajor(ValueId value, const Node& reader) {
@@ -74,7 +77,7 @@ class HeadsRewriter {
     const ValueId output = node.outputs[0];
     node.inputs[0] = TimeMajor(node.inputs[0], node);
     node.outputs[0] = NewSwapped(output);
-    node.attributes.Set("time_major", int64_t{1});
+    node.op.Edit<ops::Rotary>().time_major = true;
     rewriter_.Append(node);
     DefineAsSwap(output, node, node.outputs[0]);
   }
@@ -87,7 +90,7 @@ class HeadsRewriter {
       return rewriter_.Append(std::move(node));
     }
     for (ValueId& input : std::span(node.inputs).first(tensors)) input = TimeMajor(input, node);
-    node.attributes.Set("time_major", int64_t{1});
+    node.op.Edit<ops::Attention>().time_major = true;
     const bool backward = first > 0;
     const std::vector<ValueId> originals(node.outputs.begin(),
                                          node.outputs.end() - (backward ? 0 : 1));
@@ -104,8 +107,11 @@ class HeadsRewriter {
     int64_t start = 0;
     for (size_t index = 0; index < results.size(); ++index) {
       if (packed && backward) {
-        rewriter_.Define(results[index], node, "slice", {node.outputs[0]},
-                         {{"axis", kHeadsAxis}, {"start", start}});
+        rewriter_.Define(results[index], node,
+                         ops::kSlice({.axis = kHeadsAxis,
+                                      .start = start,
+                                      .size = graph_.shape(results[index])[kHeadsAxis]}),
+                         {node.outputs[0]});
         start += graph_.shape(results[index])[kHeadsAxis];
       }
       DefineAsSwap(originals[index], node, results[index]);
@@ -117,10 +123,10 @@ class HeadsRewriter {
     const std::optional<ValueId> whole = WholeOf(projections, kHeadsAxis);
     Shape shape = graph_.shape(projections[0]);
     if (!whole || graph_.shape(projections[2]).back() != shape.back()) return false;
-    node.attributes.Set("packed_heads", shape[kHeadsAxis]);
+    node.op.Edit<ops::Attention>().packed_heads = shape[kHeadsAxis];
     shape[kHeadsAxis] += 2 * graph_.shape(projections[1])[kHeadsAxis];
     const ValueId packed = rewriter_.NewValue(*whole, std::move(shape));
-    rewriter_.Define(packed, node, "reshape", {*whole});
+    rewriter_.DefineAsReshape(packed, node, *whole);
     std::ranges::fill(projections, packed);
     return true;
   }
@@ -135,11 +141,11 @@ class HeadsRewriter {
     int64_t covered = 0;
     for (const ValueId part : parts) {
       const Node& slice = rewriter_.ProducerOf(rewriter_.BeneathViews(part));
-      if (!slice.Is("slice") || slice.attributes.Integer("axis") != axis) return std::nullopt;
+      if (!slice.Is(ops::kSlice) || slice.op.As<ops::Slice>().axis != axis) return std::nullopt;
       const ValueId source = slice.inputs[0];
       if (source != whole.value_or(source) || graph_.layout(source) != graph_.layout(part) ||
           !std::ranges::equal(outer(source), outer(part)) ||
-          slice.attributes.Integer("start") * inner(source, axis + 1) != covered) {
+          slice.op.As<ops::Slice>().start * inner(source, axis + 1) != covered) {
         return std::nullopt;
       }
       whole = source;
@@ -157,7 +163,7 @@ class HeadsRewriter {
   // outputs in order, if `node` is such a sum and the parts fill it.
   std::vector<ValueId> PaddedParts(const Node& node) const {
     constexpr size_t kMostParts = 8;
-    if (!node.Is("add")) return {};
+    if (!node.Is(ops::kAdd)) return {};
     const ValueId sum = node.outputs[0];
     std::vector<ValueId> terms = node.inputs;
     for (size_t index = 0; index < terms.size();) {
@@ -167,34 +173,32 @@ class HeadsRewriter {
           graph_.layout(term) != graph_.layout(sum)) {
         return {};
       }
-      if (producer.Is("pad")) {
+      if (producer.Is(ops::kPad)) {
         ++index;
         continue;
       }
-      if (!producer.Is("add")) return {};
+      if (!producer.Is(ops::kAdd)) return {};
       terms[index] = producer.inputs[0];
       terms.push_back(producer.inputs[1]);
     }
-    const auto setting = [&](ValueId term, std::string_view name) {
-      return rewriter_.ProducerOf(term).attributes.Integer(name);
-    };
-    std::ranges::stable_sort(terms, {}, [&](ValueId term) { return setting(term, "start"); });
-    const int64_t axis = setting(terms[0], "axis");
+    const auto pad = [&](ValueId term) { return rewriter_.ProducerOf(term).op.As<ops::Pad>(); };
+    std::ranges::stable_sort(terms, {}, [&](ValueId term) { return pad(term).before; });
+    const int64_t axis = pad(terms[0]).axis;
     int64_t covered = 0;
     for (const ValueId term : terms) {
-      if (setting(term, "axis") != axis || setting(term, "start") != covered) return {};
+      if (pad(term).axis != axis || pad(term).before != covered) return {};
       covered += graph_.shape(rewriter_.ProducerOf(term).inputs[0])[axis];
     }
     return covered == graph_.shape(sum)[axis] ? terms : std::vector<ValueId>();
   }
 
   void DefineAsJoined(const Node& sum, std::vector<ValueId> parts) {
-    const int64_t axis = rewriter_.ProducerOf(parts[0]).attributes.Integer("axis");
+    const int64_t axis = rewriter_.ProducerOf(parts[0]).op.As<ops::Pad>().axis;
     for (ValueId& part : parts) part = rewriter_.ProducerOf(part).inputs[0];
     if (const std::optional<ValueId> whole = WholeOf(parts, axis)) {
-      rewriter_.Define(sum.outputs[0], sum, "reshape", {*whole});
+      rewriter_.DefineAsReshape(sum.outputs[0], sum, *whole);
     } else {
-      rewriter_.Define(sum.outputs[0], sum, "concat", std::move(parts), {{"axis", axis}});
+      rewriter_.Define(sum.outputs[0], sum, ops::kConcat({.axis = axis}), std::move(parts));
     }
   }
 

@@ -10,6 +10,10 @@
 
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
 #include "job/ops/builder.h"
 
 namespace troupe {
@@ -67,10 +71,11 @@ class ProductJoiner {
   std::map<Key, Group> Groups() const {
     std::map<Key, Group> groups;
     for (const Node& node : nodes_) {
-      if (!node.Is("matmul") || node.attributes.Flag("transpose_a") || !HasParameter(node, 2)) {
+      if (!node.Is(ops::kMatmul) || node.op.As<ops::Matmul>().transpose_a ||
+          !HasParameter(node, 2)) {
         continue;
       }
-      groups[{node.inputs[0], node.attributes.Flag("transpose_b"), node.placement, node.recompute,
+      groups[{node.inputs[0], node.op.As<ops::Matmul>().transpose_b, node.placement, node.recompute,
               IsTrained(node)}]
           .push_back({&node, BiasAfter(node)});
     }
@@ -89,7 +94,7 @@ class ProductJoiner {
 
   const Node* BiasAfter(const Node& product) const {
     const Node* sum = sole_readers_[product.outputs[0]];
-    const bool is_bias = sum != nullptr && sum->Is("add") && HasParameter(*sum, 1) &&
+    const bool is_bias = sum != nullptr && sum->Is(ops::kAdd) && HasParameter(*sum, 1) &&
                          sum->placement == product.placement &&
                          sum->recompute == product.recompute &&
                          IsTrained(*sum) == IsTrained(product) &&
@@ -104,13 +109,13 @@ class ProductJoiner {
     const Node* attention = nullptr;
     for (const Projection& projection : group) {
       ValueId value = projection.result();
-      for (const std::string_view kind : {"reshape", "transpose"}) {
+      for (const OpKind kind : std::initializer_list<OpKind>{ops::kReshape, ops::kTranspose}) {
         if (sole_readers_[value] == nullptr || !sole_readers_[value]->Is(kind)) return false;
         value = sole_readers_[value]->outputs[0];
       }
       const Node* reader = sole_readers_[value];
       if (attention == nullptr) attention = reader;
-      if (reader == nullptr || reader != attention || !reader->Is("attention")) return false;
+      if (reader == nullptr || reader != attention || !reader->Is(ops::kAttention)) return false;
       sorted[std::ranges::find(reader->inputs, value) - reader->inputs.begin()] = projection;
     }
     group = std::move(sorted);
@@ -143,30 +148,28 @@ class ProductJoiner {
         graph_,
         {.placement = first.placement, .origin = first.origin, .recompute = first.recompute});
     std::string name;
-    TensorType type = graph_.type(first.outputs[0]);
-    type.shape.back() = 0;
+
     for (const Projection& projection : group) {
       absl::StrAppend(&name, name.empty() ? "" : " | ", graph_.NameOf(*projection.product));
-      type.shape.back() += ColumnsOf(*projection.product);
     }
     const auto parameters = [&](const Node* Projection::* member, int64_t axis) {
       std::vector<ValueId> parts;
       parts.reserve(group.size());
       for (const Projection& projection : group) parts.push_back((projection.*member)->inputs[1]);
-      TensorType whole = graph_.type(parts[0]);
-      whole.shape[axis] = type.shape.back();
-      return builder.Emit("concat", std::move(parts), {whole}, {{"axis", axis}});
+
+      return builder.Emit(ops::kConcat({axis}), std::move(parts));
     };
     const ValueId weights =
-        parameters(&Projection::product, first.attributes.Flag("transpose_b") ? 0 : 1);
-    ValueId joint = builder.Emit("matmul", {first.inputs[0], weights}, {type}, first.attributes);
+        parameters(&Projection::product, first.op.As<ops::Matmul>().transpose_b ? 0 : 1);
+    ValueId joint = builder.Emit(first.op, {first.inputs[0], weights});
     graph_.values[joint].name = std::move(name);
     if (group[0].bias != nullptr) {
-      joint = builder.Binary("add", joint, parameters(&Projection::bias, 0));
+      joint = builder.Emit(ops::kAdd, {joint, parameters(&Projection::bias, 0)});
     }
     int64_t start = 0;
     for (const Projection& projection : group) {
-      builder.Slice(joint, std::ssize(type.shape) - 1, start, ColumnsOf(*projection.product));
+      builder.Slice(joint, std::ssize(graph_.shape(joint)) - 1, start,
+                    ColumnsOf(*projection.product));
       builder.last_node().outputs[0] = projection.result();
       builder.last_node().origin = projection.product->origin;
       start += ColumnsOf(*projection.product);

@@ -4,15 +4,17 @@
 
 #include <algorithm>
 
-#include "job/chain.h"
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/chain.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/products.h"
 #include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
-
-using Function = ChainStep::Function;
 
 // Work that moves keeps its inputs alive, so it moves past at most this many nodes.
 constexpr int kReach = 8;
@@ -36,15 +38,15 @@ class NeighbourFuser {
     FindChangingValues();
     for (position_ = 0; position_ < graph_.nodes.size(); ++position_) {
       Node& node = graph_.nodes[position_];
-      if (node.op == nullptr) continue;
-      if (node.Is("layer_norm") || node.Is("rms_norm")) {
+      if (!node.op) continue;
+      if (node.Is(ops::kLayerNorm, ops::kRmsNorm)) {
         AddBeforeNorm(node);
       } else if (IsChainable(node)) {
         FuseElementwise(node);
       }
       for (const ValueId input : node.inputs) read_[input] = true;
     }
-    std::erase_if(graph_.nodes, [](const Node& node) { return node.op == nullptr; });
+    std::erase_if(graph_.nodes, [](const Node& node) { return !node.op; });
   }
 
  private:
@@ -55,7 +57,7 @@ class NeighbourFuser {
 
   bool IsChainable(const Node& node) const {
     return !node.outputs.empty() && IsFloat(TypeOf(node.outputs[0])) &&
-           !StepsOf(node.op->name, node.attributes).empty();
+           !AsChain(node.op).steps.empty();
   }
 
   // Views that change nothing would keep their neighbours apart.
@@ -64,7 +66,7 @@ class NeighbourFuser {
       return IsView(node) && Alike(node.inputs[0], node.outputs[0]);
     };
     for (Node& node : graph_.nodes) {
-      if (!node.op->is_ordinary()) continue;
+      if (!DefinitionOf(node).is_ordinary()) continue;
       for (ValueId& input : node.inputs) {
         const Node& producer = graph_.nodes[producers_[input]];
         if (changes_nothing(producer)) input = producer.inputs[0];
@@ -79,13 +81,13 @@ class NeighbourFuser {
   // Such as a running mean. Updates come last, so nothing moves past them.
   void FindChangingValues() {
     for (const Node& node : graph_.nodes) {
-      if (node.op != nullptr && node.op->storage == OpDefinition::Storage::kInPlace &&
+      if (node.op && DefinitionOf(node).storage == OpDefinition::Storage::kInPlace &&
           node.role != Role::kUpdate) {
         changing_[node.inputs.back()] = true;
       }
     }
     for (const Node& node : graph_.nodes) {
-      if (node.op != nullptr && IsView(node) && changing_[node.inputs[0]]) {
+      if (node.op && IsView(node) && changing_[node.inputs[0]]) {
         changing_[node.outputs[0]] = true;
       }
     }
@@ -112,8 +114,8 @@ class NeighbourFuser {
   }
 
   void FuseElementwise(const Node& node) {
-    const std::vector<ChainStep> steps = StepsOf(node.op->name, node.attributes);
-    const Function function = steps[0].function;
+    const std::vector<ChainStep> steps = AsChain(node.op).steps;
+    const ScalarFunction function = steps[0].function;
     const auto through_any_input = [&](auto fuse) {
       for (size_t index = 0; index < node.inputs.size(); ++index) {
         if (!Alike(node.inputs[index], node.outputs[0])) continue;
@@ -133,22 +135,23 @@ class NeighbourFuser {
   // Each of these four tries to join `node` to the producer of its input `value`. `other` is its
   // other input, if it has two.
 
-  bool EndProduct(const Node& node, ValueId value, ValueId other, Function function) {
+  bool EndProduct(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
     Node* product = Movable(value);
     const ValueId output = node.outputs[0];
-    if (product == nullptr || !product->Is("matmul") || product->attributes.Has("activation") ||
-        TypeOf(value) != TypeOf(output)) {
+    if (product == nullptr || !product->Is(ops::kMatmul) ||
+        product->op.As<ops::Matmul>().activation || TypeOf(value) != TypeOf(output)) {
       return false;
     }
     Node fused = *product;
     fused.outputs = {output};
-    if (function == Function::kAdd) {
+    if (function == ScalarFunction::kAdd) {
       const bool is_bias = graph_.shape(other) == Shape{graph_.shape(value).back()};
-      if (!is_bias || fused.inputs.size() > 2 || uses_[value] > 1) return false;
-      fused.inputs.push_back(other);
-    } else if (function == Function::kRelu || function == Function::kTanhGelu) {
-      fused.attributes.Set("activation", static_cast<int64_t>(function));
-      if (--uses_[value] > 0) fused.outputs.push_back(value);
+      if (!is_bias || fused.op.As<ops::Matmul>().bias || uses_[value] > 1) return false;
+      fused.op.Edit<ops::Matmul>().bias = fused.AddInput(other);
+    } else if (function == ScalarFunction::kRelu || function == ScalarFunction::kTanhGelu) {
+      auto& matmul = fused.op.Edit<ops::Matmul>();
+      matmul.activation = function;
+      if (--uses_[value] > 0) matmul.preactivation = fused.AddOutput(value);
     } else {
       return false;
     }
@@ -156,21 +159,21 @@ class NeighbourFuser {
     return true;
   }
 
-  bool EndBatchNorm(const Node& node, ValueId value, ValueId other, Function function) {
+  bool EndBatchNorm(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
     Node* norm = Movable(value);
     const ValueId output = node.outputs[0];
-    if (norm == nullptr || !norm->Is("batch_norm_apply") || norm->attributes.Flag("relu") ||
-        uses_[value] > 1 || TypeOf(output) != TypeOf(value)) {
+    if (norm == nullptr || !norm->Is(ops::kBatchNormApply) ||
+        norm->op.As<ops::BatchNormApply>().relu || uses_[value] > 1 ||
+        TypeOf(output) != TypeOf(value)) {
       return false;
     }
     Node fused = *norm;
     fused.outputs = {output};
-    if (function == Function::kRelu) {
-      fused.attributes.Set("relu", int64_t{1});
-    } else if (function == Function::kAdd && !fused.attributes.Flag("addend") &&
+    if (function == ScalarFunction::kRelu) {
+      fused.op.Edit<ops::BatchNormApply>().relu = true;
+    } else if (function == ScalarFunction::kAdd && !fused.op.As<ops::BatchNormApply>().addend &&
                Alike(other, value) && TypeOf(other) == TypeOf(value)) {
-      fused.attributes.Set("addend", int64_t{1});
-      fused.inputs.push_back(other);
+      fused.op.Edit<ops::BatchNormApply>().addend = fused.AddInput(other);
     } else {
       return false;
     }
@@ -179,38 +182,37 @@ class NeighbourFuser {
   }
 
   // Here the sum moves up instead, because the gradients of the norm's weights are read at once.
-  bool EndNormGradient(const Node& node, ValueId value, ValueId other, Function function) {
+  bool EndNormGradient(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
     const int position = producers_[value];
     Node& norm = graph_.nodes[position];
-    if (function != Function::kAdd ||
-        (!norm.Is("layer_norm_backward") && !norm.Is("rms_norm_backward")) ||
-        value != norm.outputs[0] || norm.attributes.Flag("addend") || uses_[value] > 1 ||
+    if (function != ScalarFunction::kAdd ||
+        !norm.Is(ops::kLayerNormBackward, ops::kRmsNormBackward) || value != norm.outputs[0] ||
+        norm.op.As<ops::NormBackward>().addend || uses_[value] > 1 ||
         producers_[other] >= position || changing_[other] || !Alike(other, value) ||
         !RunTogether(norm, node)) {
       return false;
     }
     Node fused = norm;
-    fused.attributes.Set("addend", int64_t{1});
-    fused.inputs.push_back(other);
+    fused.op.Edit<ops::NormBackward>().addend = fused.AddInput(other);
     fused.outputs[0] = node.outputs[0];
     read_[other] = true;
     Replace(norm, std::move(fused), position);
     return true;
   }
 
-  bool ExtendChain(const Node& node, ValueId value, ValueId other, Function function) {
+  bool ExtendChain(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
     Node* head = Movable(value);
     if (head == nullptr || !IsChainable(*head) || head->outputs.back() != value) return false;
-    std::vector<ChainStep> steps = StepsOf(head->op->name, head->attributes);
-    const bool drops = function == Function::kDropout;
-    if (steps.size() == kMostChainSteps ||
-        (drops && std::ranges::count(steps, function, &ChainStep::function) > 0) ||
+    ops::Chain chain = AsChain(head->op);
+    std::vector<ChainStep>& steps = chain.steps;
+    const bool drops = function == ScalarFunction::kDropout;
+    if (steps.size() == kMostChainSteps || (drops && chain.dropout) ||
         (other != value && producers_[other] == producers_[value])) {
       return false;
     }
     Node fused = *head;
-    fused.op = FindOp("chain");
-    ChainStep step = StepsOf(node.op->name, node.attributes)[0];
+
+    ChainStep step = AsChain(node.op).steps[0];
     step.input = ChainStep::kNone;
     if (other != value) {
       step.input = static_cast<int>(fused.inputs.size());
@@ -225,7 +227,8 @@ class NeighbourFuser {
     step.output = static_cast<int>(fused.outputs.size());
     fused.outputs.push_back(node.outputs[0]);
     steps.push_back(step);
-    fused.attributes = WithSteps(drops ? node.attributes : head->attributes, steps);
+    if (drops) chain.dropout = node.op.As<ops::Dropout>();
+    fused.op = ops::kChain(std::move(chain));
     Replace(*head, std::move(fused), position_);
     return true;
   }
@@ -233,15 +236,15 @@ class NeighbourFuser {
   void AddBeforeNorm(const Node& norm) {
     const ValueId sum = norm.inputs[0];
     Node* add = Movable(sum);
-    if (add == nullptr || !add->Is("add") || !Alike(add->inputs[0], sum) ||
+    if (add == nullptr || !add->Is(ops::kAdd) || !Alike(add->inputs[0], sum) ||
         !Alike(add->inputs[1], sum) || std::ranges::count(norm.inputs, sum) > 1) {
       return;
     }
     Node fused = norm;
-    fused.attributes.Set("addend", int64_t{1});
     fused.inputs[0] = add->inputs[0];
-    fused.inputs.push_back(add->inputs[1]);
-    fused.outputs.push_back(sum);
+    auto& attributes = fused.op.Edit<ops::Norm>();
+    attributes.addend = fused.AddInput(add->inputs[1]);
+    attributes.sum = fused.AddOutput(sum);
     Replace(*add, std::move(fused), position_);
   }
 

@@ -4,6 +4,7 @@
 
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 
@@ -16,8 +17,8 @@ void OverwriteSpareInputs(Graph& graph) {
   std::iota(owners.begin(), owners.end(), 0);
   for (int index = 0; index < graph.nodes.size(); ++index) {
     const Node& node = graph.nodes[index];
-    const bool computes =
-        node.op->is_ordinary() && node.op->storage != OpDefinition::Storage::kInPlace;
+    const bool computes = DefinitionOf(node).is_ordinary() &&
+                          DefinitionOf(node).storage != OpDefinition::Storage::kInPlace;
     for (const ValueId input : node.inputs) {
       last_readers[owners[input]] = index;
       if (!computes) stays[owners[input]] = false;
@@ -32,8 +33,9 @@ void OverwriteSpareInputs(Graph& graph) {
 
   for (int index = 0; index < graph.nodes.size(); ++index) {
     Node& node = graph.nodes[index];
-    if (node.op->spare_input < 0) continue;
-    const ValueId spare = owners[node.inputs[node.op->spare_input]];
+    const std::optional<int> spare_input = DefinitionOf(node).spare_input;
+    if (!spare_input) continue;
+    const ValueId spare = owners[node.inputs[*spare_input]];
     const ValueId output = node.outputs[0];
     node.overwrites = stays[spare] && last_readers[spare] == index && stays[output] &&
                       graph.nodes[last_readers[output]].phase == node.phase &&

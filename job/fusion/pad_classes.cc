@@ -7,6 +7,10 @@
 
 #include "job/fusion/fusion.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
@@ -24,15 +28,18 @@ class ClassPadder {
     const std::vector<int> producers = Producers(graph_);
     grows_.resize(graph_.values.size());
     for (const Node& node : graph_.nodes) {
-      if (node.Is("cross_entropy_and_gradient")) Consider(node, uses, producers);
+      if (node.Is(ops::kCrossEntropyAndGradient)) Consider(node, uses, producers);
     }
     if (std::ranges::count(grows_, true) == 0) return;
     rewriter_.Run([&](Node node) {
-      if (node.Is("matmul")) return RewriteProduct(std::move(node));
-      if (node.Is("cross_entropy_and_gradient") && grows_[node.outputs[0]]) {
-        node.attributes.Set("classes", graph_.shape(node.outputs[0]).back());
+      if (node.Is(ops::kMatmul)) return RewriteProduct(std::move(node));
+      if (node.Is(ops::kCrossEntropyAndGradient) && grows_[node.outputs[0]]) {
+        node.op.Edit<ops::CrossEntropy>().classes = graph_.shape(node.outputs[0]).back();
       }
-      if (!node.outputs.empty() && grows_[node.outputs[0]]) Grow(node.outputs[0]);
+      if (!node.outputs.empty() && grows_[node.outputs[0]]) {
+        Grow(node.outputs[0]);
+        Resize(graph_, node);
+      }
       rewriter_.Append(std::move(node));
     });
   }
@@ -52,7 +59,8 @@ class ClassPadder {
     while (uses[values.back()] == 1 && KeepsRows(graph_.nodes[producers[values.back()]])) {
       values.push_back(graph_.nodes[producers[values.back()]].inputs[0]);
     }
-    if (uses[values.back()] != 1 || !graph_.nodes[producers[values.back()]].Is("matmul")) return;
+    if (uses[values.back()] != 1 || !graph_.nodes[producers[values.back()]].Is(ops::kMatmul))
+      return;
 
     values.push_back(loss.outputs[0]);
     int unseen = uses[loss.outputs[0]];
@@ -61,9 +69,9 @@ class ClassPadder {
       const auto read = std::ranges::count_if(
           node.inputs, [&](ValueId input) { return std::ranges::count(values, input) > 0; });
       if (read == 0) continue;
-      if (read > 1 || (!node.Is("matmul") && !KeepsRows(node))) return;
+      if (read > 1 || (!node.Is(ops::kMatmul) && !KeepsRows(node))) return;
       --unseen;
-      if (node.Is("matmul")) continue;
+      if (node.Is(ops::kMatmul)) continue;
       values.push_back(node.outputs[0]);
       unseen += uses[node.outputs[0]];
     }
@@ -83,8 +91,9 @@ class ClassPadder {
     return rewriter_.NewValue(like, std::move(shape));
   }
 
-  Attributes FromStartOf(ValueId value, int64_t axis) const {
-    return {{"axis", std::ssize(graph_.shape(value)) + axis}, {"start", int64_t{0}}};
+  int64_t SizeOf(ValueId value, int64_t axis) const { return graph_.shape(value).end()[axis]; }
+  int64_t FromFront(ValueId value, int64_t axis) const {
+    return std::ssize(graph_.shape(value)) + axis;
   }
 
   void PadInput(Node& node, int input, int64_t axis) {
@@ -92,14 +101,17 @@ class ClassPadder {
     const auto [entry, added] = padded_.insert({{value, axis}, kNoValue});
     if (added) {
       entry->second = NewPadded(value, axis);
-      rewriter_.Define(entry->second, node, "pad", {value}, FromStartOf(value, axis));
+      const int64_t added_classes = SizeOf(entry->second, axis) - SizeOf(value, axis);
+      rewriter_.Define(entry->second, node,
+                       ops::kPad({.axis = FromFront(value, axis), .after = added_classes}),
+                       {value});
     }
     node.inputs[input] = entry->second;
   }
 
   void RewriteProduct(Node node) {
-    const bool transpose_a = node.attributes.Flag("transpose_a");
-    const bool transpose_b = node.attributes.Flag("transpose_b");
+    const bool transpose_a = node.op.As<ops::Matmul>().transpose_a;
+    const bool transpose_b = node.op.As<ops::Matmul>().transpose_b;
     const ValueId output = node.outputs[0];
     const bool in_a = Grows(node.inputs[0]);
     const bool in_b = Grows(node.inputs[1]);
@@ -114,7 +126,10 @@ class ClassPadder {
       const int64_t axis = in_a ? -2 : -1;
       node.outputs[0] = NewPadded(output, axis);
       rewriter_.Append(node);
-      return rewriter_.Define(output, node, "slice", {node.outputs[0]}, FromStartOf(output, axis));
+      return rewriter_.Define(
+          output, node,
+          ops::kSlice({.axis = FromFront(output, axis), .size = SizeOf(output, axis)}),
+          {node.outputs[0]});
     }
     rewriter_.Append(std::move(node));
   }

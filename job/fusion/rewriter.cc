@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <ranges>
 
+#include "job/kinds/movement.h"
 #include "job/ops/registry.h"
 
 namespace troupe {
@@ -21,16 +22,18 @@ void Rewriter::Append(Node node) {
   graph_.nodes.push_back(std::move(node));
 }
 
-void Rewriter::Define(ValueId output, const Node& like, std::string_view kind,
-                      std::vector<ValueId> inputs, Attributes attributes) {
-  Append({.op = FindOp(kind),
-          .attributes = std::move(attributes),
+void Rewriter::Define(ValueId output, const Node& like, Op op, std::vector<ValueId> inputs) {
+  Append({.op = std::move(op),
           .inputs = std::move(inputs),
           .outputs = {output},
           .placement = like.placement,
           .origin = like.origin,
           .role = like.role,
           .per_micro_batch = graph_.values[output].per_micro_batch});
+}
+
+void Rewriter::DefineAsReshape(ValueId output, const Node& like, ValueId input) {
+  Define(output, like, ops::kReshape({graph_.shape(output)}), {input});
 }
 
 ValueId Rewriter::NewValue(ValueId like, Shape shape) {
@@ -49,11 +52,11 @@ void Rewriter::DropUnread() {
   for (Node& node : std::views::reverse(graph_.nodes)) {
     const bool is_read =
         std::ranges::any_of(node.outputs, [&](ValueId output) { return uses[output] > 0; });
-    if (is_read || !node.op->is_ordinary()) continue;
+    if (is_read || !DefinitionOf(node).is_ordinary()) continue;
     for (const ValueId input : node.inputs) --uses[input];
-    node.op = nullptr;
+    node.op = {};
   }
-  std::erase_if(graph_.nodes, [](const Node& node) { return node.op == nullptr; });
+  std::erase_if(graph_.nodes, [](const Node& node) { return !node.op; });
 }
 
 }  // namespace troupe

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <string_view>
 #include <utility>
 #include <vector>
 
 #include "job/graph/graph.h"
-#include "job/graph/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 
-inline bool IsView(const Node& node) { return node.op->storage == OpDefinition::Storage::kView; }
+inline bool IsView(const Node& node) {
+  return DefinitionOf(node).storage == OpDefinition::Storage::kView;
+}
 
 // How many node inputs each value is, and one more if the step or block gives it as a result.
 std::vector<int> UsesWithResults(Graph& graph);
@@ -28,8 +29,9 @@ class Rewriter {
 
   void Append(Node node);
   // Appends a node that runs where and when `like` does, and defines `output`.
-  void Define(ValueId output, const Node& like, std::string_view kind, std::vector<ValueId> inputs,
-              Attributes attributes = {});
+  void Define(ValueId output, const Node& like, Op op, std::vector<ValueId> inputs);
+  // The same for a view of `input` in the shape that `output` has.
+  void DefineAsReshape(ValueId output, const Node& like, ValueId input);
   // A value that is like `like` in all but its shape, and that no node defines yet.
   ValueId NewValue(ValueId like, Shape shape);
 

@@ -8,11 +8,10 @@ cc_library(
     hdrs = [
         "graph.h",
         "loop.h",
-        "op_definition.h",
     ],
     deps = [
         "//base",
-        "//job:attributes",
+        "//job/kinds",
         "//job/layout",
         "//job/layout:sharding_rule",
     ],

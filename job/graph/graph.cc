@@ -3,11 +3,31 @@
 #include <algorithm>
 #include <utility>
 
-#include "job/graph/op_definition.h"
+#include "job/graph/loop.h"
 
 namespace troupe {
 
-bool Node::Is(std::string_view kind) const { return op->name == kind; }
+ops::OptionalInput Node::AddInput(ValueId value) {
+  inputs.push_back(value);
+  return {static_cast<int>(inputs.size()) - 1};
+}
+
+ops::OptionalOutput Node::AddOutput(ValueId value) {
+  outputs.push_back(value);
+  return {static_cast<int>(outputs.size()) - 1};
+}
+
+std::vector<TensorType> Loop::ResultTypes(const Graph& outer,
+                                          std::span<const ValueId> inputs) const {
+  std::vector<TensorType> types;
+  for (const ValueId state : inputs.first(states)) types.push_back(outer.type(state));
+  types.push_back({DType::kI64});
+  for (const NamedValue& row : std::span(body.outputs).subspan(states)) {
+    Shape& stack = types.emplace_back(body.type(row.value)).shape;
+    stack.insert(stack.begin(), max_iterations);
+  }
+  return types;
+}
 
 std::vector<Node> Graph::TakeNodes() {
   std::vector<Node> taken = std::exchange(nodes, {});
@@ -59,7 +79,7 @@ std::vector<int> UseCounts(const Graph& graph) {
   return counts;
 }
 
-std::vector<bool> DependsOn(const Graph& graph, std::string_view kind) {
+std::vector<bool> DependsOn(const Graph& graph, OpKind kind) {
   std::vector<bool> depends(graph.values.size());
   for (const Node& node : graph.nodes) {
     if (!node.Is(kind) && !AnyMarked(node.inputs, depends)) continue;

@@ -6,29 +6,20 @@
 #include <deque>
 #include <memory>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
 #include "base/shape.h"
-#include "job/attributes.h"
+#include "job/kinds/op.h"
 #include "job/layout/layout.h"
 #include "job/layout/sharding_rule.h"
 
 namespace troupe {
 
 struct Loop;
-struct OpDefinition;
 
 using ValueId = int;
 inline constexpr ValueId kNoValue = -1;
-
-struct TensorType {
-  DType dtype = DType::kF32;
-  Shape shape;
-
-  int64_t bytes() const { return ElementCount(shape) * SizeOf(dtype); }
-};
 
 struct Value {
   std::string name;
@@ -47,8 +38,7 @@ struct Origin {
 };
 
 struct Node {
-  const OpDefinition* op = nullptr;
-  Attributes attributes;
+  Op op;
   std::vector<ValueId> inputs;
   std::vector<ValueId> outputs;
   const Placement* placement = nullptr;
@@ -74,7 +64,13 @@ struct Node {
   std::string label;
   bool overwrites = false;  // Its first output takes the memory of OpDefinition::spare_input.
 
-  bool Is(std::string_view kind) const;
+  template <typename... Kinds>
+  bool Is(const Kinds&... kinds) const {
+    return op.Is(kinds...);
+  }
+  // Each appends an optional operand, and returns the attribute that names it.
+  ops::OptionalInput AddInput(ValueId value);
+  ops::OptionalOutput AddOutput(ValueId value);
 };
 
 struct Variable {
@@ -136,7 +132,7 @@ std::vector<int> Producers(const Graph& graph);
 // For each value, how many node inputs it is.
 std::vector<int> UseCounts(const Graph& graph);
 // For each value, whether it comes from a node of this kind, directly or not.
-std::vector<bool> DependsOn(const Graph& graph, std::string_view kind);
+std::vector<bool> DependsOn(const Graph& graph, OpKind kind);
 // Extends the marked values by all that they are computed from.
 void MarkAncestors(const Graph& graph, std::vector<bool>& marked);
 bool AnyMarked(const std::vector<ValueId>& values, const std::vector<bool>& marked);

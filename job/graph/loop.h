@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "job/graph/graph.h"
+#include "job/kinds/step.h"
 
 namespace troupe {
 
@@ -24,6 +26,9 @@ struct Loop {
   int states = 0;
   int64_t max_iterations = 0;
   bool reverse = false;
+
+  // Of its node, which has these inputs in the graph `outer`.
+  std::vector<TensorType> ResultTypes(const Graph& outer, std::span<const ValueId> inputs) const;
 };
 
 // Calls pass(Graph&) for the graph, and for the blocks of its loops at any depth.
@@ -39,8 +44,9 @@ void ForEachBlock(Graph& graph, const Pass& pass) {
   pass(graph);
 }
 
-inline int ParameterIndex(const Node& node) {
-  return static_cast<int>(node.attributes.Integer("index"));
+inline int ParameterIndex(const Node& node) { return node.op.As<ops::Parameter>().index; }
+inline bool IsStacked(const Node& node) {
+  return node.Is(ops::kParameter) && node.op.As<ops::Parameter>().stacked;
 }
 
 // The SBP of a stack whose rows have `row`, and back.

@@ -8,8 +8,8 @@ cc_library(
     hdrs = ["actors.h"],
     deps = [
         ":emitter",
-        "//job:plan_proto",
         "//job/passes:schedule",
+        "//job/plan:plan_proto",
     ],
 )
 
@@ -19,9 +19,9 @@ cc_library(
     hdrs = ["emitter.h"],
     deps = [
         "//base",
-        "//job:plan",
-        "//job:plan_proto",
         "//job/graph",
+        "//job/plan",
+        "//job/plan:plan_proto",
     ],
 )
 
@@ -30,8 +30,8 @@ cc_library(
     srcs = ["lifetimes.cc"],
     hdrs = ["lifetimes.h"],
     deps = [
-        "//job:plan",
-        "//job:plan_proto",
+        "//job/plan",
+        "//job/plan:plan_proto",
     ],
 )
 
@@ -45,11 +45,12 @@ cc_library(
         ":memory",
         "//actor:protocol",
         "//base",
-        "//job:attributes",
         "//job:job_proto",
-        "//job:plan",
-        "//job:plan_proto",
         "//job/graph",
+        "//job/kinds",
+        "//job/plan",
+        "//job/plan:plan_proto",
+        "//job/plan:target",
     ],
 )
 
@@ -72,11 +73,11 @@ cc_library(
         ":lower_loop",
         ":lower_reshard",
         "//base",
-        "//job:attributes",
         "//job:job_proto",
-        "//job:plan_proto",
         "//job/graph",
+        "//job/kinds",
         "//job/layout:reshard",
+        "//job/plan:plan_proto",
     ],
 )
 
@@ -97,7 +98,8 @@ cc_library(
     deps = [
         ":lifetimes",
         "//base",
-        "//job:attributes",
-        "//job:plan_proto",
+        "//job/kinds",
+        "//job/plan:plan_proto",
+        "//job/plan:target",
     ],
 )

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "job/lower/emitter.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 

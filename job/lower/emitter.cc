@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/buffer.h"
-#include "job/graph/op_definition.h"
-#include "job/plan.h"
+#include "job/ops/op_definition.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 
@@ -59,12 +59,10 @@ proto::Instruction& Emitter::Add(std::span<const Shard> inputs, std::span<const 
   return task.instruction;
 }
 
-proto::KernelCall& Emitter::AddKernel(std::string_view kind, const Attributes& attributes,
-                                      std::span<const Shard> inputs,
+proto::KernelCall& Emitter::AddKernel(const Op& op, std::span<const Shard> inputs,
                                       std::span<const Shard> outputs) {
   proto::KernelCall& kernel = *Add(inputs, outputs).mutable_kernel();
-  kernel.set_kind(kind);
-  WriteAttributes(attributes, kernel);
+  WriteOp(op, kernel);
   return kernel;
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "job/graph/graph.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 
@@ -54,8 +54,8 @@ class Emitter {
 
   proto::Instruction& Add(std::span<const Shard> inputs, std::span<const Shard> outputs,
                           proto::Actor::Stream stream = proto::Actor::COMPUTE);
-  proto::KernelCall& AddKernel(std::string_view kind, const Attributes& attributes,
-                               std::span<const Shard> inputs, std::span<const Shard> outputs);
+  proto::KernelCall& AddKernel(const Op& op, std::span<const Shard> inputs,
+                               std::span<const Shard> outputs);
   proto::Copy& AddCopy(const Shard& from, const Shard& to,
                        proto::Actor::Stream stream = proto::Actor::COMPUTE);
   // `step` numbers the collectives of one node.

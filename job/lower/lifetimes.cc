@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 namespace {
@@ -169,7 +169,7 @@ std::vector<Lifetime> LifetimesOf(const proto::Plan& plan) {
       timeline.Cover(from, to, lifetimes[buffer]);
     }
   }
-  for (const proto::Instruction& instruction : plan.opening()) {
+  for (const proto::Instruction& instruction : plan.prologue()) {
     lifetimes[instruction.output(0).buffer()] = timeline.Whole();
   }
   return lifetimes;

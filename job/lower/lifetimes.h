@@ -3,7 +3,7 @@
 #include <limits>
 #include <vector>
 
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 

@@ -4,7 +4,7 @@
 #include "job/lower/actors.h"
 #include "job/lower/lower_nodes.h"
 #include "job/lower/memory.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 

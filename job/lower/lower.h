@@ -3,8 +3,8 @@
 #include "base/status.h"
 #include "job/graph/graph.h"
 #include "job/job.pb.h"
-#include "job/plan.pb.h"
-#include "job/target.h"
+#include "job/plan/plan.pb.h"
+#include "job/plan/target.h"
 
 namespace troupe {
 

@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "job/graph/loop.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/step.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
@@ -58,11 +60,11 @@ class LoopLowering {
   std::map<ValueId, Shard> PlaceParameters(Emitter& emitter) const {
     std::map<ValueId, Shard> placed;
     for (const Node& node : emitter.graph().nodes) {
-      if (!node.Is("parameter")) continue;
+      if (!node.Is(ops::kParameter)) continue;
       const int index = ParameterIndex(node);
       Shard& shard = placed[node.outputs[0]];
       shard = index < loop_.states ? outputs_[index] : inputs_[index];
-      if (!node.attributes.Flag("stacked")) continue;
+      if (!IsStacked(node)) continue;
       emitter.Begin(node);
       shard = NewLike(emitter, node.outputs[0]);
       emitter.AddCopy(RowOf(inputs_[index], shard), shard).set_from_stack(true);
@@ -79,10 +81,11 @@ class LoopLowering {
     for (const NamedValue& output : body.outputs) ++uses[output.value];
     for (int state = 0; state < loop_.states; ++state) {
       const Node& node = body.nodes[producers[body.outputs[state].value]];
-      if (node.op->storage != OpDefinition::Storage::kMayOverwrite || uses[node.inputs[0]] != 1)
+      if (DefinitionOf(node).storage != OpDefinition::Storage::kMayOverwrite ||
+          uses[node.inputs[0]] != 1)
         continue;
       const Node& source = body.nodes[producers[node.inputs[0]]];
-      if (source.Is("parameter") && ParameterIndex(source) == state)
+      if (source.Is(ops::kParameter) && ParameterIndex(source) == state)
         placed[node.outputs[0]] = outputs_[state];
     }
   }

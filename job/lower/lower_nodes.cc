@@ -5,10 +5,14 @@
 
 #include "base/buffer.h"
 #include "job/graph/loop.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/chain.h"
+#include "job/kinds/step.h"
+#include "job/kinds/training.h"
 #include "job/layout/reshard.h"
 #include "job/lower/lower_loop.h"
 #include "job/lower/lower_reshard.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
@@ -45,7 +49,7 @@ class NodeLowering {
     }
     LayOutBuckets();
     for (const Node& node : graph_.nodes) {
-      const bool sends = node.Is("reshard") && Holds(node.inputs[0]);
+      const bool sends = node.Is(ops::kReshard) && Holds(node.inputs[0]);
       if (!sends && !node.placement->Contains(plan_.rank())) continue;
       Lower(node);
       if (node.gradients.empty()) continue;
@@ -56,7 +60,7 @@ class NodeLowering {
       Describe(output.value, *plan_.add_output()).add_name(output.name);
     }
     for (const Node& node : graph_.nodes) {
-      if (!node.Is("optimizer_state")) continue;
+      if (!node.Is(ops::kOptimizerState)) continue;
       const ValueId state = node.outputs[0];
       Describe(state, *plan_.add_optimizer_state()).add_name(graph_.values[state].name);
     }
@@ -104,15 +108,16 @@ class NodeLowering {
     const std::vector<int> producers = Producers(graph_);
     const std::vector<int> uses = UseCounts(graph_);
     for (const Node& node : graph_.nodes) {
-      if (!node.Is("bucket") || !Holds(node.outputs[0])) continue;
+      if (!node.Is(ops::kBucket) || !Holds(node.outputs[0])) continue;
       const int buffer = emitter_.NewBuffer("gradient bucket", 0, false);
       int64_t bytes = 0;
       for (size_t member = 0; member < node.inputs.size(); ++member) {
         ValueId source = node.inputs[member];
-        while (uses[source] == 1 && graph_.nodes[producers[source]].op->storage == Storage::kView) {
+        while (uses[source] == 1 &&
+               DefinitionOf(graph_.nodes[producers[source]]).storage == Storage::kView) {
           source = graph_.nodes[producers[source]].inputs[0];
         }
-        const bool is_kernel = graph_.nodes[producers[source]].op->is_ordinary();
+        const bool is_kernel = DefinitionOf(graph_.nodes[producers[source]]).is_ordinary();
         if (uses[source] == 1 && is_kernel) PlaceAt(source, buffer, bytes);
         PlaceAt(node.outputs[member], buffer, bytes);
         bytes += RoundUp(At(node.outputs[member]).bytes(), kBufferAlignment);
@@ -123,40 +128,40 @@ class NodeLowering {
 
   void Lower(const Node& node) {
     emitter_.Begin(node);
-    if (node.Is("variable") || node.Is("parameter")) return;
+    if (node.Is(ops::kVariable, ops::kParameter)) return;
     if (node.loop) {
       LowerWhile(node);
-    } else if (node.Is("keep")) {
+    } else if (node.Is(ops::kKeep)) {
       emitter_.AddCopy(At(node.inputs[0]), Allocate(node.outputs[0]));
-    } else if (node.Is("optimizer_state")) {
+    } else if (node.Is(ops::kOptimizerState)) {
       Allocate(node.outputs[0], Planned::STATE, Planned::OPTIMIZER);
-    } else if (node.Is("narrow_copy")) {
-      LowerNarrowCopy(node);
-    } else if (node.Is("input")) {
+    } else if (node.Is(ops::kBF16Copy)) {
+      LowerBF16Copy(node);
+    } else if (node.Is(ops::kInput)) {
       LowerInput(node);
-    } else if (node.Is("reshard") || node.Is("reshard_into")) {
+    } else if (node.Is(ops::kReshard, ops::kReshardInto)) {
       const std::optional<Shard> into =
           node.inputs.size() > 1 ? shards_[node.inputs[1]] : std::nullopt;
       if (auto result = LowerReshard(emitter_, shards_[node.inputs[0]], into)) {
         shards_[node.outputs[0]] = *std::move(result);
       }
-    } else if (node.Is("bucket")) {
+    } else if (node.Is(ops::kBucket)) {
       LowerBucket(node);
-    } else if (node.Is("output")) {
+    } else if (node.Is(ops::kOutput)) {
       emitter_.AddCopy(At(node.inputs[0]), Allocate(node.outputs[0], Planned::STATE));
-    } else if (node.Is("report")) {
+    } else if (node.Is(ops::kReport)) {
       LowerReport(node.inputs[0]);
-    } else if (node.op->storage == Storage::kView) {
+    } else if (DefinitionOf(node).storage == Storage::kView) {
       PlaceAt(node.outputs[0], At(node.inputs[0]).buffer, At(node.inputs[0]).offset);
     } else {
       LowerKernel(node);
     }
   }
 
-  void LowerNarrowCopy(const Node& node) {
-    emitter_.AddKernel("chain", node.attributes, {&At(node.inputs[0]), 1},
+  void LowerBF16Copy(const Node& node) {
+    emitter_.AddKernel(ConvertingChain(), {&At(node.inputs[0]), 1},
                        {&Allocate(node.outputs[0]), 1});
-    *plan_.add_opening() = std::move(emitter_.tasks().back().instruction);
+    *plan_.add_prologue() = std::move(emitter_.tasks().back().instruction);
     emitter_.tasks().pop_back();
   }
 
@@ -167,7 +172,7 @@ class NodeLowering {
     const Shard loaded =
         uploads ? emitter_.NewShard(graph_.values[value], shard.region, Planned::HOST) : shard;
     proto::Load& load = *emitter_.Add({}, {&loaded, 1}, proto::Actor::LOADER).mutable_load();
-    load.set_input(static_cast<int>(node.attributes.Integer("index")));
+    load.set_input(node.op.As<ops::Source>().index);
     load.set_rows_per_micro_batch(node.per_micro_batch ? graph_.shape(value)[0] : 0);
     if (uploads) emitter_.AddCopy(loaded, shard, proto::Actor::UPLOAD);
   }
@@ -216,22 +221,23 @@ class NodeLowering {
     std::vector<Shard> outputs;
     inputs.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) inputs.push_back(At(input));
-    if (node.op->storage == Storage::kInPlace) {
+    if (DefinitionOf(node).storage == Storage::kInPlace) {
       const size_t read_only = inputs.size() - node.outputs.size();
       for (size_t index = 0; index < node.outputs.size(); ++index) {
         shards_[node.outputs[index]] = inputs[read_only + index];
       }
       inputs.resize(read_only);
     }
-    if (node.overwrites) shards_[node.outputs[0]] = inputs[node.op->spare_input];
+    if (node.overwrites) shards_[node.outputs[0]] = inputs[*DefinitionOf(node).spare_input];
     outputs.reserve(node.outputs.size());
     for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
-    proto::KernelCall& kernel = emitter_.AddKernel(node.op->name, node.attributes, inputs, outputs);
-    if (node.op->flops) kernel.set_flops(FlopsOf(node));
-    if (node.op->gpu_workspace && device_ == DeviceKind::kCuda) AddWorkspace(node, kernel);
-    if (node.op->accepts) {
+    proto::KernelCall& kernel = emitter_.AddKernel(node.op, inputs, outputs);
+    if (DefinitionOf(node).flops) kernel.set_flops(FlopsOf(node));
+    if (DefinitionOf(node).gpu_workspace && device_ == DeviceKind::kCuda)
+      AddWorkspace(node, kernel);
+    if (DefinitionOf(node).accepts) {
       kernel.set_fault(absl::StrCat(graph_.origins[node.origin].description, ": takes ",
-                                    node.op->accepts(graph_, node)));
+                                    DefinitionOf(node).accepts(graph_, node)));
     }
   }
 
@@ -249,11 +255,11 @@ class NodeLowering {
   double FlopsOf(const Node& node) const {
     std::vector<Shape> shapes;
     for (TensorType& type : OperandTypesOf(node)) shapes.push_back(std::move(type.shape));
-    return node.op->flops(node.attributes, shapes);
+    return DefinitionOf(node).flops(node.op, shapes);
   }
 
   void AddWorkspace(const Node& node, proto::KernelCall& kernel) {
-    const int64_t bytes = node.op->gpu_workspace(node.attributes, OperandTypesOf(node));
+    const int64_t bytes = DefinitionOf(node).gpu_workspace(node.op, OperandTypesOf(node));
     if (bytes <= WorkspaceBytes(device_, 1)) return;
     kernel.set_workspace(emitter_.NewBuffer(absl::StrCat(graph_.NameOf(node), "/workspace"), bytes,
                                             node.per_micro_batch));

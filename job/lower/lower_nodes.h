@@ -2,11 +2,11 @@
 
 #include <vector>
 
-#include "job/device_kind.h"
 #include "job/graph/graph.h"
 #include "job/job.pb.h"
+#include "job/kinds/device_kind.h"
 #include "job/lower/emitter.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 

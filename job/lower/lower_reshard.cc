@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "job/kinds/movement.h"
 #include "job/layout/reshard.h"
 
 namespace troupe {
@@ -62,25 +63,21 @@ class StepLowering {
 
   // Copies the parts of `from` and `to` that overlap.
   void CopyOverlaps(std::span<const Shard> from, std::span<const Shard> to, bool zero = false) {
-    Shape boxes;
+    std::vector<ops::Box> boxes;
     for (int input = 0; input < from.size(); ++input) {
       for (int output = 0; output < to.size(); ++output) {
         const Region common = Intersect(from[input].region, to[output].region);
         if (ElementCount(common.shape) == 0) continue;
-        boxes.insert(boxes.end(), {input, output});
-        for (const Shape& part : {Within(common, from[input].region).start,
-                                  Within(common, to[output].region).start, common.shape}) {
-          boxes.insert(boxes.end(), part.begin(), part.end());
-        }
+        boxes.push_back({input, output, Within(common, from[input].region).start,
+                         Within(common, to[output].region).start, common.shape});
       }
     }
     if (boxes.empty() && !zero) return;
-    emitter_.AddKernel("copy_boxes", {{"boxes", std::move(boxes)}, {"zero", int64_t{zero}}}, from,
-                       to);
+    emitter_.AddKernel(ops::kCopyBoxes({std::move(boxes), zero}), from, to);
   }
 
   // A new buffer that holds the regions one after another.
-  std::vector<Shard> Stage(const std::vector<Region>& regions) {
+  std::vector<Shard> NewStagingBuffer(const std::vector<Region>& regions) {
     std::vector<Shard> pieces;
     int64_t bytes = 0;
     for (const Region& region : regions) {
@@ -114,7 +111,7 @@ class StepLowering {
     Shard whole = gathers ? *result_ : *source_;
     std::vector<Shard> staged;
     if (!AllAreRuns(whole, regions)) {
-      staged = Stage(regions);
+      staged = NewStagingBuffer(regions);
       whole.buffer = staged[0].buffer;
       whole.offset = 0;
     }
@@ -135,7 +132,7 @@ class StepLowering {
     std::vector<Region> regions;
     regions.reserve(pieces.size());
     for (const Piece& piece : pieces) regions.push_back(piece.region);
-    if (!AllAreRuns(shard, regions)) return Stage(regions);
+    if (!AllAreRuns(shard, regions)) return NewStagingBuffer(regions);
     std::vector<Shard> views;
     views.reserve(regions.size());
     for (const Region& region : regions) views.push_back(*ViewOf(shard, region));

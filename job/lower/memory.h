@@ -1,7 +1,7 @@
 #pragma once
 
-#include "job/plan.pb.h"
-#include "job/target.h"
+#include "job/plan/plan.pb.h"
+#include "job/plan/target.h"
 
 namespace troupe {
 

@@ -4,9 +4,13 @@
 #include <cmath>
 #include <utility>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/movement.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
@@ -18,7 +22,7 @@ double CountOf(const Shape& shape) {
   return static_cast<double>(shape[0] * ElementCount(std::span(shape).subspan(2)));
 }
 
-absl::Status Check(const Builder& builder, Inputs inputs, const Attributes& attributes) {
+absl::Status Check(const Builder& builder, Inputs inputs, double eps, double momentum) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   TROUPE_RETURN_IF_ERROR(RequireAxes(builder, inputs[0], 2));
   const int64_t channels = builder.shape(inputs[0])[1];
@@ -27,8 +31,7 @@ absl::Status Check(const Builder& builder, Inputs inputs, const Attributes& attr
     return Refusal(Describe(builder, input), " must have shape [", channels, "], axis 1 of ",
                    Describe(builder, inputs[0]));
   }
-  const double eps = attributes.Real("eps");
-  const double momentum = attributes.Real("momentum");
+
   if (!(eps >= 0 && std::isfinite(eps))) return Refusal("eps must be 0 or more, not ", eps);
   if (momentum >= 0 && momentum <= 1) return absl::OkStatus();
   return Refusal("momentum must be from 0 to 1, not ", momentum);
@@ -44,53 +47,49 @@ absl::Status CheckRunning(const Builder& builder, ValueId value) {
                  ", so it must be a frozen variable, and the op must be outside any loop");
 }
 
-absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, Attributes attributes) {
-  attributes.Set("eps", attributes.Real("eps", 1e-5));
-  attributes.Set("momentum", attributes.Real("momentum", 0.1));
-  TROUPE_RETURN_IF_ERROR(Check(builder, inputs, attributes));
-  if (!builder.context().training || attributes.Flag("frozen")) {
-    return builder.Map("batch_norm_apply", {inputs.begin(), inputs.end()}, std::move(attributes));
+absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& op) {
+  const proto::BatchNorm& written = op.batch_norm();
+  const double eps = written.has_eps() ? written.eps() : 1e-5;
+  const double momentum = written.has_momentum() ? written.momentum() : 0.1;
+  TROUPE_RETURN_IF_ERROR(Check(builder, inputs, eps, momentum));
+  if (!builder.context().training || written.frozen()) {
+    return builder.Emit(ops::kBatchNormApply({eps}), {inputs.begin(), inputs.end()});
   }
-  const TensorType& statistic = builder.type(inputs[1]);
   if (CountOf(builder.shape(inputs[0])) < 2) {
     return Refusal("training needs more than one value a channel, but x is ",
                    ToString(builder.shape(inputs[0])));
   }
-  const ValueId y = builder.Emit("batch_norm", {inputs[0], inputs[1], inputs[2]},
-                                 {builder.type(inputs[0]), statistic, statistic}, attributes);
+  const ValueId y =
+      builder.Emit(ops::kBatchNorm({eps, written.per_rank()}), {inputs[0], inputs[1], inputs[2]});
   for (const int index : {0, 1}) {
     TROUPE_RETURN_IF_ERROR(CheckRunning(builder, inputs[3 + index]));
     builder.graph().effects.push_back(
-        builder.Map("moving_average", {y + 1 + index, inputs[3 + index]},
-                    {{"momentum", attributes.Real("momentum")}, {"factor", 1.0}}));
+        builder.Emit(ops::kMovingAverage({momentum}), {y + 1 + index, inputs[3 + index]}));
   }
-  return builder.Map("identity", {y});
+  return builder.Emit(ops::kIdentity, {y});
 }
 
 // The statistics that it gives are those for the running averages: the variance is unbiased.
 std::vector<ValueId> Expand(Builder& builder, const Node& node) {
   const ValueId x = node.inputs[0];
-  const TensorType& statistic = builder.type(node.inputs[1]);
-  if (node.attributes.Flag("per_rank")) {
-    const ValueId y = builder.Emit("local_batch_norm", node.inputs,
-                                   {builder.type(x), statistic, statistic}, node.attributes);
+  const auto [eps, per_rank] = node.op.As<ops::TrainingBatchNorm>();
+  if (per_rank) {
+    const ValueId y = builder.Emit(ops::kLocalBatchNorm({eps}), node.inputs);
     return {y, y + 1, y + 2};
   }
   const double count = CountOf(builder.shape(x));
-  const ValueId mean = builder.Emit("channel_sum", {x}, {statistic}, {{"factor", 1 / count}});
+  const ValueId mean = builder.Emit(ops::kChannelSum({1 / count}), {x});
   const ValueId variance =
-      builder.Emit("channel_sum", {x, mean}, {statistic}, {{"factor", 1 / count}});
-  const ValueId y = builder.Map(
-      "batch_norm_apply", {x, node.inputs[1], node.inputs[2], mean, variance}, node.attributes);
+      builder.Emit(ops::kChannelSum({.factor = 1 / count, .mean = {1}}), {x, mean});
+  const ValueId y = builder.Emit(ops::kBatchNormApply({eps}),
+                                 {x, node.inputs[1], node.inputs[2], mean, variance});
   return {y, mean, builder.Scale(variance, count / std::max(count - 1, 1.0))};
 }
 
 void Gradient(Backward& back) {
-  const TensorType& statistic = back.type(back.input(1));
   const ValueId first = back.Emit(
-      "batch_norm_backward",
-      {back.output_gradient(), back.input(0), back.input(1), back.output(1), back.output(2)},
-      {back.type(back.input(0)), statistic, statistic}, back.attributes());
+      ops::kBatchNormBackward(back.attributes<ops::TrainingBatchNorm>()),
+      {back.output_gradient(), back.input(0), back.input(1), back.output(1), back.output(2)});
   for (int input = 0; input < 3; ++input) back.Give(input, first + input);
 }
 
@@ -99,44 +98,42 @@ std::vector<ValueId> ExpandBackward(Builder& builder, const Node& node) {
   const ValueId x = node.inputs[1];
   const ValueId weight = node.inputs[2];
   const ValueId mean = node.inputs[3];
-  const TensorType& statistic = builder.type(weight);
-  if (node.attributes.Flag("per_rank")) {
-    const ValueId dx = builder.Emit("local_batch_norm_backward", {dy, x, weight},
-                                    {builder.type(x), statistic, statistic}, node.attributes);
+  const auto [eps, per_rank] = node.op.As<ops::TrainingBatchNorm>();
+  if (per_rank) {
+    const ValueId dx = builder.Emit(ops::kLocalBatchNormBackward({eps}), {dy, x, weight});
     return {dx, dx + 1, dx + 2};
   }
   const double count = CountOf(builder.shape(x));
   const ValueId variance = builder.Scale(node.inputs[4], (count - 1) / count);
-  const ValueId sums = builder.Emit("batch_norm_sums", {dy, x, mean, variance},
-                                    {statistic, statistic}, node.attributes);
+  const ValueId sums = builder.Emit(ops::kBatchNormSums({eps}), {dy, x, mean, variance});
   // The input's gradient needs the sums whole. As gradients they stay partial, and join the others.
-  const ValueId dx = builder.Map("batch_norm_input_gradient",
-                                 {dy, x, weight, mean, variance, builder.Map("identity", {sums}),
-                                  builder.Map("identity", {sums + 1})},
-                                 Attributes(node.attributes).Set("factor", 1 / count));
+  const ValueId dx = builder.Emit(
+      ops::kBatchNormInputGradient({.eps = eps, .factor = 1 / count, .dweight = {5}, .dbias = {6}}),
+      {dy, x, weight, mean, variance, builder.Emit(ops::kIdentity, {sums}),
+       builder.Emit(ops::kIdentity, {sums + 1})});
   return {dx, sums, sums + 1};
 }
 
 // With given statistics. They can be trained too, like any input.
 void ApplyGradient(Backward& back) {
+  const double eps = back.attributes<ops::BatchNormApply>().eps;
   const ValueId dy = back.output_gradient();
   const ValueId weight = back.input(1);
   const ValueId variance = back.input(4);
   if (back.Wants(0)) {
-    back.Give(0, back.Map("batch_norm_input_gradient",
-                          {dy, back.input(0), weight, back.input(3), variance}, back.attributes()));
+    back.Give(0, back.Emit(ops::kBatchNormInputGradient({eps}),
+                           {dy, back.input(0), weight, back.input(3), variance}));
   }
-  const TensorType& statistic = back.type(weight);
-  const ValueId sums = back.Emit("batch_norm_sums", {dy, back.input(0), back.input(3), variance},
-                                 {statistic, statistic}, back.attributes());
+
+  const ValueId sums =
+      back.Emit(ops::kBatchNormSums({eps}), {dy, back.input(0), back.input(3), variance});
   back.Give(1, sums);
   back.Give(2, sums + 1);
-  const ValueId spread =
-      back.Binary("add", variance, back.Constant({}, back.attributes().Real("eps")));
+  const ValueId spread = back.Emit(ops::kAdd, {variance, back.Constant({}, eps)});
   const auto term = [&](ValueId sum, ValueId divisor, double factor) {
-    return back.Scale(back.Binary("div", back.Binary("mul", sum, weight), divisor), factor);
+    return back.Scale(back.Emit(ops::kDiv, {back.Emit(ops::kMul, {sum, weight}), divisor}), factor);
   };
-  back.Give(3, term(sums + 1, back.Map("sqrt", {spread}), -1));
+  back.Give(3, term(sums + 1, back.Emit(ops::kSqrt, {spread}), -1));
   back.Give(4, term(sums, spread, -0.5));
 }
 
@@ -152,31 +149,87 @@ auto Sharding(size_t split_axes) {
   };
 }
 
+template <typename Attributes>
+bool HasChannelsLast(const Op& op) {
+  const auto* attributes = op.If<Attributes>();
+  return attributes != nullptr && attributes->channels_last;
+}
+
+// The first inputs and the first outputs have x's shape, as does an addend. The rest are
+// [channels].
+auto Infer(size_t image_inputs, size_t image_outputs, size_t channel_outputs) {
+  return [=](const Op& op, const InputTypes& inputs) -> Inferred {
+    const Shape& x = inputs.shape(0);
+    if (!AllFloat(inputs) || x.size() < 2) return std::nullopt;
+    const bool channels_last = HasChannelsLast<ops::ChannelSum>(op) ||
+                               HasChannelsLast<ops::BatchNorm>(op) ||
+                               HasChannelsLast<ops::BatchNormApply>(op) ||
+                               HasChannelsLast<ops::BatchNormInputGradient>(op);
+    const Shape channels = {channels_last ? x.back() : x[1]};
+    const auto* apply = op.If<ops::BatchNormApply>();
+    for (int index = 1; index < inputs.size(); ++index) {
+      const bool is_image =
+          index < image_inputs || (apply != nullptr && index == apply->addend.index);
+      if (inputs.shape(index) != (is_image ? x : channels)) return std::nullopt;
+    }
+    OutputTypes outputs(image_outputs, inputs[0]);
+    outputs.resize(image_outputs + channel_outputs, {DType::kF32, channels});
+    return outputs;
+  };
+}
+
+// Every kernel here has a form with its channels last.
+template <typename Attributes>
+void DefineKernel(OpTable& table, ops::Kind<Attributes> kind, OpDefinition definition) {
+  definition.to_channels_last = [](Op& op) { op.Edit<Attributes>().channels_last = true; };
+  definition.is_fused = HasChannelsLast<Attributes>;
+  table.Define(kind, std::move(definition));
+}
+
 }  // namespace
 
-std::vector<OpDefinition> BatchNormOps() {
-  return {
-      {.name = "batch_norm",
-       .least_inputs = 5,
-       .most_inputs = 5,
-       .build = Build,
-       .sharding = Sharding(2),
-       .expand = Expand,
-       .gradient = Gradient},
-      {.name = "batch_norm_backward", .sharding = Sharding(2), .expand = ExpandBackward},
-      {.name = "channel_sum", .sharding = Sharding(kMaxAxes), .widths = "xw>w"},
-      {.name = "batch_norm_apply",
-       .sharding = Sharding(kMaxAxes),
-       .gradient = ApplyGradient,
-       .widths = "xw>x"},
-      {.name = "batch_norm_sums", .sharding = Sharding(kMaxAxes), .widths = "xxw>w"},
-      {.name = "batch_norm_input_gradient", .sharding = Sharding(kMaxAxes), .widths = "xxw>x"},
-      {.name = "local_batch_norm", .sharding = Sharding(2), .widths = "xw>xw"},
-      {.name = "local_batch_norm_backward", .sharding = Sharding(2), .widths = "xxw>xw"},
-      {.name = "moving_average",
-       .sharding = Sharding(1),
-       .storage = OpDefinition::Storage::kInPlace},
-  };
+void DefineBatchNormOps(OpTable& table) {
+  using enum Precision;
+  table.Define(proto::Op::kBatchNorm, {5, 5, Build});
+  table.Define(ops::kBatchNorm, {.inputs = 3,
+                                 .infer = Infer(1, 1, 2),
+                                 .sharding = Sharding(2),
+                                 .expand = Expand,
+                                 .gradient = Gradient});
+  table.Define(
+      ops::kBatchNormBackward,
+      {.inputs = 5, .infer = Infer(2, 1, 2), .sharding = Sharding(2), .expand = ExpandBackward});
+  const OperandPrecisions one_image = {{kEitherOnGpu, kF32}, {kEitherOnGpu, kF32}};
+  const OperandPrecisions two_images = {{kEitherOnGpu, kEitherOnGpu, kF32}, {kEitherOnGpu, kF32}};
+  DefineKernel(
+      table, ops::kChannelSum,
+      {.infer = Infer(1, 0, 1), .sharding = Sharding(kMaxAxes), .precisions = {one_image.inputs}});
+  DefineKernel(table, ops::kBatchNormApply,
+               {.inputs = 5,
+                .infer = Infer(1, 1, 0),
+                .sharding = Sharding(kMaxAxes),
+                .gradient = ApplyGradient,
+                .precisions = one_image});
+  DefineKernel(table, ops::kBatchNormSums,
+               {.inputs = 4,
+                .infer = Infer(2, 0, 2),
+                .sharding = Sharding(kMaxAxes),
+                .precisions = {two_images.inputs}});
+  DefineKernel(table, ops::kBatchNormInputGradient,
+               {.inputs = 5,
+                .infer = Infer(2, 1, 0),
+                .sharding = Sharding(kMaxAxes),
+                .precisions = two_images});
+  DefineKernel(
+      table, ops::kLocalBatchNorm,
+      {.inputs = 3, .infer = Infer(1, 1, 2), .sharding = Sharding(2), .precisions = one_image});
+  DefineKernel(
+      table, ops::kLocalBatchNormBackward,
+      {.inputs = 3, .infer = Infer(2, 1, 2), .sharding = Sharding(2), .precisions = two_images});
+  table.Define(ops::kMovingAverage, {.inputs = 2,
+                                     .infer = InferSame,
+                                     .sharding = Sharding(1),
+                                     .storage = OpDefinition::Storage::kInPlace});
 }
 
 }  // namespace troupe

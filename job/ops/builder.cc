@@ -3,11 +3,18 @@
 #include <xxhash.h>
 
 #include <algorithm>
-#include <bit>
+#include <cstdio>
+#include <cstdlib>
 #include <utility>
 
+#include "job/graph/loop.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/reductions.h"
+#include "job/kinds/step.h"
 #include "job/ops/checks.h"
 #include "job/ops/registry.h"
+#include "job/ops/serialize.h"
 
 namespace troupe {
 
@@ -15,14 +22,31 @@ uint64_t RandomKeyOf(uint64_t seed, std::string_view name) {
   return XXH64(name.data(), name.size(), seed);
 }
 
-int64_t Builder::RandomKey() const {
-  return std::bit_cast<int64_t>(RandomKeyOf(context_.seed, graph_.origins[context_.origin].name));
+ops::Random Builder::Random() const {
+  return {RandomKeyOf(context_.seed, graph_.origins[context_.origin].name)};
 }
 
-ValueId Builder::Emit(std::string_view kind, std::vector<ValueId> inputs,
-                      std::vector<TensorType> outputs, Attributes attributes) {
-  Node node{.op = FindOp(kind),
-            .attributes = std::move(attributes),
+ValueId Builder::Emit(Op op, std::vector<ValueId> inputs) {
+  Inferred types = InferTypes(op, {graph_, inputs});
+  if (!types) {
+    // The caller goes on to use the outputs, so there is nothing sound to return.
+    std::string message = absl::StrCat(ToString(op), " cannot take");
+    for (const ValueId input : inputs) absl::StrAppend(&message, " ", Describe(*this, input));
+    std::fprintf(stderr, "troupe: compiler bug: %s\n", message.c_str());
+    std::abort();
+  }
+  return Append(std::move(op), std::move(inputs), *std::move(types));
+}
+
+ValueId Builder::EmitLoop(Loop loop, std::vector<ValueId> inputs) {
+  std::vector<TensorType> types = loop.ResultTypes(graph_, inputs);
+  const ValueId first = Append(ops::kWhileLoop, std::move(inputs), std::move(types));
+  last_node().loop = std::make_shared<const Loop>(std::move(loop));
+  return first;
+}
+
+ValueId Builder::Append(Op op, std::vector<ValueId> inputs, std::vector<TensorType> outputs) {
+  Node node{.op = std::move(op),
             .inputs = std::move(inputs),
             .placement = context_.placement,
             .origin = context_.origin,
@@ -30,7 +54,7 @@ ValueId Builder::Emit(std::string_view kind, std::vector<ValueId> inputs,
             .recompute = context_.recompute};
   const std::string name =
       absl::StrCat(graph_.origins[context_.origin].name,
-                   context_.role == Role::kBackward ? "/backward/" : "/", kind);
+                   context_.role == Role::kBackward ? "/backward/" : "/", node.op.name());
   for (TensorType& type : outputs) {
     node.outputs.push_back(graph_.AddValue({name, std::move(type), {context_.placement}}));
   }
@@ -38,55 +62,29 @@ ValueId Builder::Emit(std::string_view kind, std::vector<ValueId> inputs,
   return outputs.empty() ? kNoValue : last_node().outputs[0];
 }
 
-ValueId Builder::Map(std::string_view kind, std::vector<ValueId> inputs, Attributes attributes) {
-  TensorType output = type(inputs[0]);
-  return Emit(kind, std::move(inputs), {std::move(output)}, std::move(attributes));
-}
-
-ValueId Builder::Binary(std::string_view kind, ValueId a, ValueId b) {
-  const bool compares = kind == "less" || kind == "equal";
-  return Emit(kind, {a, b},
-              {{compares ? DType::kBool : type(a).dtype, *Broadcast(shape(a), shape(b))}});
-}
-
-ValueId Builder::Where(ValueId condition, ValueId a, ValueId b) {
-  return Emit("where", {condition, a, b},
-              {{type(a).dtype, *Broadcast(shape(condition), *Broadcast(shape(a), shape(b)))}});
-}
-
 ValueId Builder::Constant(TensorType type, double value) {
-  return Emit("constant", {}, {std::move(type)}, {{"value", value}});
+  return Emit(ops::kConstant({std::move(type), value}));
 }
 
-ValueId Builder::Scale(ValueId x, double factor) { return Map("scale", {x}, {{"factor", factor}}); }
+ValueId Builder::Scale(ValueId x, double factor) { return Emit(ops::kScale({factor}), {x}); }
 
 ValueId Builder::Cast(ValueId x, DType dtype) {
-  return Emit(dtype == type(x).dtype ? "identity" : "cast", {x}, {{dtype, shape(x)}});
+  return dtype == type(x).dtype ? Emit(ops::kIdentity, {x}) : Emit(ops::kCast({dtype}), {x});
 }
 
 ValueId Builder::Reshape(ValueId x, Shape shape) {
-  return Emit("reshape", {x}, {{type(x).dtype, std::move(shape)}});
+  return Emit(ops::kReshape({std::move(shape)}), {x});
 }
 
 ValueId Builder::Transpose(ValueId x, const Shape& permutation) {
-  TensorType output = type(x);
-  for (size_t axis = 0; axis < permutation.size(); ++axis) {
-    output.shape[axis] = shape(x)[permutation[axis]];
-  }
-  return Emit("transpose", {x}, {std::move(output)}, {{"perm", permutation}});
+  return Emit(ops::kTranspose({permutation}), {x});
 }
 
 ValueId Builder::Slice(ValueId x, int64_t axis, int64_t start, int64_t size) {
-  TensorType output = type(x);
-  output.shape[axis] = size;
-  return Emit("slice", {x}, {std::move(output)}, {{"axis", axis}, {"start", start}});
+  return Emit(ops::kSlice({axis, start, size}), {x});
 }
 
-ValueId Builder::Reduce(std::string_view kind, ValueId x, const Shape& axes) {
-  TensorType output = type(x);
-  for (const int64_t axis : axes) output.shape[axis] = 1;
-  return Emit(kind, {x}, {std::move(output)}, {{"axes", axes}});
-}
+ValueId Builder::Sum(ValueId x, Shape axes) { return Emit(ops::kSum({std::move(axes)}), {x}); }
 
 ValueId Builder::SumTo(ValueId x, const Shape& shape) {
   const Shape& from = this->shape(x);
@@ -95,13 +93,13 @@ ValueId Builder::SumTo(ValueId x, const Shape& shape) {
   for (int64_t axis = 0; axis < from.size(); ++axis) {
     if (axis < extra || shape[axis - extra] != from[axis]) axes.push_back(axis);
   }
-  if (!axes.empty()) x = Reduce("sum", x, axes);
+  if (!axes.empty()) x = Sum(x, axes);
   return extra == 0 ? x : Reshape(x, shape);
 }
 
 ValueId Builder::Reshard(ValueId x, const Layout& layout, std::string cause) {
   if (graph_.layout(x) == layout) return x;
-  const ValueId moved = Placed(Map("reshard", {x}), layout);
+  const ValueId moved = Placed(Emit(ops::kReshard, {x}), layout);
   graph_.values[moved].name = graph_.values[x].name;
   graph_.values[moved].per_micro_batch = graph_.values[x].per_micro_batch;
   last_node().per_micro_batch = graph_.values[x].per_micro_batch;
@@ -113,6 +111,12 @@ ValueId Builder::Placed(ValueId first_output, const Layout& layout) {
   last_node().placement = layout.placement;
   for (const ValueId output : last_node().outputs) graph_.values[output].layout = layout;
   return first_output;
+}
+
+ValueId Backward::output_gradient(int index) {
+  ValueId& gradient = output_gradients_[index];
+  if (gradient == kNoValue) gradient = Constant(type(output(index)), 0);
+  return gradient;
 }
 
 }  // namespace troupe

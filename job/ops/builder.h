@@ -30,27 +30,23 @@ class Builder {
   const Context& context() const { return context_; }
   const TensorType& type(ValueId value) const { return graph_.type(value); }
   const Shape& shape(ValueId value) const { return graph_.shape(value); }
-  // The key of this op's random numbers.
-  int64_t RandomKey() const;
+  // Where this op's random numbers come from.
+  ops::Random Random() const;
 
-  // Appends a node, and returns its first output. The others are numbered after it.
-  ValueId Emit(std::string_view kind, std::vector<ValueId> inputs, std::vector<TensorType> outputs,
-               Attributes attributes = {});
+  // Appends a node whose output types the op infers, and returns its first output. The others are
+  // numbered after it. The op must take these inputs, so check first what comes from a user.
+  ValueId Emit(Op op, std::vector<ValueId> inputs = {});
+  ValueId EmitLoop(Loop loop, std::vector<ValueId> inputs);
   Node& last_node() const { return graph_.nodes.back(); }
 
-  // The output has the first input's type.
-  ValueId Map(std::string_view kind, std::vector<ValueId> inputs, Attributes attributes = {});
-  // The shapes must broadcast.
-  ValueId Binary(std::string_view kind, ValueId a, ValueId b);
-  ValueId Where(ValueId condition, ValueId a, ValueId b);
   ValueId Constant(TensorType type, double value);
   ValueId Scale(ValueId x, double factor);
   ValueId Cast(ValueId x, DType dtype);
   ValueId Reshape(ValueId x, Shape shape);
   ValueId Transpose(ValueId x, const Shape& permutation);
   ValueId Slice(ValueId x, int64_t axis, int64_t start, int64_t size);
-  // Keeps the reduced axes, with size 1.
-  ValueId Reduce(std::string_view kind, ValueId x, const Shape& axes);
+  // Keeps the summed axes, with size 1.
+  ValueId Sum(ValueId x, Shape axes);
   // Undoes broadcasting: sums `x` down to `shape`.
   ValueId SumTo(ValueId x, const Shape& shape);
 
@@ -60,25 +56,32 @@ class Builder {
   ValueId Placed(ValueId first_output, const Layout& layout);
 
  private:
+  ValueId Append(Op op, std::vector<ValueId> inputs, std::vector<TensorType> outputs);
+
   Graph& graph_;
   Context context_;
 };
 
-// What an op's gradient rule is given: the forward node and the gradient of its first output.
+// What an op's gradient rule is given: the forward node and the gradients of its outputs.
 class Backward : public Builder {
  public:
-  Backward(Graph& graph, const Node& forward, ValueId output_gradient, std::vector<bool> wanted)
+  Backward(Graph& graph, const Node& forward, std::vector<ValueId> output_gradients,
+           std::vector<bool> wanted)
       : Builder(graph, forward, Role::kBackward),
         forward_(forward),
-        output_gradient_(output_gradient),
+        output_gradients_(std::move(output_gradients)),
         wanted_(std::move(wanted)),
         gradients_(wanted_.size(), kNoValue) {}
 
   const Node& forward() const { return forward_; }
-  const Attributes& attributes() const { return forward_.attributes; }
+  template <typename Attributes>
+  const Attributes& attributes() const {
+    return forward_.op.As<Attributes>();
+  }
   ValueId input(int index) const { return forward_.inputs[index]; }
   ValueId output(int index = 0) const { return forward_.outputs[index]; }
-  ValueId output_gradient() const { return output_gradient_; }
+  // Zeros for an output that the loss does not depend on.
+  ValueId output_gradient(int index = 0);
 
   bool Wants(int input) const { return wanted_[input]; }
   void Give(int input, ValueId gradient) {
@@ -88,7 +91,7 @@ class Backward : public Builder {
 
  private:
   const Node& forward_;
-  ValueId output_gradient_;
+  std::vector<ValueId> output_gradients_;  // kNoValue where there is none.
   std::vector<bool> wanted_;
   std::vector<ValueId> gradients_;
 };

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "job/ops/infer.h"
+
 namespace troupe {
 
 absl::Status CheckShape(const Shape& shape) {
@@ -92,23 +94,9 @@ absl::StatusOr<int64_t> ResolveAxis(int64_t axis, const Shape& shape) {
   return axis < 0 ? axis + axes : axis;
 }
 
-absl::StatusOr<int64_t> RequiredAxis(const Attributes& attributes, const Shape& shape) {
-  if (!attributes.Has("axis")) return Refusal("needs an axis, as in { axis: -1 }");
-  return ResolveAxis(attributes.Integer("axis"), shape);
-}
-
 absl::StatusOr<Shape> Broadcast(const Shape& a, const Shape& b) {
-  Shape result = a.size() >= b.size() ? a : b;
-  const Shape& shorter = a.size() >= b.size() ? b : a;
-  for (size_t axis = 0; axis < shorter.size(); ++axis) {
-    int64_t& size = result[result.size() - shorter.size() + axis];
-    if (size == 1) {
-      size = shorter[axis];
-    } else if (shorter[axis] != 1 && shorter[axis] != size) {
-      return Refusal("cannot broadcast ", ToString(a), " with ", ToString(b));
-    }
-  }
-  return result;
+  if (std::optional<Shape> result = BroadcastShapes(a, b)) return *std::move(result);
+  return Refusal("cannot broadcast ", ToString(a), " with ", ToString(b));
 }
 
 std::string BroadcastLabels(std::span<const int64_t> operand, std::span<const int64_t> whole) {

@@ -34,8 +34,17 @@ std::string Describe(const Builder& builder, ValueId value);
 
 // Counts a negative axis from the end.
 absl::StatusOr<int64_t> ResolveAxis(int64_t axis, const Shape& shape);
-// The attribute "axis", which must be present.
-absl::StatusOr<int64_t> RequiredAxis(const Attributes& attributes, const Shape& shape);
+// The field `axis` of a job's message, which must be set.
+template <typename Message>
+absl::StatusOr<int64_t> RequiredAxis(const Message& message, const Shape& shape) {
+  if (!message.has_axis()) return Refusal("needs an axis, as in { axis: -1 }");
+  return ResolveAxis(message.axis(), shape);
+}
+// A repeated field of a job's message.
+template <typename Repeated>
+Shape ShapeFrom(const Repeated& field) {
+  return {field.begin(), field.end()};
+}
 
 // NumPy's rule.
 absl::StatusOr<Shape> Broadcast(const Shape& a, const Shape& b);

@@ -6,11 +6,14 @@
 #include <string>
 #include <utility>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/ops/contraction_order.h"
 #include "job/ops/einsum_equation.h"
-#include "job/ops/registry.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
@@ -81,7 +84,7 @@ class Lowering {
       tensors_.push_back(sums ? Contract(a, b, wanted, is_last) : Multiply(a, b, wanted));
     }
     const ValueId result = Arrange(tensors_.back(), equation_.output);
-    return result == inputs[0] ? builder_.Map("identity", {result}) : result;
+    return result == inputs[0] ? builder_.Emit(ops::kIdentity, {result}) : result;
   }
 
  private:
@@ -93,16 +96,13 @@ class Lowering {
   }
 
   Tensor Diagonal(const Tensor& tensor) {
-    TensorType type = {builder_.type(tensor.value).dtype};
     std::string labels;
     for (size_t axis = 0; axis < tensor.labels.size(); ++axis) {
       if (Has(labels, tensor.labels[axis])) continue;
       labels += tensor.labels[axis];
-      type.shape.push_back(builder_.shape(tensor.value)[axis]);
     }
     if (labels == tensor.labels) return tensor;
-    return {builder_.Emit("diagonal", {tensor.value}, {std::move(type)},
-                          {{"axes", Positions(tensor.labels, labels)}}),
+    return {builder_.Emit(ops::kDiagonal({Positions(tensor.labels, labels)}), {tensor.value}),
             labels};
   }
 
@@ -120,7 +120,7 @@ class Lowering {
     const std::string kept = Among(tensor.labels, needed);
     if (kept == tensor.labels) return tensor;
     const Shape axes = Positions(Without(tensor.labels, kept), tensor.labels);
-    return {Reshape(builder_.Reduce("sum", tensor.value, axes), equation_.ShapeOf(kept)), kept};
+    return {Reshape(builder_.Sum(tensor.value, axes), equation_.ShapeOf(kept)), kept};
   }
 
   ValueId Reshape(ValueId value, Shape shape) {
@@ -146,7 +146,7 @@ class Lowering {
       return Reshape(Arrange(tensor, Among(labels, tensor.labels)), std::move(shape));
     };
     const ValueId left = align(a);
-    return {builder_.Binary("mul", left, align(b)), labels};
+    return {builder_.Emit(ops::kMul, {left, align(b)}), labels};
   }
 
   // The ways to multiply that could save a transpose: each group is in some tensor's order.
@@ -180,12 +180,9 @@ class Lowering {
     });
     const ValueId left = Arrange(*product.a, product.a_labels());
     const ValueId right = Arrange(*product.b, product.b_labels());
-    return {builder_.Emit("contract", {left, right},
-                          {{builder_.type(left).dtype, equation_.ShapeOf(product.result_labels())}},
-                          {{"batch_axes", std::ssize(product.batch)},
-                           {"depth_axes", std::ssize(product.depth)},
-                           {"transpose_a", int64_t{product.transpose_a()}},
-                           {"transpose_b", int64_t{product.transpose_b()}}}),
+    return {builder_.Emit(ops::kContract({std::ssize(product.batch), std::ssize(product.depth),
+                                          product.transpose_a(), product.transpose_b()}),
+                          {left, right}),
             product.result_labels()};
   }
 
@@ -195,20 +192,20 @@ class Lowering {
 };
 
 absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const Attributes& attributes) {
+                              const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   std::vector<Shape> shapes;
   for (const ValueId input : inputs) shapes.push_back(builder.shape(input));
-  TROUPE_ASSIGN_OR_RETURN(Equation equation, ParseEquation(attributes.Text("equation"), shapes));
+  TROUPE_ASSIGN_OR_RETURN(Equation equation, ParseEquation(op.einsum().equation(), shapes));
   TROUPE_RETURN_IF_ERROR(CheckShape(equation.ShapeOf(equation.output)));
   return Lowering(builder, std::move(equation)).Run(inputs);
 }
 
 }  // namespace
 
-std::vector<OpDefinition> EinsumOps() {
+void DefineEinsumOps(OpTable& table) {
   constexpr int kMostOperands = 256;  // Ordering them takes cubic time.
-  return {{.name = "einsum", .most_inputs = kMostOperands, .build = Build}};
+  table.Define(proto::Op::kEinsum, {1, kMostOperands, Build});
 }
 
 }  // namespace troupe

@@ -3,33 +3,61 @@
 
 #include <utility>
 
+#include "job/kinds/indexing.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
 
 absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              Attributes attributes) {
+                              const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(1)));
   TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[1]));
   const TensorType& table = builder.type(inputs[0]);
   if (table.shape.size() != 2) {
     return Refusal("the table ", Describe(builder, inputs[0]), " must be [rows, width]");
   }
-  if (attributes.Has("padding_index")) {
-    const int64_t rows = table.shape[0];
-    const int64_t index = attributes.Integer("padding_index");
+  const int64_t rows = table.shape[0];
+  ops::Embedding embedding = {rows};
+  if (op.embedding().has_padding_index()) {
+    const int64_t index = op.embedding().padding_index();
     if (index < -rows || index >= rows) {
       return Refusal("padding_index ", index, " is not a row of ", Describe(builder, inputs[0]));
     }
-    attributes.Set("padding_index", index < 0 ? index + rows : index);
+    embedding.padding_index = index < 0 ? index + rows : index;
   }
-  Shape shape = builder.shape(inputs[1]);
-  shape.push_back(table.shape[1]);
-  return builder.Emit("embedding", {inputs[0], inputs[1]}, {{table.dtype, std::move(shape)}},
-                      std::move(attributes));
+  return builder.Emit(ops::kEmbedding(embedding), {inputs[0], inputs[1]});
+}
+
+Inferred Infer(const Op& op, const InputTypes& inputs) {
+  const Shape& table = inputs.shape(0);
+  if (table.size() != 2 || table[0] != op.As<ops::Embedding>().rows) return std::nullopt;
+  Shape shape = inputs.shape(1);
+  shape.push_back(table[1]);
+  return OneIf(IsFloat(inputs[0].dtype) && IsInteger(inputs[1].dtype),
+               {inputs[0].dtype, std::move(shape)});
+}
+
+Inferred InferBackward(const Op& op, const InputTypes& inputs) {
+  const Shape& dy = inputs.shape(0);
+  if (dy.empty() || WithoutLastAxis(dy) != inputs.shape(1)) return std::nullopt;
+  return OneIf(IsFloat(inputs[0].dtype) && IsInteger(inputs[1].dtype),
+               {inputs[0].dtype, {op.As<ops::Embedding>().rows, dy.back()}});
+}
+
+// The table, or its gradient, is that operand.
+auto ResizeAs(int table) {
+  return [=](Op& op, const OperandShapes& operands) {
+    op.Edit<ops::Embedding>().rows = (*operands.shapes[table])[0];
+  };
+}
+
+void Gradient(Backward& back) {
+  back.Give(0, back.Emit(ops::kEmbeddingBackward(back.attributes<ops::Embedding>()),
+                         {back.output_gradient(), back.input(1)}));
 }
 
 std::string IdLabels(const Graph& graph, const Node& node) {
@@ -38,34 +66,32 @@ std::string IdLabels(const Graph& graph, const Node& node) {
 
 }  // namespace
 
-std::vector<OpDefinition> EmbeddingOps() {
-  return {
-      {.name = "embedding",
-       .least_inputs = 2,
-       .most_inputs = 2,
-       .build = Build,
-       .sharding =
-           [](const Graph& graph, const Node& node) {
-             const std::string ids = IdLabels(graph, node);
-             return ShardingRule{FactorsOf({"vw", ids, ids + "w"}), {{0}}};
-           },
-       .gradient =
-           [](Backward& back) {
-             back.Give(0, back.Emit("embedding_backward", {back.output_gradient(), back.input(1)},
-                                    {back.type(back.input(0))}, back.attributes()));
-           },
-       .accepts =
-           [](const Graph& graph, const Node& node) {
-             return absl::StrCat("ids from 0 to ", graph.shape(node.inputs[0])[0] - 1);
-           },
-       .widths = "e>w"},
-      {.name = "embedding_backward",
-       .sharding =
-           [](const Graph& graph, const Node& node) {
-             const std::string ids = IdLabels(graph, node);
-             return ShardingRule{FactorsOf({ids + "w", ids, "vw"}), {{0}}};
-           }},
-  };
+void DefineEmbeddingOps(OpTable& table) {
+  using enum Precision;
+  table.Define(proto::Op::kEmbedding, {2, 2, Build});
+  table.Define(ops::kEmbedding,
+               {.inputs = 2,
+                .infer = Infer,
+                .resize = ResizeAs(0),
+                .sharding =
+                    [](const Graph& graph, const Node& node) {
+                      const std::string ids = IdLabels(graph, node);
+                      return ShardingRule{FactorsOf({"vw", ids, ids + "w"}), {{0}}};
+                    },
+                .gradient = Gradient,
+                .accepts =
+                    [](const Graph& graph, const Node& node) {
+                      return absl::StrCat("ids from 0 to ", graph.shape(node.inputs[0])[0] - 1);
+                    },
+                .precisions = {{kEither}, {kF32}}});
+  table.Define(ops::kEmbeddingBackward, {.inputs = 2,
+                                         .infer = InferBackward,
+                                         .resize = ResizeAs(2),
+                                         .sharding = [](const Graph& graph, const Node& node) {
+                                           const std::string ids = IdLabels(graph, node);
+                                           return ShardingRule{FactorsOf({ids + "w", ids, "vw"}),
+                                                               {{0}}};
+                                         }});
 }
 
 }  // namespace troupe

@@ -1,14 +1,19 @@
 // Convolution and pooling: a window that slides over images. Samples and channels can be split.
 // Height and width cannot, because windows would cross the cuts.
 
+#include "job/kinds/images.h"
+
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <numeric>
 #include <utility>
 
-#include "job/gpu_workspace.h"
+#include "job/kinds/gpu_workspace.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
@@ -17,11 +22,12 @@ using Inputs = std::span<const ValueId>;
 
 constexpr std::string_view kImageAxes = "[samples, channels, height, width]";
 
-// An attribute with a value for the height and one for the width.
-absl::StatusOr<Shape> Pair(const Attributes& attributes, std::string_view name, int64_t least,
+// A field with a value for the height and one for the width.
+absl::StatusOr<Shape> Pair(std::string_view name,
+                           const google::protobuf::RepeatedField<int64_t>& field, int64_t least,
                            const Shape& fallback) {
   constexpr int64_t kMost = int64_t{1} << 24;  // The libraries take these as 32-bit integers.
-  const Shape pair = attributes.Has(name) ? attributes.Integers(name) : fallback;
+  const Shape pair = field.empty() ? fallback : ShapeFrom(field);
   const auto fits = [&](int64_t value) { return value >= least && value <= kMost; };
   if (pair.size() == 2 && std::ranges::all_of(pair, fits)) return pair;
   return Refusal(name, " must be [height, width], each from ", least, " to ", kMost, ", not ",
@@ -34,36 +40,52 @@ absl::Status RequireImages(const Builder& builder, ValueId input, std::string_vi
   return Refusal(Describe(builder, input), " must be ", axes, ", with a height and width above 0");
 }
 
-struct Window {
-  Shape kernel;
-  Shape stride;
-  Shape padding;
-  Shape dilation = {1, 1};
-
-  // `shape` with the number of windows in place of its height and width.
-  absl::StatusOr<Shape> SlideOver(const Shape& shape) const {
-    Shape result = shape;
-    for (const int axis : {0, 1}) {
-      const int64_t last = shape[2 + axis] + 2 * padding[axis] - 1;
-      if (kernel[axis] - 1 > last / dilation[axis]) {
-        return Refusal("a window of ", ToString(kernel), " with dilation ", ToString(dilation),
-                       " does not fit in ", ToString(shape), " with padding ", ToString(padding));
-      }
-      result[2 + axis] = (last - (kernel[axis] - 1) * dilation[axis]) / stride[axis] + 1;
+// `shape` with the number of windows in place of its height and width.
+absl::StatusOr<Shape> SlideOver(const ops::Window& window, const Shape& shape) {
+  const auto& [size, stride, padding, dilation] = window;
+  Shape result = shape;
+  for (const int axis : {0, 1}) {
+    const int64_t last = shape[2 + axis] + 2 * padding[axis] - 1;
+    if (size[axis] - 1 > last / dilation[axis]) {
+      return Refusal("a window of ", ToString(size), " with dilation ", ToString(dilation),
+                     " does not fit in ", ToString(shape), " with padding ", ToString(padding));
     }
-    return result;
+    result[2 + axis] = (last - (size[axis] - 1) * dilation[axis]) / stride[axis] + 1;
   }
-};
+  return result;
+}
 
-absl::StatusOr<ValueId> BuildConvolution(Builder& builder, Inputs inputs,
-                                         const Attributes& attributes) {
+// An image's shape with the channels as axis 1, from how it is stored, and back.
+Shape ChannelsFirst(const Shape& stored, bool channels_last) {
+  return channels_last ? Shape{stored[0], stored[3], stored[1], stored[2]} : stored;
+}
+Shape Stored(const Shape& shape, bool channels_last) {
+  return channels_last ? Shape{shape[0], shape[2], shape[3], shape[1]} : shape;
+}
+
+bool AreImages(const InputTypes& inputs) {
+  return AllFloat(inputs) && inputs.shape(0).size() == 4 &&
+         inputs.shape(inputs.size() - 1).size() == 4;
+}
+
+// What convolutions and poolings have in common.
+template <typename Attributes>
+OpDefinition OnImages(OpDefinition definition) {
+  definition.precisions = {{Precision::kBF16OnGpu}, {Precision::kBF16OnGpu}};
+  definition.to_channels_last = [](Op& op) { op.Edit<Attributes>().channels_last = true; };
+  definition.is_fused = [](const Op& op) { return op.As<Attributes>().channels_last; };
+  return definition;
+}
+
+absl::StatusOr<ValueId> BuildConvolution(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   TROUPE_RETURN_IF_ERROR(RequireImages(builder, inputs[0], kImageAxes));
   TROUPE_RETURN_IF_ERROR(
       RequireImages(builder, inputs[1], "[outputs, channels / groups, height, width]"));
   const Shape& x = builder.shape(inputs[0]);
   const Shape& weight = builder.shape(inputs[1]);
-  const int64_t groups = attributes.Integer("groups", 1);
+  const proto::Conv2d& written = op.conv2d();
+  const int64_t groups = written.groups() != 0 ? written.groups() : 1;
   if (groups < 1 || x[1] % groups != 0 || weight[0] % groups != 0) {
     return Refusal("cannot cut ", x[1], " channels and ", weight[0], " outputs into ", groups,
                    " groups");
@@ -73,15 +95,12 @@ absl::StatusOr<ValueId> BuildConvolution(Builder& builder, Inputs inputs,
                    x[1] / groups, ", the channels of ", groups == 1 ? "" : "a group of ",
                    Describe(builder, inputs[0]));
   }
-  Window window{.kernel = {weight[2], weight[3]}};
-  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair(attributes, "stride", 1, {1, 1}));
-  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair(attributes, "padding", 0, {0, 0}));
-  TROUPE_ASSIGN_OR_RETURN(window.dilation, Pair(attributes, "dilation", 1, {1, 1}));
-  TROUPE_ASSIGN_OR_RETURN(Shape shape, window.SlideOver(x));
-  shape[1] = weight[0];
-  return builder.Emit(
-      "conv2d", {inputs[0], inputs[1]}, {{builder.type(inputs[0]).dtype, std::move(shape)}},
-      {{"stride", window.stride}, {"padding", window.padding}, {"dilation", window.dilation}});
+  ops::Window window{.size = {weight[2], weight[3]}};
+  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair("stride", written.stride(), 1, {1, 1}));
+  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair("padding", written.padding(), 0, {0, 0}));
+  TROUPE_ASSIGN_OR_RETURN(window.dilation, Pair("dilation", written.dilation(), 1, {1, 1}));
+  TROUPE_RETURN_IF_ERROR(SlideOver(window, x).status());
+  return builder.Emit(ops::kConv2d({window, {x[2], x[3]}, groups}), {inputs[0], inputs[1]});
 }
 
 void ConvolutionGradient(Backward& back) {
@@ -91,17 +110,17 @@ void ConvolutionGradient(Backward& back) {
   // The weight goes first: its reduction can then overlap the other convolution.
   if (back.Wants(1)) {
     back.Give(1,
-              back.Emit("conv2d_backward_weight", {dy, x}, {back.type(weight)}, back.attributes()));
+              back.Emit(ops::kConv2dBackwardWeight(back.attributes<ops::Convolution>()), {dy, x}));
   }
   if (back.Wants(0)) {
-    back.Give(0,
-              back.Emit("conv2d_backward_input", {dy, weight}, {back.type(x)}, back.attributes()));
+    back.Give(
+        0, back.Emit(ops::kConv2dBackwardInput(back.attributes<ops::Convolution>()), {dy, weight}));
   }
 }
 
-int64_t ConvolutionWorkspace(const Attributes& attributes, std::span<const TensorType> operands) {
-  if (operands[0].dtype == DType::kF32 && !attributes.Flag("tf32")) return 0;
-  const bool channels_last = attributes.Flag("channels_last");
+int64_t ConvolutionWorkspace(const Op& op, std::span<const TensorType> operands) {
+  if (operands[0].dtype == DType::kF32 && !op.As<ops::Convolution>().mode.tf32) return 0;
+  const bool channels_last = op.As<ops::Convolution>().channels_last;
   bool converts = !channels_last;
   double padded_bytes = 0;
   for (TensorType operand : operands) {
@@ -138,39 +157,87 @@ struct Convolution {
     return {FactorsOf(labels), {{0}, {1}}};
   }
 
-  double Flops(const Attributes& /*attributes*/, std::span<const Shape> shapes) const {
+  Inferred Infer(const Op& op, const InputTypes& inputs) const {
+    const auto& [window, image, groups, mode, channels_last] = op.As<ops::Convolution>();
+    if (!AreImages(inputs)) return std::nullopt;
+    // The inputs give the samples, channels and outputs, and so all three shapes.
+    const std::array given = {ChannelsFirst(inputs.shape(0), channels_last),
+                              ChannelsFirst(inputs.shape(1), channels_last)};
+    const int64_t channels = x < 2 ? given[x][1] : given[weight][1] * groups;
+    const int64_t outputs = y < 2 ? given[y][1] : given[weight][0];
+    std::array<Shape, 3> shapes;
+    shapes[x] = {given[0][0], channels, image[0], image[1]};
+    shapes[weight] = {outputs, channels / groups, window.size[0], window.size[1]};
+    shapes[y] = SlideOver(window, shapes[x]).value_or(Shape());
+    if (shapes[y].empty() || channels % groups != 0 || outputs % groups != 0) return std::nullopt;
+    shapes[y][1] = outputs;
+    return OneIf(shapes[0] == given[0] && shapes[1] == given[1],
+                 {inputs[0].dtype, Stored(shapes[2], channels_last)});
+  }
+
+  // Of the attributes, a split can change only the number of groups.
+  void CountGroups(Op& op, const OperandShapes& operands) const {
+    const int64_t in_group = (*operands.shapes[weight])[1];
+    if (in_group > 0) op.Edit<ops::Convolution>().groups = (*operands.shapes[x])[1] / in_group;
+  }
+
+  double Flops(const Op& /*op*/, std::span<const Shape> shapes) const {
     return 2.0 * static_cast<double>(ElementCount(shapes[y])) *
            static_cast<double>(ElementCount(std::span(shapes[weight]).subspan(1)));
   }
 
-  OpDefinition Complete(OpDefinition op) const {
-    op.sharding = std::bind_front(&Convolution::Sharding, *this);
-    op.flops = std::bind_front(&Convolution::Flops, *this);
-    op.gpu_workspace = ConvolutionWorkspace;
-    op.widths = "g>g";
-    return op;
+  OpDefinition Definition(void (*gradient)(Backward&) = nullptr) const {
+    return OnImages<ops::Convolution>({.inputs = 2,
+                                       .infer = std::bind_front(&Convolution::Infer, *this),
+                                       .resize = std::bind_front(&Convolution::CountGroups, *this),
+                                       .sharding = std::bind_front(&Convolution::Sharding, *this),
+                                       .gradient = gradient,
+                                       .flops = std::bind_front(&Convolution::Flops, *this),
+                                       .gpu_workspace = ConvolutionWorkspace,
+                                       .math_mode = Field<&ops::Convolution::mode>,
+                                       .prefers_channels_last = true});
   }
 };
 
-auto BuildPool(std::string_view name) {
-  return [name](Builder& builder, Inputs inputs,
-                const Attributes& attributes) -> absl::StatusOr<ValueId> {
-    TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
-    TROUPE_RETURN_IF_ERROR(RequireImages(builder, inputs[0], kImageAxes));
-    Window window;
-    TROUPE_ASSIGN_OR_RETURN(window.kernel, Pair(attributes, "kernel", 1, {}));
-    TROUPE_ASSIGN_OR_RETURN(window.stride, Pair(attributes, "stride", 1, window.kernel));
-    TROUPE_ASSIGN_OR_RETURN(window.padding, Pair(attributes, "padding", 0, {0, 0}));
-    // So that no window holds only padding.
-    if (window.padding[0] > window.kernel[0] / 2 || window.padding[1] > window.kernel[1] / 2) {
-      return Refusal("padding ", ToString(window.padding), " must be at most half the kernel ",
-                     ToString(window.kernel));
-    }
-    TROUPE_ASSIGN_OR_RETURN(Shape shape, window.SlideOver(builder.shape(inputs[0])));
-    return builder.Emit(
-        name, {inputs[0]}, {{builder.type(inputs[0]).dtype, std::move(shape)}},
-        {{"kernel", window.kernel}, {"stride", window.stride}, {"padding", window.padding}});
-  };
+absl::StatusOr<ValueId> BuildPool(Builder& builder, Inputs inputs, ops::Kind<ops::Pooling> kind,
+                                  const proto::Pool2d& written) {
+  TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
+  TROUPE_RETURN_IF_ERROR(RequireImages(builder, inputs[0], kImageAxes));
+  ops::Window window;
+  TROUPE_ASSIGN_OR_RETURN(window.size, Pair("kernel", written.kernel(), 1, {}));
+  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair("stride", written.stride(), 1, window.size));
+  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair("padding", written.padding(), 0, {0, 0}));
+  // So that no window holds only padding.
+  if (window.padding[0] > window.size[0] / 2 || window.padding[1] > window.size[1] / 2) {
+    return Refusal("padding ", ToString(window.padding), " must be at most half the kernel ",
+                   ToString(window.size));
+  }
+  const Shape& x = builder.shape(inputs[0]);
+  TROUPE_RETURN_IF_ERROR(SlideOver(window, x).status());
+  return builder.Emit(kind({window, {x[2], x[3]}}), {inputs[0]});
+}
+
+// The types of x and y, with the samples and channels of the first input.
+Inferred PooledTypes(const Op& op, const InputTypes& inputs) {
+  const auto& [window, image, channels_last] = op.As<ops::Pooling>();
+  if (!AreImages(inputs)) return std::nullopt;
+  const Shape first = ChannelsFirst(inputs.shape(0), channels_last);
+  const Shape x = {first[0], first[1], image[0], image[1]};
+  const absl::StatusOr<Shape> y = SlideOver(window, x);
+  if (!y.ok()) return std::nullopt;
+  return OutputTypes{{inputs[0].dtype, Stored(x, channels_last)},
+                     {inputs[0].dtype, Stored(*y, channels_last)}};
+}
+
+Inferred InferPool(const Op& op, const InputTypes& inputs) {
+  const Inferred types = PooledTypes(op, inputs);
+  return types ? OneIf(inputs[0] == (*types)[0], (*types)[1]) : std::nullopt;
+}
+
+Inferred InferPoolBackward(const Op& op, const InputTypes& inputs) {
+  const Inferred types = PooledTypes(op, inputs);
+  if (!types || inputs[0] != (*types)[1]) return std::nullopt;
+  return OneIf(inputs.size() == 1 || SameType(inputs[1], (*types)[0]), (*types)[0]);
 }
 
 auto PoolSharding(std::vector<std::vector<int>> linear_in) {
@@ -181,39 +248,43 @@ auto PoolSharding(std::vector<std::vector<int>> linear_in) {
 }
 
 void MaxPoolGradient(Backward& back) {
-  back.Give(0, back.Emit("max_pool2d_backward", {back.output_gradient(), back.input(0)},
-                         {back.type(back.input(0))}, back.attributes()));
+  back.Give(0, back.Emit(ops::kMaxPool2dBackward(back.attributes<ops::Pooling>()),
+                         {back.output_gradient(), back.input(0)}));
 }
 
 void AveragePoolGradient(Backward& back) {
-  back.Give(0, back.Emit("avg_pool2d_backward", {back.output_gradient()},
-                         {back.type(back.input(0))}, back.attributes()));
+  back.Give(0, back.Emit(ops::kAvgPool2dBackward(back.attributes<ops::Pooling>()),
+                         {back.output_gradient()}));
 }
 
 }  // namespace
 
-std::vector<OpDefinition> ImageOps() {
-  return {
-      Convolution{.x = 0, .weight = 1, .y = 2}.Complete({.name = "conv2d",
-                                                         .least_inputs = 2,
-                                                         .most_inputs = 2,
-                                                         .build = BuildConvolution,
-                                                         .gradient = ConvolutionGradient}),
-      Convolution{.x = 2, .weight = 1, .y = 0}.Complete({.name = "conv2d_backward_input"}),
-      Convolution{.x = 1, .weight = 2, .y = 0}.Complete({.name = "conv2d_backward_weight"}),
-      {.name = "max_pool2d",
-       .build = BuildPool("max_pool2d"),
-       .sharding = PoolSharding({}),
-       .gradient = MaxPoolGradient,
-       .widths = "g>g"},
-      {.name = "max_pool2d_backward", .sharding = PoolSharding({{0}}), .widths = "g>g"},
-      {.name = "avg_pool2d",
-       .build = BuildPool("avg_pool2d"),
-       .sharding = PoolSharding({{0}}),
-       .gradient = AveragePoolGradient,
-       .widths = "g>g"},
-      {.name = "avg_pool2d_backward", .sharding = PoolSharding({{0}}), .widths = "g>g"},
-  };
+void DefineImageOps(OpTable& table) {
+  table.Define(proto::Op::kConv2D, {2, 2, BuildConvolution});
+  table.Define(ops::kConv2d,
+               Convolution{.x = 0, .weight = 1, .y = 2}.Definition(ConvolutionGradient));
+  table.Define(ops::kConv2dBackwardInput, Convolution{.x = 2, .weight = 1, .y = 0}.Definition());
+  table.Define(ops::kConv2dBackwardWeight, Convolution{.x = 1, .weight = 2, .y = 0}.Definition());
+
+  table.Define(proto::Op::kMaxPool2D,
+               {.build = [](Builder& builder, Inputs inputs, const proto::Op& op) {
+                 return BuildPool(builder, inputs, ops::kMaxPool2d, op.max_pool2d());
+               }});
+  table.Define(proto::Op::kAvgPool2D,
+               {.build = [](Builder& builder, Inputs inputs, const proto::Op& op) {
+                 return BuildPool(builder, inputs, ops::kAvgPool2d, op.avg_pool2d());
+               }});
+  table.Define(ops::kMaxPool2d, OnImages<ops::Pooling>({.infer = InferPool,
+                                                        .sharding = PoolSharding({}),
+                                                        .gradient = MaxPoolGradient}));
+  table.Define(ops::kMaxPool2dBackward,
+               OnImages<ops::Pooling>(
+                   {.inputs = 2, .infer = InferPoolBackward, .sharding = PoolSharding({{0}})}));
+  table.Define(ops::kAvgPool2d, OnImages<ops::Pooling>({.infer = InferPool,
+                                                        .sharding = PoolSharding({{0}}),
+                                                        .gradient = AveragePoolGradient}));
+  table.Define(ops::kAvgPool2dBackward, OnImages<ops::Pooling>({.infer = InferPoolBackward,
+                                                                .sharding = PoolSharding({{0}})}));
 }
 
 }  // namespace troupe

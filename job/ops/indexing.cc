@@ -1,10 +1,13 @@
 // Reads and writes at positions that are known only at run time. The indexed axis stays whole.
 
+#include "job/kinds/indexing.h"
+
 #include <utility>
 
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
@@ -14,15 +17,16 @@ using Inputs = std::span<const ValueId>;
 // The labels of a tensor of which any axis but the node's can be split.
 std::string LabelsBeside(const Graph& graph, const Node& node) {
   std::string labels = AxisLabels(graph.shape(node.outputs[0]).size());
-  labels[node.attributes.Integer("axis")] = '_';
+  const auto* gather = node.op.If<ops::Gather>();
+  labels[gather != nullptr ? gather->axis : node.op.As<ops::DynamicSlice>().axis] = '_';
   return labels;
 }
 
-absl::StatusOr<ValueId> BuildGather(Builder& builder, Inputs inputs, const Attributes& attributes) {
+absl::StatusOr<ValueId> BuildGather(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[1]));
   const TensorType& type = builder.type(inputs[0]);
   const Shape& indices = builder.shape(inputs[1]);
-  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(attributes, type.shape));
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(op.gather(), type.shape));
   const auto refuse = [&](const auto&... why) {
     return Refusal("cannot gather ", Describe(builder, inputs[1]), " from ",
                    Describe(builder, inputs[0]), ": ", why...);
@@ -35,7 +39,7 @@ absl::StatusOr<ValueId> BuildGather(Builder& builder, Inputs inputs, const Attri
     if (indices[other] > type.shape[other]) return refuse("the indices are larger on axis ", other);
     x = builder.Slice(x, other, 0, indices[other]);
   }
-  return builder.Emit("gather", {x, inputs[1]}, {{type.dtype, indices}}, {{"axis", axis}});
+  return builder.Emit(ops::kGather({axis, type.shape[axis]}), {x, inputs[1]});
 }
 
 // The indices can be split along the indexed axis too.
@@ -50,13 +54,12 @@ ShardingRule GatherBackwardSharding(const Graph& graph, const Node& node) {
 }
 
 void GatherGradient(Backward& back) {
-  back.Give(0, back.Emit("gather_backward", {back.output_gradient(), back.input(1)},
-                         {back.type(back.input(0))}, back.attributes()));
+  back.Give(0, back.Emit(ops::kGatherBackward(back.attributes<ops::Gather>()),
+                         {back.output_gradient(), back.input(1)}));
 }
 
-std::string AcceptedIndices(const Graph& graph, const Node& node) {
-  const int64_t size = graph.shape(node.inputs[0])[node.attributes.Integer("axis")];
-  return absl::StrCat("indices from 0 to ", size - 1);
+std::string AcceptedIndices(const Graph& /*graph*/, const Node& node) {
+  return absl::StrCat("indices from 0 to ", node.op.As<ops::Gather>().size - 1);
 }
 
 absl::Status CheckStart(const Builder& builder, ValueId start) {
@@ -65,23 +68,23 @@ absl::Status CheckStart(const Builder& builder, ValueId start) {
   return Refusal("the start ", Describe(builder, start), " must be one element");
 }
 
-absl::StatusOr<ValueId> BuildSlice(Builder& builder, Inputs inputs, const Attributes& attributes) {
+absl::StatusOr<ValueId> BuildSlice(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(CheckStart(builder, inputs[1]));
-  TensorType type = builder.type(inputs[0]);
-  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(attributes, type.shape));
-  if (!attributes.Has("size")) return Refusal("needs a size, as in { axis: 0 size: 1 }");
-  const int64_t size = attributes.Integer("size");
+  const TensorType& type = builder.type(inputs[0]);
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(op.dynamic_slice(), type.shape));
+  if (!op.dynamic_slice().has_size()) return Refusal("needs a size, as in { axis: 0 size: 1 }");
+  const int64_t size = op.dynamic_slice().size();
   if (size < 0 || size > type.shape[axis]) {
     return Refusal("cannot take ", size, " along axis ", axis, " of ", ToString(type.shape));
   }
-  type.shape[axis] = size;
-  return builder.Emit("dynamic_slice", {inputs[0], inputs[1]}, {std::move(type)}, {{"axis", axis}});
+
+  return builder.Emit(ops::kDynamicSlice({axis, size}), {inputs[0], inputs[1]});
 }
 
-absl::StatusOr<ValueId> BuildUpdate(Builder& builder, Inputs inputs, const Attributes& attributes) {
+absl::StatusOr<ValueId> BuildUpdate(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(CheckStart(builder, inputs[2]));
   const TensorType& type = builder.type(inputs[0]);
-  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(attributes, type.shape));
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(op.dynamic_update(), type.shape));
   TensorType part = builder.type(inputs[1]);
   if (part.shape.size() == type.shape.size() && part.shape[axis] <= type.shape[axis]) {
     part.shape[axis] = type.shape[axis];
@@ -90,7 +93,8 @@ absl::StatusOr<ValueId> BuildUpdate(Builder& builder, Inputs inputs, const Attri
     return Refusal("cannot write ", Describe(builder, inputs[1]), " into ",
                    Describe(builder, inputs[0]), " along axis ", axis);
   }
-  return builder.Map("dynamic_update", {inputs.begin(), inputs.end()}, {{"axis", axis}});
+  return builder.Emit(ops::kDynamicUpdate({axis, builder.shape(inputs[1])[axis]}),
+                      {inputs.begin(), inputs.end()});
 }
 
 // The last input is the start, which every rank needs.
@@ -104,8 +108,8 @@ auto DynamicSharding(std::vector<int> linear_in) {
 
 void SliceGradient(Backward& back) {
   const ValueId zeros = back.Constant(back.type(back.input(0)), 0);
-  back.Give(0, back.Map("dynamic_update", {zeros, back.output_gradient(), back.input(1)},
-                        back.attributes()));
+  back.Give(0, back.Emit(ops::kDynamicUpdate(back.attributes<ops::DynamicSlice>()),
+                         {zeros, back.output_gradient(), back.input(1)}));
 }
 
 // The part goes first, so that the other may overwrite the output's gradient.
@@ -114,48 +118,69 @@ void UpdateGradient(Backward& back) {
   const ValueId start = back.input(2);
   const TensorType& part = back.type(back.input(1));
   if (back.Wants(1))
-    back.Give(1, back.Emit("dynamic_slice", {dy, start}, {part}, back.attributes()));
+    back.Give(1, back.Emit(ops::kDynamicSlice(back.attributes<ops::DynamicSlice>()), {dy, start}));
   if (back.Wants(0)) {
-    back.Give(0,
-              back.Map("dynamic_update", {dy, back.Constant(part, 0), start}, back.attributes()));
+    back.Give(0, back.Emit(ops::kDynamicUpdate(back.attributes<ops::DynamicSlice>()),
+                           {dy, back.Constant(part, 0), start}));
   }
 }
 
 std::string AcceptedStarts(const Graph& graph, const Node& node) {
-  const int64_t axis = node.attributes.Integer("axis");
-  const ValueId part = node.Is("dynamic_slice") ? node.outputs[0] : node.inputs[1];
-  return absl::StrCat("a start from 0 to ",
-                      graph.shape(node.inputs[0])[axis] - graph.shape(part)[axis]);
+  const auto [axis, size] = node.op.As<ops::DynamicSlice>();
+  return absl::StrCat("a start from 0 to ", graph.shape(node.inputs[0])[axis] - size);
+}
+
+Inferred InferGather(const Op& op, const InputTypes& inputs) {
+  const auto [axis, size] = op.As<ops::Gather>();
+  if (!IsInteger(inputs[1].dtype) || !HasAxis(inputs.shape(1), axis)) return std::nullopt;
+  return OneIf(WithSize(inputs[1], axis, size).shape == inputs.shape(0),
+               {inputs[0].dtype, inputs.shape(1)});
+}
+
+Inferred InferGatherBackward(const Op& op, const InputTypes& inputs) {
+  const auto [axis, size] = op.As<ops::Gather>();
+  if (!IsInteger(inputs[1].dtype) || !HasAxis(inputs.shape(0), axis)) return std::nullopt;
+  return OneIf(IsFloats(inputs[0], inputs.shape(1)), WithSize(inputs[0], axis, size));
+}
+
+// The part's type. The start is the last input.
+Inferred InferSlice(const Op& op, const InputTypes& inputs) {
+  const auto [axis, size] = op.As<ops::DynamicSlice>();
+  const TensorType& start = inputs[inputs.size() - 1];
+  if (!IsInteger(start.dtype) || ElementCount(start.shape) != 1 || !HasAxis(inputs.shape(0), axis))
+    return std::nullopt;
+  return OneIf(size >= 0 && size <= inputs.shape(0)[axis], WithSize(inputs[0], axis, size));
+}
+
+Inferred InferUpdate(const Op& op, const InputTypes& inputs) {
+  const Inferred part = InferSlice(op, inputs);
+  return OneIf(part && SameType(part->front(), inputs[1]), inputs[0]);
 }
 
 }  // namespace
 
-std::vector<OpDefinition> IndexingOps() {
-  return {
-      {.name = "gather",
-       .least_inputs = 2,
-       .most_inputs = 2,
-       .build = BuildGather,
-       .sharding = GatherSharding,
-       .gradient = GatherGradient,
-       .accepts = AcceptedIndices},
-      {.name = "gather_backward", .sharding = GatherBackwardSharding},
-      {.name = "dynamic_slice",
-       .least_inputs = 2,
-       .most_inputs = 2,
-       .build = BuildSlice,
-       .sharding = DynamicSharding({0}),
-       .gradient = SliceGradient,
-       .accepts = AcceptedStarts},
-      {.name = "dynamic_update",
-       .least_inputs = 3,
-       .most_inputs = 3,
-       .build = BuildUpdate,
-       .sharding = DynamicSharding({0, 1}),
-       .gradient = UpdateGradient,
-       .accepts = AcceptedStarts,
-       .storage = OpDefinition::Storage::kMayOverwrite},
-  };
+void DefineIndexingOps(OpTable& table) {
+  table.Define(proto::Op::kGather, {2, 2, BuildGather});
+  table.Define(ops::kGather, {.inputs = 2,
+                              .infer = InferGather,
+                              .sharding = GatherSharding,
+                              .gradient = GatherGradient,
+                              .accepts = AcceptedIndices});
+  table.Define(ops::kGatherBackward,
+               {.inputs = 2, .infer = InferGatherBackward, .sharding = GatherBackwardSharding});
+  table.Define(proto::Op::kDynamicSlice, {2, 2, BuildSlice});
+  table.Define(ops::kDynamicSlice, {.inputs = 2,
+                                    .infer = InferSlice,
+                                    .sharding = DynamicSharding({0}),
+                                    .gradient = SliceGradient,
+                                    .accepts = AcceptedStarts});
+  table.Define(proto::Op::kDynamicUpdate, {3, 3, BuildUpdate});
+  table.Define(ops::kDynamicUpdate, {.inputs = 3,
+                                     .infer = InferUpdate,
+                                     .sharding = DynamicSharding({0, 1}),
+                                     .gradient = UpdateGradient,
+                                     .accepts = AcceptedStarts,
+                                     .storage = OpDefinition::Storage::kMayOverwrite});
 }
 
 }  // namespace troupe

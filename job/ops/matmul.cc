@@ -3,9 +3,11 @@
 
 #include <utility>
 
+#include "job/kinds/products.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
@@ -14,21 +16,20 @@ Shape Leading(const Shape& shape) { return {shape.begin(), shape.end() - 2}; }
 int64_t Rows(const Shape& shape, bool transposed) { return shape.end()[transposed ? -1 : -2]; }
 int64_t Columns(const Shape& shape, bool transposed) { return Rows(shape, !transposed); }
 
+// The gradient of a factor, whose type is `like`.
 ValueId Product(Builder& builder, ValueId a, bool transpose_a, ValueId b, bool transpose_b,
-                TensorType output) {
-  return builder.Emit(
-      "matmul", {a, b}, {std::move(output)},
-      {{"transpose_a", int64_t{transpose_a}}, {"transpose_b", int64_t{transpose_b}}});
+                const TensorType& like) {
+  return builder.Emit(ops::kMatmul({transpose_a, transpose_b, Leading(like.shape)}), {a, b});
 }
 
 absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const Attributes& attributes) {
+                              const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   for (const ValueId input : inputs) TROUPE_RETURN_IF_ERROR(RequireAxes(builder, input, 2));
   const Shape& a = builder.shape(inputs[0]);
   const Shape& b = builder.shape(inputs[1]);
-  const bool transpose_a = attributes.Flag("transpose_a");
-  const bool transpose_b = attributes.Flag("transpose_b");
+  const bool transpose_a = op.matmul().transpose_a();
+  const bool transpose_b = op.matmul().transpose_b();
   const auto refuse = [&](std::string_view advice) {
     return Refusal("cannot multiply ", ToString(a), transpose_a ? " transposed" : "", " by ",
                    ToString(b), transpose_b ? " transposed" : "", advice);
@@ -37,12 +38,37 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
     if (Columns(a, transpose_a) != Columns(b, transpose_b)) return refuse("");
     return refuse(transpose_b ? "; is transpose_b needed?" : "; did you mean transpose_b?");
   }
-  absl::StatusOr<Shape> shape = Broadcast(Leading(a), Leading(b));
-  if (!shape.ok()) return refuse(": their leading axes do not broadcast");
-  shape->push_back(Rows(a, transpose_a));
-  shape->push_back(Columns(b, transpose_b));
-  return Product(builder, inputs[0], transpose_a, inputs[1], transpose_b,
-                 {builder.type(inputs[0]).dtype, *std::move(shape)});
+  if (!BroadcastShapes(Leading(a), Leading(b)))
+    return refuse(": their leading axes do not broadcast");
+  return builder.Emit(ops::kMatmul({transpose_a, transpose_b}), {inputs[0], inputs[1]});
+}
+
+Inferred Infer(const Op& op, const InputTypes& inputs) {
+  const auto& matmul = op.As<ops::Matmul>();
+  const Shape& a = inputs.shape(0);
+  const Shape& b = inputs.shape(1);
+  if (!AllFloat(inputs) || a.size() < 2 || b.size() < 2 ||
+      Columns(a, matmul.transpose_a) != Rows(b, matmul.transpose_b))
+    return std::nullopt;
+  std::optional<Shape> shape = BroadcastShapes(Leading(a), Leading(b));
+  if (!shape) return std::nullopt;
+  if (matmul.leading_axes) {
+    if (BroadcastShapes(*shape, *matmul.leading_axes) != shape) return std::nullopt;
+    shape = matmul.leading_axes;
+  }
+  shape->insert(shape->end(), {Rows(a, matmul.transpose_a), Columns(b, matmul.transpose_b)});
+  if (matmul.bias && inputs.shape(matmul.bias.index) != Shape{shape->back()}) return std::nullopt;
+  return OutputTypes(matmul.preactivation ? 2 : 1, {inputs[0].dtype, *std::move(shape)});
+}
+
+void ResizeLeadingAxes(Op& op, const OperandShapes& operands) {
+  if (!op.As<ops::Matmul>().leading_axes) return;
+  op.Edit<ops::Matmul>().leading_axes = Leading(*operands.shapes.back());
+}
+
+bool HasEpilogue(const Op& op) {
+  const auto& matmul = op.As<ops::Matmul>();
+  return matmul.bias || matmul.activation;
 }
 
 ShardingRule Sharding(const Graph& graph, const Node& node) {
@@ -50,15 +76,15 @@ ShardingRule Sharding(const Graph& graph, const Node& node) {
   const Shape b = Leading(graph.shape(node.inputs[1]));
   const Shape batch = *Broadcast(a, b);
   return {
-      FactorsOf({BroadcastLabels(a, batch) + (node.attributes.Flag("transpose_a") ? "ki" : "ik"),
-                 BroadcastLabels(b, batch) + (node.attributes.Flag("transpose_b") ? "jk" : "kj"),
+      FactorsOf({BroadcastLabels(a, batch) + (node.op.As<ops::Matmul>().transpose_a ? "ki" : "ik"),
+                 BroadcastLabels(b, batch) + (node.op.As<ops::Matmul>().transpose_b ? "jk" : "kj"),
                  BroadcastLabels(Leading(graph.shape(node.outputs[0])), batch) + "ij"}),
       {{0}, {1}}};
 }
 
 void Gradient(Backward& back) {
-  const bool transpose_a = back.attributes().Flag("transpose_a");
-  const bool transpose_b = back.attributes().Flag("transpose_b");
+  const bool transpose_a = back.attributes<ops::Matmul>().transpose_a;
+  const bool transpose_b = back.attributes<ops::Matmul>().transpose_b;
   const ValueId a = back.input(0);
   const ValueId b = back.input(1);
   const ValueId dy = back.output_gradient();
@@ -73,24 +99,27 @@ void Gradient(Backward& back) {
   }
 }
 
-double Flops(const Attributes& attributes, std::span<const Shape> shapes) {
+double Flops(const Op& op, std::span<const Shape> shapes) {
   const int64_t batches = ElementCount(*Broadcast(Leading(shapes[0]), Leading(shapes[1])));
-  const int64_t depth = Columns(shapes[0], attributes.Flag("transpose_a"));
+  const int64_t depth = Columns(shapes[0], op.As<ops::Matmul>().transpose_a);
   return 2.0 * static_cast<double>(batches) * static_cast<double>(depth) *
          static_cast<double>(Rows(shapes.back(), false) * Columns(shapes.back(), false));
 }
 
 }  // namespace
 
-std::vector<OpDefinition> MatmulOps() {
-  return {{.name = "matmul",
-           .least_inputs = 2,
-           .most_inputs = 2,
-           .build = Build,
-           .sharding = Sharding,
-           .gradient = Gradient,
-           .flops = Flops,
-           .widths = "n>e"}};
+void DefineMatmulOps(OpTable& table) {
+  using enum Precision;
+  table.Define(proto::Op::kMatmul, {2, 2, Build});
+  table.Define(ops::kMatmul, {.inputs = 2,
+                              .infer = Infer,
+                              .resize = ResizeLeadingAxes,
+                              .sharding = Sharding,
+                              .gradient = Gradient,
+                              .flops = Flops,
+                              .precisions = {{kBF16}, {kEither}},
+                              .math_mode = Field<&ops::Matmul::mode>,
+                              .is_fused = HasEpilogue});
 }
 
 }  // namespace troupe

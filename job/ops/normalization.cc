@@ -3,35 +3,40 @@
 #include <cmath>
 #include <utility>
 
+#include "job/kinds/layers.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
 
 using Inputs = std::span<const ValueId>;
 
-absl::StatusOr<ValueId> BuildSoftmax(Builder& builder, Inputs inputs,
-                                     const Attributes& attributes) {
+absl::StatusOr<ValueId> BuildSoftmax(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
-  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(attributes, builder.shape(inputs[0])));
-  return builder.Map("softmax", {inputs[0]}, {{"axis", axis}});
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(op.softmax(), builder.shape(inputs[0])));
+  return builder.Emit(ops::kSoftmax({axis}), {inputs[0]});
+}
+
+Inferred InferSoftmax(const Op& op, const InputTypes& inputs) {
+  if (!IsFloat(inputs[0].dtype) || !HasAxis(inputs.shape(0), op.As<ops::Axis>().axis))
+    return std::nullopt;
+  return InferSame(op, inputs);
 }
 
 ShardingRule SoftmaxSharding(const Graph& graph, const Node& node) {
-  return {FactorsBeside(node.attributes.Integer("axis"), graph, node)};
+  return {FactorsBeside(node.op.As<ops::Axis>().axis, graph, node)};
 }
 
 // A norm's outputs are its result and `statistics` values for each row, which its gradient reads.
 struct Norm {
-  std::string_view name;
-  std::string_view backward;
+  ops::Kind<ops::Norm> kind;
+  ops::Kind<ops::NormBackward> backward;
   int statistics = 0;
-  int most_inputs = 0;
 
-  absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs,
-                                const Attributes& attributes) const {
+  absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& op) const {
     TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
     TROUPE_RETURN_IF_ERROR(RequireAxes(builder, inputs[0], 1));
     const Shape& shape = builder.shape(inputs[0]);
@@ -41,20 +46,51 @@ struct Norm {
                        "], the last axis of ", Describe(builder, inputs[0]));
       }
     }
-    const double eps = attributes.Real("eps", 1e-5);
+    const proto::Norm& written = op.has_layer_norm() ? op.layer_norm() : op.rms_norm();
+    const double eps = written.has_eps() ? written.eps() : 1e-5;
     if (!(eps >= 0 && std::isfinite(eps))) return Refusal("eps must be 0 or more, not ", eps);
-    std::vector<TensorType> outputs = {builder.type(inputs[0])};
-    outputs.resize(1 + statistics, {DType::kF32, {shape.begin(), shape.end() - 1}});
-    return builder.Emit(name, {inputs.begin(), inputs.end()}, std::move(outputs), {{"eps", eps}});
+    ops::Norm norm = {eps};
+    if (inputs.size() > 2) norm.bias = {2};
+    return builder.Emit(kind(norm), {inputs.begin(), inputs.end()});
+  }
+
+  Inferred Infer(const Op& op, const InputTypes& inputs) const {
+    const auto& norm = op.As<ops::Norm>();
+    const Shape& x = inputs.shape(0);
+    if (!AllFloat(inputs) || x.empty() || inputs.shape(1) != Shape{x.back()} ||
+        (norm.bias && inputs.shape(norm.bias.index) != inputs.shape(1)) ||
+        (norm.addend && (inputs.shape(norm.addend.index) != x || !norm.sum))) {
+      return std::nullopt;
+    }
+    OutputTypes outputs = {inputs[0]};
+    outputs.resize(1 + statistics, {DType::kF32, WithoutLastAxis(x)});
+    if (norm.sum) outputs.push_back(inputs[0]);
+    return outputs;
+  }
+
+  Inferred InferBackward(const Op& op, const InputTypes& inputs) const {
+    const auto& norm = op.As<ops::NormBackward>();
+    const Shape& x = inputs.shape(1);
+    if (!AllFloat(inputs) || x.empty() || inputs.shape(0) != x ||
+        inputs.shape(2) != Shape{x.back()} ||
+        (norm.addend && inputs.shape(norm.addend.index) != x)) {
+      return std::nullopt;
+    }
+    for (int index = 3; index < 3 + statistics; ++index) {
+      if (inputs.shape(index) != WithoutLastAxis(x)) return std::nullopt;
+    }
+    OutputTypes outputs = {inputs[1], inputs[2]};
+    if (norm.dbias) outputs.push_back(inputs[2]);
+    return outputs;
   }
 
   void Gradient(Backward& back) const {
     const Node& forward = back.forward();
     std::vector<ValueId> inputs = {back.output_gradient(), back.input(0), back.input(1)};
     inputs.insert(inputs.end(), forward.outputs.begin() + 1, forward.outputs.end());
-    std::vector<TensorType> outputs;
-    for (const ValueId input : forward.inputs) outputs.push_back(back.type(input));
-    const ValueId first = back.Emit(backward, std::move(inputs), std::move(outputs));
+    ops::NormBackward norm;
+    if (back.attributes<ops::Norm>().bias) norm.dbias = {2};
+    const ValueId first = back.Emit(backward(norm), std::move(inputs));
     for (int input = 0; input < forward.inputs.size(); ++input) back.Give(input, first + input);
   }
 
@@ -79,36 +115,41 @@ struct Norm {
 
 }  // namespace
 
-std::vector<OpDefinition> NormalizationOps() {
-  std::vector<OpDefinition> ops = {
-      {.name = "softmax",
-       .build = BuildSoftmax,
-       .sharding = SoftmaxSharding,
-       .gradient =
-           [](Backward& back) {
-             back.Give(0, back.Map("softmax_backward", {back.output_gradient(), back.output()},
-                                   back.attributes()));
-           }},
-      {.name = "softmax_backward",
-       .sharding =
-           [](const Graph& graph, const Node& node) {
-             return ShardingRule{SoftmaxSharding(graph, node).factors, {{0}}};
-           }},
-  };
-  for (const Norm& norm : {Norm{"layer_norm", "layer_norm_backward", 2, 3},
-                           Norm{"rms_norm", "rms_norm_backward", 1, 2}}) {
-    ops.push_back({.name = norm.name,
-                   .least_inputs = 2,
-                   .most_inputs = norm.most_inputs,
-                   .build = std::bind_front(&Norm::Build, norm),
-                   .sharding = std::bind_front(&Norm::Sharding, norm),
-                   .gradient = std::bind_front(&Norm::Gradient, norm),
-                   .widths = "ew>ew"});
-    ops.push_back({.name = norm.backward,
-                   .sharding = std::bind_front(&Norm::BackwardSharding, norm),
-                   .widths = "eew>ew"});
+void DefineNormalizationOps(OpTable& table) {
+  using enum Precision;
+  table.Define(proto::Op::kSoftmax, {.build = BuildSoftmax});
+  table.Define(ops::kSoftmax,
+               {.infer = InferSoftmax, .sharding = SoftmaxSharding, .gradient = [](Backward& back) {
+                  back.Give(0, back.Emit(ops::kSoftmaxBackward(back.attributes<ops::Axis>()),
+                                         {back.output_gradient(), back.output()}));
+                }});
+  table.Define(
+      ops::kSoftmaxBackward,
+      {.inputs = 2, .infer = InferSoftmax, .sharding = [](const Graph& graph, const Node& node) {
+         return ShardingRule{SoftmaxSharding(graph, node).factors, {{0}}};
+       }});
+
+  const Norm layer_norm = {ops::kLayerNorm, ops::kLayerNormBackward, 2};
+  const Norm rms_norm = {ops::kRmsNorm, ops::kRmsNormBackward, 1};
+  table.Define(proto::Op::kLayerNorm, {2, 3, std::bind_front(&Norm::Build, layer_norm)});
+  table.Define(proto::Op::kRmsNorm, {2, 2, std::bind_front(&Norm::Build, rms_norm)});
+  for (const Norm& norm : {layer_norm, rms_norm}) {
+    table.Define(norm.kind, {.inputs = 2,
+                             .infer = std::bind_front(&Norm::Infer, norm),
+                             .sharding = std::bind_front(&Norm::Sharding, norm),
+                             .gradient = std::bind_front(&Norm::Gradient, norm),
+                             .precisions = {{kEither, kF32}, {kEither, kF32}},
+                             .is_fused = [](const Op& op) {
+                               return static_cast<bool>(op.As<ops::Norm>().addend);
+                             }});
+    table.Define(norm.backward, {.inputs = 3 + norm.statistics,
+                                 .infer = std::bind_front(&Norm::InferBackward, norm),
+                                 .sharding = std::bind_front(&Norm::BackwardSharding, norm),
+                                 .precisions = {{kEither, kEither, kF32}, {kEither, kF32}},
+                                 .is_fused = [](const Op& op) {
+                                   return static_cast<bool>(op.As<ops::NormBackward>().addend);
+                                 }});
   }
-  return ops;
 }
 
 }  // namespace troupe

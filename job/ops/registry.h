@@ -1,32 +1,36 @@
+// Finds what the families in this folder have defined for an op.
 #pragma once
 
+#include <string>
 #include <string_view>
 #include <vector>
 
-#include "job/graph/op_definition.h"
+#include "job/graph/graph.h"
+#include "job/ops/fields.h"
+#include "job/ops/op_definition.h"
 
 namespace troupe {
 
-// Null if there is no such op.
-const OpDefinition* FindOp(std::string_view name);
+// Every kind in job/kinds/ has one.
+const OpDefinition& DefinitionOf(const Op& op);
+inline const OpDefinition& DefinitionOf(const Node& node) { return DefinitionOf(node.op); }
 
-// The families, a file each.
-std::vector<OpDefinition> AttentionOps();
-std::vector<OpDefinition> BatchNormOps();
-std::vector<OpDefinition> ContractOps();
-std::vector<OpDefinition> EinsumOps();
-std::vector<OpDefinition> ElementwiseOps();
-std::vector<OpDefinition> EmbeddingOps();
-std::vector<OpDefinition> ImageOps();
-std::vector<OpDefinition> IndexingOps();
-std::vector<OpDefinition> LogicOps();
-std::vector<OpDefinition> LossOps();
-std::vector<OpDefinition> MatmulOps();
-std::vector<OpDefinition> NormalizationOps();
-std::vector<OpDefinition> ReductionOps();
-std::vector<OpDefinition> RotaryOps();
-std::vector<OpDefinition> SelectionOps();
-std::vector<OpDefinition> ShapeOps();
-std::vector<OpDefinition> StepOps();
+// An op of each kind, with its default attributes, by name.
+std::vector<Op> AllKinds();
+// The one of those that has this name, or no op. It is for reading plans and other text.
+Op KindNamed(std::string_view name);
+
+void VisitFields(Op& op, FieldVisitor& visitor);
+OptionalOperands OptionalOperandsOf(const Op& op);
+
+// Checks the number of inputs and the positions of the optional operands, and then asks the op's
+// definition. A loop's types follow from its blocks instead; see job/graph/loop.h.
+Inferred InferTypes(const Op& op, const InputTypes& inputs);
+
+// Brings the sizes in a node's attributes in line with its operands, whose shapes have changed.
+void Resize(const Graph& graph, Node& node);
+
+// Whether its kernel reads the step or the micro-batch, which a CUDA graph would freeze.
+bool ReadsStep(const Op& op);
 
 }  // namespace troupe

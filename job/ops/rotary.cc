@@ -4,16 +4,18 @@
 #include <cmath>
 #include <utility>
 
+#include "job/kinds/layers.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
 namespace {
 
 using Inputs = std::span<const ValueId>;
 
-absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, Attributes attributes) {
+absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(1)));
   TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[1]));
   const Shape& x = builder.shape(inputs[0]);
@@ -27,10 +29,18 @@ absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, Attributes attrib
     return Refusal("the positions ", Describe(builder, inputs[1]), " must have shape ",
                    ToString(shared), " or ", ToString(per_sample), ", for x of ", ToString(x));
   }
-  const double base = attributes.Real("base", 10000);
+  const double base = op.rotary().has_base() ? op.rotary().base() : 10000;
   if (!(base > 0 && std::isfinite(base))) return Refusal("base must be above 0, not ", base);
-  attributes.Set("base", base);
-  return builder.Map("rotary", {inputs[0], inputs[1]}, std::move(attributes));
+
+  return builder.Emit(ops::kRotary({base, op.rotary().interleaved()}), {inputs[0], inputs[1]});
+}
+
+Inferred Infer(const Op& op, const InputTypes& inputs) {
+  const Shape& x = inputs.shape(0);
+  if (!IsFloat(inputs[0].dtype) || !IsInteger(inputs[1].dtype) || x.size() != 4)
+    return std::nullopt;
+  const int64_t time = x[op.As<ops::Rotary>().time_major ? 1 : 2];
+  return OneIf(inputs.shape(1) == Shape{time} || inputs.shape(1) == Shape{x[0], time}, inputs[0]);
 }
 
 ShardingRule Sharding(const Graph& graph, const Node& node) {
@@ -39,20 +49,23 @@ ShardingRule Sharding(const Graph& graph, const Node& node) {
 }
 
 void Gradient(Backward& back) {
-  back.Give(0, back.Map("rotary", {back.output_gradient(), back.input(1)},
-                        Attributes(back.attributes()).Set("inverse", int64_t{1})));
+  ops::Rotary rotary = back.attributes<ops::Rotary>();
+  rotary.inverse = true;
+  back.Give(0, back.Emit(ops::kRotary(rotary), {back.output_gradient(), back.input(1)}));
 }
 
 }  // namespace
 
-std::vector<OpDefinition> RotaryOps() {
-  return {{.name = "rotary",
-           .least_inputs = 2,
-           .most_inputs = 2,
-           .build = Build,
-           .sharding = Sharding,
-           .gradient = Gradient,
-           .widths = "e>e"}};
+void DefineRotaryOps(OpTable& table) {
+  using enum Precision;
+  table.Define(proto::Op::kRotary, {2, 2, Build});
+  table.Define(ops::kRotary,
+               {.inputs = 2,
+                .infer = Infer,
+                .sharding = Sharding,
+                .gradient = Gradient,
+                .precisions = {{kEither}, {kEither}},
+                .is_fused = [](const Op& op) { return op.As<ops::Rotary>().time_major; }});
 }
 
 }  // namespace troupe

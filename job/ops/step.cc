@@ -1,50 +1,94 @@
 // The ops around a model that make a step of it: its sources, its communication, its update and its
 // results. Passes emit them; a job cannot name them.
 
+#include "job/kinds/step.h"
+
+#include "job/kinds/training.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/infer.h"
+#include "job/ops/op_table.h"
 
 namespace troupe {
+namespace {
 
-std::vector<OpDefinition> StepOps() {
+constexpr int64_t kUpdateFactors = 5;
+
+template <typename Attributes>
+OpDefinition SourceOf() {
+  return {.inputs = 0,
+          .infer = [](const Op& op, const InputTypes&) { return One(op.As<Attributes>().type); },
+          .resize =
+              [](Op& op, const OperandShapes& operands) {
+                op.Edit<Attributes>().type.shape = *operands.shapes[0];
+              }};
+}
+
+Inferred InferBucket(const Op& /*op*/, const InputTypes& inputs) {
+  OutputTypes outputs;
+  for (size_t index = 0; index < inputs.size(); ++index) outputs.push_back(inputs[index]);
+  return outputs;
+}
+
+Inferred InferSquaredNorm(const Op& /*op*/, const InputTypes& inputs) {
+  return OneIf(AllFloat(inputs), {DType::kF32, {static_cast<int64_t>(inputs.size())}});
+}
+
+Inferred InferFactors(const Op& /*op*/, const InputTypes& inputs) {
+  return OneIf(IsFloats(inputs[0], {1}) && IsFloats(inputs[1], {1}),
+               {DType::kF32, {kUpdateFactors}});
+}
+
+// All that follows the factors and the gradient is changed in place.
+Inferred InferUpdate(const Op& /*op*/, const InputTypes& inputs) {
+  if (!AllFloat(inputs) || inputs.shape(0) != Shape{kUpdateFactors}) return std::nullopt;
+  OutputTypes outputs;
+  for (size_t index = 2; index < inputs.size(); ++index) {
+    if (inputs.shape(index) != inputs.shape(1)) return std::nullopt;
+    outputs.push_back(inputs[index]);
+  }
+  return outputs;
+}
+
+}  // namespace
+
+void DefineStepOps(OpTable& table) {
+  using enum Precision;
   constexpr auto kInPlace = OpDefinition::Storage::kInPlace;
-  return {
-      {.name = "input"},
-      {.name = "variable"},
-      {.name = "optimizer_state"},
+  for (const auto kind : {ops::kInput, ops::kVariable, ops::kOptimizerState})
+    table.Define(kind, SourceOf<ops::Source>());
+  // Its blocks are graphs, so the passes handle it themselves.
+  table.Define(proto::Op::kWhileLoop, {});
+  table.Define(ops::kWhileLoop, {.variadic = true});
+  table.Define(ops::kParameter, SourceOf<ops::Parameter>());
 
-      // Its blocks are graphs, so the passes handle it themselves.
-      {.name = "while_loop"},
-      {.name = "parameter"},
-      // Copies a value that is the same in every micro-batch to the step.
-      {.name = "keep",
-       .sharding = [](const Graph& graph,
-                      const Node& node) { return ShardingRule{ElementwiseFactors(graph, node)}; }},
+  table.Define(ops::kKeep,
+               {.infer = InferSame, .sharding = [](const Graph& graph, const Node& node) {
+                  return ShardingRule{ElementwiseFactors(graph, node)};
+                }});
+  table.Define(ops::kAccumulate, {.infer = InferSame,
+                                  .sharding =
+                                      [](const Graph& graph, const Node& node) {
+                                        return ShardingRule{ElementwiseFactors(graph, node), {{0}}};
+                                      },
+                                  .reads_step = Always});
+  table.Define(ops::kReshard, {.infer = InferSame, .precisions = {{kSame}, {kSame}}});
+  table.Define(ops::kReshardInto, {.inputs = 2, .infer = InferSame, .storage = kInPlace});
+  table.Define(ops::kBucket, {.variadic = true, .infer = InferBucket});
 
-      {.name = "accumulate",
-       .sharding =
-           [](const Graph& graph, const Node& node) {
-             return ShardingRule{ElementwiseFactors(graph, node), {{0}}};
-           }},
-      {.name = "reshard", .widths = "s>s"},
-      // A reshard of the first input into the memory of the second.
-      {.name = "reshard_into", .storage = kInPlace},
-      // Reshards its inputs with one all-reduce.
-      {.name = "bucket"},
+  for (const auto kind : {ops::kReadFault, ops::kReadStop}) {
+    table.Define(kind,
+                 {.inputs = 0, .infer = [](const Op&, const InputTypes&) { return One({}); }});
+  }
+  table.Define(ops::kOutput, {.infer = InferSame});
+  table.Define(ops::kReport, {.infer = [](const Op&, const InputTypes&) { return OutputTypes(); }});
 
-      {.name = "read_fault"},
-      // 1 if this rank has been asked to stop. The host copies it in.
-      {.name = "read_stop"},
-      {.name = "squared_norm"},
-      {.name = "update_factors"},
-      // A weight's BF16 copy, which is in the plan's opening and which the update keeps current.
-      {.name = "narrow_copy"},
-      {.name = "sgd_update", .storage = kInPlace},
-      {.name = "adamw_update", .storage = kInPlace},
-
-      {.name = "output"},
-      {.name = "report"},
-  };
+  table.Define(ops::kSquaredNorm, {.variadic = true, .infer = InferSquaredNorm});
+  table.Define(ops::kUpdateFactors, {.inputs = 2, .infer = InferFactors, .reads_step = Always});
+  table.Define(ops::kSgdUpdate,
+               {.inputs = 3, .variadic = true, .infer = InferUpdate, .storage = kInPlace});
+  table.Define(ops::kAdamWUpdate,
+               {.inputs = 5, .variadic = true, .infer = InferUpdate, .storage = kInPlace});
+  table.Define(ops::kBF16Copy, {.infer = InferSame, .precisions = {{kF32}, {kBF16}}});
 }
 
 }  // namespace troupe

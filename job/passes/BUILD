@@ -83,7 +83,7 @@ cc_library(
         ":import_ops",
         "//base",
         "//base:nearest",
-        "//job:job_file",
+        "//job/format",
         "//job/graph",
         "//job/ops",
     ],
@@ -96,7 +96,7 @@ cc_library(
     deps = [
         "//base",
         "//base:nearest",
-        "//job:job_file",
+        "//job/format",
         "//job/graph",
         "//job/ops",
     ],
@@ -156,9 +156,9 @@ cc_library(
     srcs = ["precision.cc"],
     hdrs = ["precision.h"],
     deps = [
-        "//job:attributes",
         "//job:job_proto",
         "//job/graph",
+        "//job/kinds",
         "//job/ops",
     ],
 )
@@ -232,5 +232,6 @@ cc_library(
     deps = [
         "//base",
         "//job/graph",
+        "//job/ops",
     ],
 )

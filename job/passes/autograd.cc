@@ -6,9 +6,13 @@
 #include <vector>
 
 #include "job/graph/loop.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 #include "job/passes/prune.h"
 
 namespace troupe {
@@ -27,11 +31,13 @@ class Autograd {
         terms_(graph.values.size()) {
     for (const Node& node : graph.nodes) {
       if (node.inputs.empty()) continue;
-      const bool passes = AnyMarked(node.inputs, varies_) && (node.op->gradient || node.loop);
+      const OpDefinition& definition = DefinitionOf(node);
+      const bool passes = AnyMarked(node.inputs, varies_) && (definition.gradient || node.loop);
       for (const ValueId output : node.outputs) {
         from_data_[output] = AnyMarked(node.inputs, from_data_);
         varies_[output] =
-            passes && IsFloat(graph.type(output).dtype) && (node.loop || output == node.outputs[0]);
+            passes && IsFloat(graph.type(output).dtype) &&
+            (node.loop || definition.all_outputs_differentiable || output == node.outputs[0]);
       }
     }
   }
@@ -64,13 +70,13 @@ class Autograd {
     Builder builder = BuilderAt(value);
     for (const ValueId term : std::exchange(terms_[value], {})) {
       const bool moves = graph_.layout(term).placement != builder.context().placement;
-      AddTerm(builder, value, moves ? builder.Map("identity", {term}) : term);
+      AddTerm(builder, value, moves ? builder.Emit(ops::kIdentity, {term}) : term);
     }
     ValueId total = terms_[value][0];
     // An activation's gradient takes the activation's layout. What is computed from variables alone
     // leaves its gradient a partial sum, to be reduced once, at the variable.
     if (from_data_[value]) {
-      total = builder.Map("identity", {total});
+      total = builder.Emit(ops::kIdentity, {total});
       builder.last_node().gradient_of = value;
     }
     graph_.values[total].name = absl::StrCat(graph_.values[value].name, "/gradient");
@@ -82,7 +88,7 @@ class Autograd {
   void AddTerm(Builder builder, ValueId value, ValueId term) {
     for (ValueId& sum : terms_[value]) {
       if (graph_.layout(sum).placement != builder.context().placement) continue;
-      sum = builder.Binary("add", sum, term);
+      sum = builder.Emit(ops::kAdd, {sum, term});
       builder.last_node().gradient_of = value;
       return;
     }
@@ -93,9 +99,12 @@ class Autograd {
     std::vector<bool> wanted;
     wanted.reserve(forward.inputs.size());
     for (const ValueId input : forward.inputs) wanted.push_back(varies_[input]);
-    Backward back(graph_, forward, Total(forward.outputs[0]), std::move(wanted));
+    std::vector<ValueId> totals;
+    totals.reserve(forward.outputs.size());
+    for (const ValueId output : forward.outputs) totals.push_back(Total(output));
+    Backward back(graph_, forward, std::move(totals), std::move(wanted));
     const size_t first_new = graph_.nodes.size();
-    forward.op->gradient(back);
+    DefinitionOf(forward).gradient(back);
     for (size_t index = first_new; index < graph_.nodes.size(); ++index) {
       const auto given = std::ranges::find(back.gradients(), graph_.nodes[index].outputs[0]);
       if (given == back.gradients().end()) continue;
@@ -117,7 +126,7 @@ class Autograd {
     std::vector<bool> varies(body.values.size());
     std::vector<bool> from_data(body.values.size());
     for (const Node& node : body.nodes) {
-      if (!node.Is("parameter")) continue;
+      if (!node.Is(ops::kParameter)) continue;
       const int index = ParameterIndex(node);
       parameters[index] = node.outputs[0];
       from_data[node.outputs[0]] = index < loop.states;
@@ -128,8 +137,8 @@ class Autograd {
     Builder builder(body, {.placement = forward.placement, .role = Role::kBackward});
     const auto add_state = [&](int source) {
       sources.push_back(source);
-      return builder.Emit("parameter", {}, {graph_.type(forward.inputs[source])},
-                          {{"index", std::ssize(sources) - 1}});
+      return builder.Emit(ops::kParameter(
+          {graph_.type(forward.inputs[source]), static_cast<int>(sources.size()) - 1}));
     };
     const std::vector<NamedValue> next_states = std::exchange(body.outputs, {});
     for (int state = 0; state < loop.states; ++state) {
@@ -144,7 +153,7 @@ class Autograd {
                                         ? gradient
                                         : builder.Constant(graph_.type(forward.inputs[index]), 0)});
       } else if (gradient != kNoValue) {
-        body.outputs.push_back({"", builder.Binary("add", add_state(index), gradient)});
+        body.outputs.push_back({"", builder.Emit(ops::kAdd, {add_state(index), gradient})});
       }
     }
     Prune(body);
@@ -161,17 +170,18 @@ class Autograd {
 
     Builder builder(graph_, forward, Role::kBackward);
     std::vector<ValueId> inputs;
-    std::vector<TensorType> outputs;
+
     for (const int source : sources) {
-      outputs.push_back(graph_.type(forward.inputs[source]));
       const ValueId last = source < loop.states ? Total(forward.outputs[source]) : kNoValue;
-      inputs.push_back(last != kNoValue ? last : builder.Constant(outputs.back(), 0));
+      inputs.push_back(last != kNoValue ? last
+                                        : builder.Constant(graph_.type(forward.inputs[source]), 0));
     }
     // Of the forward states, only those that the reverse body still reads are stacked.
     for (Node& node : reverse.body.nodes) {
-      if (!node.Is("parameter") || node.outputs[0] >= loop.body.values.size()) continue;
+      if (!node.Is(ops::kParameter) || node.outputs[0] >= loop.body.values.size()) continue;
       const int source = ParameterIndex(node);
-      node.attributes.Set("index", std::ssize(inputs));
+      auto& parameter = node.op.Edit<ops::Parameter>();
+      parameter.index = static_cast<int>(inputs.size());
       inputs.push_back(forward.inputs[source]);
       if (source >= loop.states) continue;
       Value stack = graph_.values[forward.outputs[source]];
@@ -183,12 +193,10 @@ class Autograd {
                        ": its gradient keeps a state for each of max_iterations"));
       inputs.back() = forward.outputs.emplace_back(graph_.AddValue(std::move(stack)));
       loop.body.outputs.push_back({"", node.outputs[0]});
-      node.attributes.Set("stacked", int64_t{1});
+      parameter.stacked = true;
     }
     inputs.push_back(forward.outputs[loop.states]);
-    outputs.push_back({DType::kI64});
-    const ValueId first = builder.Emit("while_loop", std::move(inputs), std::move(outputs));
-    builder.last_node().loop = std::make_shared<const Loop>(std::move(reverse));
+    const ValueId first = builder.EmitLoop(std::move(reverse), std::move(inputs));
     for (int state = 0; state < sources.size(); ++state) {
       const ValueId input = forward.inputs[sources[state]];
       if (varies_[input]) AddTerm(builder, input, first + state);
@@ -213,7 +221,7 @@ absl::Status AddGradients(Graph& graph) {
   for (const Variable& variable : graph.variables) trained[variable.value] = variable.trained;
   constexpr size_t kNodesPerForwardNode = 8;  // Seldom reached, so the list does not move again.
   graph.nodes.reserve(kNodesPerForwardNode * graph.nodes.size());
-  Autograd autograd(graph, std::move(trained), DependsOn(graph, "input"));
+  Autograd autograd(graph, std::move(trained), DependsOn(graph, ops::kInput));
   const ValueId loss = graph.metrics[0].value;
   autograd.Seed(loss, autograd.BuilderAt(loss).Constant(graph.type(loss), 1));
   TROUPE_RETURN_IF_ERROR(autograd.Propagate());

@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/step.h"
 #include "job/layout/reshard.h"
 #include "job/ops/registry.h"
 
@@ -26,7 +27,7 @@ void BucketGradients(Graph& graph, int64_t bucket_bytes) {
     const Region shard = ShardOf(gradient.type.shape, gradient.layout, node.placement->ranks()[0]);
     const int64_t bytes = ElementCount(shard.shape) * SizeOf(gradient.type.dtype);
     Open& bucket = open[{node.placement, steps[0].mesh_axes}];
-    node.op = FindOp("bucket");
+    node.op = ops::kBucket;
     if (bucket.last == nullptr || bucket.bytes + bytes > bucket_bytes) {
       bucket = {&node, bytes};
       continue;
@@ -41,10 +42,10 @@ void BucketGradients(Graph& graph, int64_t bucket_bytes) {
     node.cause =
         absl::StrCat("the gradients of ", node.gradients.front(), " to ", node.gradients.back(),
                      " (", node.gradients.size(), " variables) are P but their updates need B");
-    earlier.op = nullptr;
+    earlier.op = {};
     bucket = {&node, bucket.bytes + bytes};
   }
-  std::erase_if(graph.nodes, [](const Node& node) { return node.op == nullptr; });
+  std::erase_if(graph.nodes, [](const Node& node) { return !node.op; });
 }
 
 }  // namespace troupe

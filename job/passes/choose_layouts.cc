@@ -4,10 +4,12 @@
 #include <utility>
 #include <vector>
 
-#include "job/graph/op_definition.h"
+#include "job/kinds/movement.h"
 #include "job/layout/choose_signature.h"
 #include "job/layout/reshard.h"
 #include "job/ops/builder.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 #include "job/passes/loop_layouts.h"
 
 namespace troupe {
@@ -24,11 +26,11 @@ class LayoutChooser {
 
  private:
   void Place(Node node) {
-    if (node.loop || node.op->storage == OpDefinition::Storage::kInPlace) {
+    if (node.loop || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) {
       PlaceAsDictated(std::move(node));
       return;
     }
-    if (!node.op->sharding) {  // Inputs and variables come with their layouts.
+    if (!DefinitionOf(node).sharding) {  // Inputs and variables come with their layouts.
       versions_[node.outputs[0]] = {node.outputs[0]};
       graph_.nodes.push_back(std::move(node));
       return;
@@ -38,7 +40,7 @@ class LayoutChooser {
     const ValueId result = node.outputs[0];
     Builder builder(graph_, node, node.role);
 
-    if (node.Is("identity")) {
+    if (node.Is(ops::kIdentity)) {
       const Layout layout =
           request.required ? Layout{node.placement, request.wanted} : std::move(chosen.operands[0]);
       versions_[result] = {Convert(builder, node.inputs[0], layout, NameOf(node))};
@@ -54,7 +56,7 @@ class LayoutChooser {
   }
 
   std::string NameOf(const Node& node) const {
-    return absl::StrCat(node.op->name, " '", graph_.values[node.outputs[0]].name, "'");
+    return absl::StrCat(node.op.name(), " '", graph_.values[node.outputs[0]].name, "'");
   }
 
   // `layouts` are for the node's inputs, then its outputs.
@@ -94,7 +96,8 @@ class LayoutChooser {
                              .wanted = node.required_sbp,
                              .required = !node.required_sbp.empty(),
                              .prefers_partial = node.role == Role::kBackward};
-    if (node.placement->ranks().size() > 1) request.rule = node.op->sharding(graph_, node);
+    if (node.placement->ranks().size() > 1)
+      request.rule = DefinitionOf(node).sharding(graph_, node);
     for (const ValueId input : node.inputs) {
       request.bytes.push_back(graph_.type(input).bytes());
       std::vector<const Layout*>& layouts = request.available.emplace_back();
@@ -109,7 +112,7 @@ class LayoutChooser {
     if (node.gradient_of != kNoValue && !versions_[node.gradient_of].empty()) {
       const Layout& forward = graph_.layout(versions_[node.gradient_of][0]);
       request.wanted = SbpOnArrival(WithoutPartial(forward), node.placement);
-      request.required = node.Is("identity");
+      request.required = node.Is(ops::kIdentity);
     }
     return request;
   }
@@ -153,6 +156,7 @@ class LayoutChooser {
     const std::string cause = absl::StrCat(rows.name, " combines the results of its shards");
     Node first = node;
     first.outputs = {graph_.AddValue(std::move(rows))};
+    Resize(graph_, first);
     graph_.nodes.push_back(std::move(first));
     node.inputs = {builder.Reshard(graph_.nodes.back().outputs[0], gathered, cause)};
   }

@@ -7,8 +7,13 @@
 #include <vector>
 
 #include "job/graph/loop.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/indexing.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
+#include "job/ops/job_op.h"
+#include "job/ops/op_definition.h"
 #include "job/ops/registry.h"
 #include "job/passes/prune.h"
 #include "job/passes/results.h"
@@ -31,7 +36,7 @@ class Decoder {
         logits_(logits),
         context_(graph.shape(ids)[1]),
         sampling_(sampling),
-        from_ids_(DependsOn(graph, "input")),
+        from_ids_(DependsOn(graph, ops::kInput)),
         where_{.placement = graph.layout(logits).placement,
                .origin = static_cast<int>(graph.origins.size()),
                .seed = sampling.seed} {
@@ -47,28 +52,24 @@ class Decoder {
       (from_ids_[node.outputs[0]] ? model : graph_.nodes).push_back(std::move(node));
     }
     loop_.states = 2 + 2 * static_cast<int>(std::ranges::count_if(
-                               model, [](const Node& node) { return node.Is("attention"); }));
+                               model, [](const Node& node) { return node.Is(ops::kAttention); }));
     loop_.max_iterations = context_;
     loop_.body.outputs.resize(loop_.states);
     inputs_.resize(loop_.states);
 
     position_ = AddState(kPosition, outer_.Constant(Counter(), 0));
     const ValueId tokens = AddState(kSequence, AddInput(kTokens, {DType::kI64, {1, context_ + 1}}));
-    following_ = body_.Binary("add", position_, body_.Constant(Counter(), 1));
-    TROUPE_ASSIGN_OR_RETURN(const ValueId token, Row(tokens, position_, 1));
+    following_ = body_.Emit(ops::kAdd, {position_, body_.Constant(Counter(), 1)});
+    const ValueId token = Row(tokens, position_, 1);
     inside_[ids_] = {body_.Cast(token, graph_.type(ids_).dtype), Sbp::Split(1)};
     for (const Node& node : model) {
-      if (node.Is("input")) continue;
+      if (node.Is(ops::kInput)) continue;
       TROUPE_RETURN_IF_ERROR(Annotate(Translate(node), graph_.origins[node.origin].description));
     }
     TROUPE_RETURN_IF_ERROR(AppendToken(tokens));
     AddCondition();
 
-    std::vector<TensorType> types;
-    for (int state = 0; state < loop_.states; ++state) types.push_back(graph_.type(inputs_[state]));
-    types.push_back({DType::kI64});
-    const ValueId first = outer_.Emit("while_loop", std::move(inputs_), std::move(types));
-    outer_.last_node().loop = std::make_shared<const Loop>(std::move(loop_));
+    const ValueId first = outer_.EmitLoop(std::move(loop_), std::move(inputs_));
     graph_.outputs = {{"tokens", first + kSequence}};
     return absl::OkStatus();
   }
@@ -80,24 +81,20 @@ class Decoder {
     Sbp time;
   };
 
-  absl::StatusOr<ValueId> Build(std::string_view kind, const std::vector<ValueId>& inputs,
-                                Attributes attributes) {
-    return FindOp(kind)->build(body_, inputs, std::move(attributes));
-  }
-  absl::StatusOr<ValueId> Row(ValueId value, ValueId position, int64_t axis) {
+  ValueId Row(ValueId value, ValueId position, int64_t axis) {
     const int64_t size = body_.shape(value)[axis] / context_;
     if (size > 1)
       position =
-          body_.Binary("mul", position, body_.Constant(Counter(), static_cast<double>(size)));
-    return Build("dynamic_slice", {value, position}, {{"axis", axis}, {"size", size}});
+          body_.Emit(ops::kMul, {position, body_.Constant(Counter(), static_cast<double>(size))});
+    return body_.Emit(ops::kDynamicSlice({axis, size}), {value, position});
   }
 
   ValueId AddInput(DecoderInput input, TensorType type) {
-    return outer_.Placed(outer_.Emit("input", {}, {std::move(type)}, {{"index", int64_t{input}}}),
+    return outer_.Placed(outer_.Emit(ops::kInput({std::move(type), input})),
                          Layout::Uniform(where_.placement, Sbp::Broadcast()));
   }
   ValueId AddParameter(Builder& block, int64_t index) {
-    return block.Emit("parameter", {}, {graph_.type(inputs_[index])}, {{"index", index}});
+    return block.Emit(ops::kParameter({graph_.type(inputs_[index]), static_cast<int>(index)}));
   }
   ValueId AddState(int state, ValueId first) {
     inputs_[state] = first;
@@ -116,7 +113,7 @@ class Decoder {
     current.reserve(node.inputs.size());
     for (const ValueId input : node.inputs)
       current.push_back(from_ids_[input] ? inside_[input].time : Sbp());
-    if (node.Is("attention")) return Attend(node, current);
+    if (node.Is(ops::kAttention)) return Attend(node, current);
     const std::optional<TimeSignature> signature =
         TimeSplitter(context_).Match(graph_, node, current);
     if (!signature || !signature->back().is_split()) {
@@ -128,7 +125,7 @@ class Decoder {
       const bool is_outside = !from_ids_[input];
       input = is_outside ? Capture(body_, input) : inside_[input].value;
       if (is_outside && (*signature)[index].is_split()) {
-        TROUPE_ASSIGN_OR_RETURN(input, Row(input, position_, (*signature)[index].axis));
+        input = Row(input, position_, (*signature)[index].axis);
       }
     }
     for (size_t index = 0; index < node.outputs.size(); ++index) {
@@ -138,35 +135,33 @@ class Decoder {
       const ValueId added = loop_.body.AddValue(std::move(value));
       inside_[std::exchange(node.outputs[index], added)] = {added, time};
     }
+    Resize(loop_.body, node);
     loop_.body.nodes.push_back(std::move(node));
     return absl::OkStatus();
   }
 
   absl::Status Attend(const Node& node, const std::vector<Sbp>& current) {
     constexpr int kTimeAxis = 2;
-    if (!node.attributes.Flag("causal") || current != std::vector(3, Sbp::Split(kTimeAxis)) ||
+    if (!node.op.As<ops::Attention>().causal || current != std::vector(3, Sbp::Split(kTimeAxis)) ||
         graph_.shape(node.inputs[0])[kTimeAxis] != context_) {
       return Refusal("generating needs causal attention over the positions, with no other mask");
     }
     std::vector<ValueId> inputs = {inside_[node.inputs[0]].value};
     for (const ValueId input : std::span(node.inputs).subspan(1)) {
       const ValueId cache = AddState(next_cache_, outer_.Constant(graph_.type(input), 0));
-      TROUPE_ASSIGN_OR_RETURN(inputs.emplace_back(),
-                              Build("dynamic_update", {cache, inside_[input].value, position_},
-                                    {{"axis", int64_t{kTimeAxis}}}));
+      const ValueId row = inside_[input].value;
+      inputs.push_back(body_.Emit(ops::kDynamicUpdate({kTimeAxis, body_.shape(row)[kTimeAxis]}),
+                                  {cache, row, position_}));
       loop_.body.outputs[next_cache_++].value = inputs.back();
     }
     if (filled_ == kNoValue) {
-      TROUPE_ASSIGN_OR_RETURN(const ValueId positions,
-                              Build("arange", {},
-                                    {{"stop", static_cast<double>(context_)},
-                                     {"dtype", static_cast<int64_t>(DType::kI64)}}));
-      filled_ = body_.Reshape(body_.Binary("less", positions, following_), {1, context_});
+      const ValueId positions = body_.Emit(ops::kArange({DType::kI64, context_}));
+      filled_ = body_.Reshape(body_.Emit(ops::kLess, {positions, following_}), {1, context_});
     }
     inputs.push_back(filled_);
-    TROUPE_ASSIGN_OR_RETURN(const ValueId result, Build("attention", inputs,
-                                                        {{"scale", node.attributes.Real("scale")},
-                                                         {"key_mask", int64_t{1}}}));
+    const ValueId result =
+        body_.Emit(ops::kAttention({.scale = node.op.As<ops::Attention>().scale, .key_mask = {3}}),
+                   std::move(inputs));
     inside_[node.outputs[0]] = {result, Sbp::Split(kTimeAxis)};
     return absl::OkStatus();
   }
@@ -179,29 +174,31 @@ class Decoder {
     }
     ValueId logits = body_.Reshape(inside_[logits_].value, {1, 1, classes});
     if (sampling_.vocabulary > 0 && sampling_.vocabulary < classes) {
-      TROUPE_ASSIGN_OR_RETURN(
-          logits, Build("slice", {logits}, {{"axis", int64_t{2}}, {"stop", sampling_.vocabulary}}));
+      logits = body_.Slice(logits, 2, 0, sampling_.vocabulary);
     }
-    TROUPE_ASSIGN_OR_RETURN(const ValueId drawn, Build("sample", {logits},
-                                                       {{"temperature", sampling_.temperature},
-                                                        {"top_k", sampling_.top_k}}));
-    TROUPE_ASSIGN_OR_RETURN(const ValueId given, Row(tokens, following_, 1));
+    // As a job's op, because that checks the settings.
+    proto::Op sample;
+    sample.mutable_sample()->set_temperature(sampling_.temperature);
+    sample.mutable_sample()->set_top_k(sampling_.top_k);
+    TROUPE_ASSIGN_OR_RETURN(const ValueId drawn,
+                            FindJobOp(sample.kind_case())->build(body_, {&logits, 1}, sample));
+    const ValueId given = Row(tokens, following_, 1);
     const ValueId in_prompt =
-        body_.Binary("less", following_, Capture(body_, AddInput(kPromptLength, Counter())));
-    TROUPE_ASSIGN_OR_RETURN(const ValueId token, Build("where", {in_prompt, given, drawn}, {}));
+        body_.Emit(ops::kLess, {following_, Capture(body_, AddInput(kPromptLength, Counter()))});
+    const ValueId token = body_.Emit(ops::kWhere, {in_prompt, given, drawn});
     loop_.body.outputs[kPosition].value = following_;
-    TROUPE_ASSIGN_OR_RETURN(
-        loop_.body.outputs[kSequence].value,
-        Build("dynamic_update", {tokens, token, following_}, {{"axis", int64_t{1}}}));
+    loop_.body.outputs[kSequence].value =
+        body_.Emit(ops::kDynamicUpdate({.axis = 1, .size = 1}), {tokens, token, following_});
     return absl::OkStatus();
   }
 
   void AddCondition() {
     Builder condition(loop_.condition, {.placement = where_.placement});
     const ValueId position = AddParameter(condition, kPosition);
-    const ValueId following = condition.Binary("add", position, condition.Constant(Counter(), 1));
+    const ValueId following =
+        condition.Emit(ops::kAdd, {position, condition.Constant(Counter(), 1)});
     const ValueId length = Capture(condition, AddInput(kLength, Counter()));
-    loop_.condition.outputs = {{"more", condition.Binary("less", following, length)}};
+    loop_.condition.outputs = {{"more", condition.Emit(ops::kLess, {following, length})}};
   }
 
   Graph& graph_;
@@ -234,7 +231,7 @@ absl::Status MakeDecoder(Graph& graph, const Sampling& sampling) {
   graph.metrics.clear();
   graph.outputs = {{"logits", logits}};
   Prune(graph);
-  const auto is_input = [](const Node& node) { return node.Is("input"); };
+  const auto is_input = [](const Node& node) { return node.Is(ops::kInput); };
   const auto input = std::ranges::find_if(graph.nodes, is_input);
   if (std::ranges::count_if(graph.nodes, is_input) != 1 ||
       !IsInteger(graph.type(input->outputs[0]).dtype) ||

@@ -4,26 +4,29 @@
 #include <utility>
 #include <vector>
 
-#include "job/graph/op_definition.h"
+#include "job/kinds/movement.h"
 #include "job/ops/builder.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 
 void ExpandOps(Graph& graph) {
   if (std::ranges::none_of(graph.nodes,
-                           [](const Node& node) { return node.op->expand != nullptr; }))
+                           [](const Node& node) { return DefinitionOf(node).expand != nullptr; }))
     return;
   for (Node& node : graph.TakeNodes()) {
-    if (!node.op->expand) {
+    if (!DefinitionOf(node).expand) {
       graph.nodes.push_back(std::move(node));
       continue;
     }
     const size_t first_new = graph.nodes.size();
     Builder builder(graph, node, node.role);
-    const std::vector<ValueId> results = node.op->expand(builder, node);
+    const std::vector<ValueId> results = DefinitionOf(node).expand(builder, node);
     for (size_t index = 0; index < results.size(); ++index) {
-      builder.Map("identity", {results[index]});
+      builder.Emit(ops::kIdentity, {results[index]});
       builder.last_node().outputs = {node.outputs[index]};
+      if (index == 0) builder.last_node().required_sbp = node.required_sbp;
     }
     for (Node& added : std::span(graph.nodes).subspan(first_new)) {
       added.per_micro_batch = node.per_micro_batch;

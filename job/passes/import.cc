@@ -10,6 +10,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "base/nearest.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
 #include "job/passes/check_settings.h"
@@ -64,8 +66,8 @@ class Importer {
       scope_.AddOrigin(file_.Where(file_.op_lines, index), job_.op(index));
     }
     for (int index = 0; index < job_.input_size(); ++index) {
-      const int origin = scope_.AddOrigin(file_.Where(file_.input_lines, index), "input",
-                                          job_.input(index).name());
+      const int origin = scope_.AddOrigin(file_.Where(file_.input_lines, index),
+                                          "input", job_.input(index).name());
       TROUPE_RETURN_IF_ERROR(scope_.At(origin, ImportInput(index, origin)));
     }
     TROUPE_RETURN_IF_ERROR(ImportVariables());
@@ -87,10 +89,10 @@ class Importer {
     return ImportLayout(message.sbp(), placement, type, !is_variable);
   }
 
-  ValueId AddSource(std::string_view kind, int index, int origin, TensorType type,
+  ValueId AddSource(ops::Kind<ops::Source> kind, int index, int origin, TensorType type,
                     const Layout& layout) {
     Builder builder(graph_, {.origin = origin});
-    const ValueId value = builder.Emit(kind, {}, {std::move(type)}, {{"index", int64_t{index}}});
+    const ValueId value = builder.Emit(kind({std::move(type), index}));
     graph_.values[value].name = graph_.origins[origin].name;
     return builder.Placed(value, layout);
   }
@@ -104,7 +106,8 @@ class Importer {
     }
     type.shape[0] = options_.evaluation_rows.value_or(type.shape[0]);
     TROUPE_ASSIGN_OR_RETURN(const Layout layout, LayoutOf(job_.input(index), type));
-    Scope::Tensor tensor{AddSource("input", index, origin, type, WithoutPartial(layout)), origin};
+    Scope::Tensor tensor{AddSource(ops::kInput, index, origin, type, WithoutPartial(layout)),
+                         origin};
     if (HasPartial(layout)) tensor.wanted = layout;
     return scope_.Define(graph_.origins[origin].name, std::move(tensor));
   }
@@ -113,8 +116,8 @@ class Importer {
     const int first_origin = static_cast<int>(graph_.origins.size());
     for (int index = 0; index < job_.variable_size(); ++index) {
       const proto::Variable& variable = job_.variable(index);
-      const int origin =
-          scope_.AddOrigin(file_.Where(file_.variable_lines, index), "variable", variable.name());
+      const int origin = scope_.AddOrigin(file_.Where(file_.variable_lines, index),
+                                          "variable", variable.name());
       TROUPE_RETURN_IF_ERROR(scope_.At(origin, CheckVariable(variable)));
       variable_indices_.emplace(variable.name(), index);
       if (variable.tied_to().empty())
@@ -135,7 +138,7 @@ class Importer {
     if (stored_as_bf16) type.dtype = DType::kF32;
     TROUPE_RETURN_IF_ERROR(CheckType(type));
     TROUPE_ASSIGN_OR_RETURN(const Layout layout, LayoutOf(variable, type));
-    const ValueId value = AddSource("variable", index, origin, type, layout);
+    const ValueId value = AddSource(ops::kVariable, index, origin, type, layout);
     graph_.variables.push_back({.names = {variable.name()},
                                 .job_index = index,
                                 .value = value,

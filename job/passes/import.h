@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "base/status.h"
+#include "job/format/job_file.h"
 #include "job/graph/graph.h"
-#include "job/job_file.h"
 
 namespace troupe {
 

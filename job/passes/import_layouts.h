@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "base/status.h"
+#include "job/format/job_file.h"
 #include "job/graph/graph.h"
-#include "job/job_file.h"
 
 namespace troupe {
 

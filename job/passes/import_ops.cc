@@ -2,13 +2,16 @@
 
 #include <algorithm>
 #include <memory>
+#include <numeric>
 #include <utility>
 
 #include "base/nearest.h"
 #include "job/graph/loop.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
 #include "job/ops/checks.h"
-#include "job/ops/registry.h"
+#include "job/ops/job_op.h"
+#include "job/ops/op_definition.h"
 #include "job/passes/prune.h"
 
 namespace troupe {
@@ -21,39 +24,15 @@ const protobuf::FieldDescriptor* KindOf(const proto::Op& op) {
   return proto::Op::descriptor()->FindFieldByNumber(op.kind_case());
 }
 
-Attributes AttributesOf(const protobuf::Message& message) {
-  const protobuf::Reflection& reflection = *message.GetReflection();
-  std::vector<const protobuf::FieldDescriptor*> fields;
-  reflection.ListFields(message, &fields);
-  Attributes attributes;
-  for (const protobuf::FieldDescriptor* field : fields) {
-    using Field = protobuf::FieldDescriptor;
-    if (field->is_repeated()) {
-      Shape values(reflection.FieldSize(message, field));
-      for (int index = 0; index < values.size(); ++index) {
-        values[index] = reflection.GetRepeatedInt64(message, field, index);
-      }
-      attributes.Set(field->name(), std::move(values));
-    } else if (field->cpp_type() == Field::CPPTYPE_DOUBLE) {
-      attributes.Set(field->name(), reflection.GetDouble(message, field));
-    } else if (field->cpp_type() == Field::CPPTYPE_BOOL) {
-      attributes.Set(field->name(), int64_t{reflection.GetBool(message, field)});
-    } else if (field->cpp_type() == Field::CPPTYPE_ENUM) {
-      attributes.Set(field->name(), int64_t{reflection.GetEnumValue(message, field)});
-    } else if (field->cpp_type() == Field::CPPTYPE_STRING) {
-      attributes.Set(field->name(), reflection.GetString(message, field));
-    } else {
-      attributes.Set(field->name(), reflection.GetInt64(message, field));
-    }
-  }
-  return attributes;
-}
-
-absl::StatusOr<const OpDefinition*> DefinitionOf(const proto::Op& op) {
+absl::StatusOr<const JobOp*> CheckedKind(const proto::Op& op) {
   if (KindOf(op) == nullptr) return Refusal("needs a kind, as in relu {}");
-  const OpDefinition* definition = FindOp(KindOf(op)->name());
+  const JobOp* definition = FindJobOp(op.kind_case());
   if (definition == nullptr) return Refusal("this op is not available in this version");
-  if (op.output_size() != 1) return Refusal("needs one output, but has ", op.output_size());
+  const int outputs = definition->outputs != nullptr ? definition->outputs(op) : 1;
+  if (op.output_size() != outputs) {
+    return Refusal("needs ", outputs == 1 ? "one output" : absl::StrCat(outputs, " outputs"),
+                   ", but has ", op.output_size());
+  }
   const int least = definition->least_inputs;
   const int most = definition->most_inputs;
   if (op.input_size() < least || op.input_size() > most) {
@@ -65,12 +44,12 @@ absl::StatusOr<const OpDefinition*> DefinitionOf(const proto::Op& op) {
 
 absl::StatusOr<std::vector<ValueId>> BuildOp(const proto::Op& op,
                                              const std::vector<ValueId>& inputs, Builder& builder) {
-  TROUPE_ASSIGN_OR_RETURN(const OpDefinition* definition, DefinitionOf(op));
-  const protobuf::Message& settings = proto::Op::GetReflection()->GetMessage(op, KindOf(op));
-  TROUPE_ASSIGN_OR_RETURN(const ValueId output,
-                          definition->build(builder, inputs, AttributesOf(settings)));
-  TROUPE_RETURN_IF_ERROR(CheckType(builder.type(output)));
-  return std::vector{output};
+  TROUPE_ASSIGN_OR_RETURN(const JobOp* definition, CheckedKind(op));
+  TROUPE_ASSIGN_OR_RETURN(const ValueId first, definition->build(builder, inputs, op));
+  std::vector<ValueId> outputs(op.output_size());
+  std::iota(outputs.begin(), outputs.end(), first);
+  for (const ValueId output : outputs) TROUPE_RETURN_IF_ERROR(CheckType(builder.type(output)));
+  return outputs;
 }
 
 absl::Status CheckBlockResults(const Loop& loop, const Builder& outer,
@@ -124,7 +103,7 @@ absl::Status Scope::Define(const std::string& name, Tensor tensor) {
 
 ValueId Scope::AddParameter(int index, const std::string& name, const TensorType& type) {
   Builder builder(graph_, {.placement = loop_placement_});
-  const ValueId value = builder.Emit("parameter", {}, {type}, {{"index", int64_t{index}}});
+  const ValueId value = builder.Emit(ops::kParameter({type, index}));
   graph_.values[value].name = name;
   return value;
 }
@@ -143,7 +122,7 @@ absl::StatusOr<ValueId> Scope::Use(const std::string& name) {
   Tensor& tensor = found->second;
   if (tensor.wanted) {
     Builder builder(graph_, {.placement = tensor.wanted->placement, .origin = tensor.origin});
-    tensor.value = builder.Map("identity", {tensor.value});
+    tensor.value = builder.Emit(ops::kIdentity, {tensor.value});
     builder.last_node().required_sbp = std::move(tensor.wanted->sbp);
     graph_.values[tensor.value].name = name;
     tensor.wanted.reset();
@@ -215,16 +194,12 @@ absl::StatusOr<std::vector<ValueId>> Scope::ImportLoop(const proto::Op& op,
       loop.body, ImportBlock(written.body(), "body", loop.states, inputs, builder.context()));
   TROUPE_RETURN_IF_ERROR(CheckBlockResults(loop, builder, inputs));
 
-  std::vector<TensorType> types;
-  for (int state = 0; state < loop.states; ++state) types.push_back(graph_.type(inputs[state]));
-  types.push_back({DType::kI64});
-  builder.Emit("while_loop", std::move(inputs), std::move(types));
-  builder.last_node().loop = std::make_shared<const Loop>(std::move(loop));
+  builder.EmitLoop(std::move(loop), std::move(inputs));
   std::vector<ValueId> outputs = builder.last_node().outputs;
   outputs.pop_back();
   // Carries the op's sbp.
   graph_.values[outputs[0]].name = op.output(0);
-  outputs[0] = builder.Map("identity", {outputs[0]});
+  outputs[0] = builder.Emit(ops::kIdentity, {outputs[0]});
   return outputs;
 }
 

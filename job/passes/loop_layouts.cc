@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 
 namespace troupe {
@@ -10,16 +11,15 @@ namespace {
 
 bool IsStack(const Loop& loop, size_t input) {
   return std::ranges::any_of(loop.body.nodes, [&](const Node& node) {
-    return node.attributes.Flag("stacked") && ParameterIndex(node) == input;
+    return IsStacked(node) && ParameterIndex(node) == input;
   });
 }
 
 Graph PlaceBlock(Graph block, const std::vector<Layout>& inputs, BlockChooser choose) {
   for (const Node& node : block.nodes) {
-    if (!node.Is("parameter")) continue;
+    if (!node.Is(ops::kParameter)) continue;
     Layout layout = inputs[ParameterIndex(node)];
-    if (node.attributes.Flag("stacked"))
-      std::ranges::transform(layout.sbp, layout.sbp.begin(), OfRow);
+    if (IsStacked(node)) std::ranges::transform(layout.sbp, layout.sbp.begin(), OfRow);
     block.values[node.outputs[0]].layout = std::move(layout);
   }
   choose(block);

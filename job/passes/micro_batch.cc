@@ -5,8 +5,13 @@
 #include <utility>
 #include <vector>
 
-#include "job/graph/op_definition.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 #include "job/passes/time_split.h"
 
 namespace troupe {
@@ -18,7 +23,7 @@ class MicroBatcher {
       : graph_(graph),
         count_(count),
         splitter_(count),
-        from_variables_(DependsOn(graph, "variable")),
+        from_variables_(DependsOn(graph, ops::kVariable)),
         facts_(graph.values.size()),
         wanted_whole_(graph.values.size()) {}
 
@@ -56,7 +61,7 @@ class MicroBatcher {
   using Timing = TimeSplitter::SplitLoop;
 
   absl::StatusOr<Timing> Classify(const Node& node) {
-    if (node.Is("input")) {
+    if (node.Is(ops::kInput)) {
       const int64_t batch = graph_.shape(node.outputs[0])[0];
       if (batch % count_ == 0) return Timing{{Sbp::Split(0)}};
       return splitter_.Refuse(graph_, node,
@@ -96,7 +101,8 @@ class MicroBatcher {
     if (!signature) signature = splitter_.Match(graph_, node, current);
     if (!signature) return splitter_.Refuse(graph_, node, "it mixes the samples of the batch");
     // Batch norm's statistics are each micro-batch's own, and not terms of a sum.
-    if (node.Is("batch_norm")) std::ranges::replace(*signature, Sbp::Partial(), Sbp::Broadcast());
+    if (node.Is(ops::kBatchNorm))
+      std::ranges::replace(*signature, Sbp::Partial(), Sbp::Broadcast());
     return Timing{*std::move(signature)};
   }
 
@@ -108,7 +114,7 @@ class MicroBatcher {
 
   // Terms of a sum over time are added or viewed before they accumulate, which saves accumulators.
   bool PassesTerms(const Node& node) const {
-    return (node.Is("add") || node.Is("reshape")) &&
+    return (node.Is(ops::kAdd, ops::kReshape)) &&
            std::ranges::all_of(node.inputs, [&](ValueId input) {
              return facts_[input].time.is_partial() &&
                     graph_.layout(input).placement == node.placement;
@@ -116,7 +122,7 @@ class MicroBatcher {
   }
 
   Timing Adopt(const Node& node, Timing timing) {
-    if (timing.signature.empty() || node.op->storage == OpDefinition::Storage::kInPlace)
+    if (timing.signature.empty() || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace)
       return timing;
     const auto outputs = std::span(timing.signature).subspan(node.inputs.size());
     if (std::ranges::any_of(outputs, &Sbp::is_partial) && !from_variables_[node.outputs[0]] &&
@@ -151,18 +157,21 @@ class MicroBatcher {
       if (signature[index] == facts_[input].time) continue;
       input = splitter_.Adapt(builder, input, signature[index]);
       builder.last_node().per_micro_batch = true;
-      Shrink(input, signature[index]);
+      graph_.values[input].per_micro_batch = true;
     }
     splitter_.Locate(node, signature[node.inputs.size()]);
     node.loop = timing.loop;
     node.per_micro_batch = true;
     const std::vector<ValueId> outputs = node.outputs;
+    for (const ValueId output : outputs) {
+      if (facts_[output].per_micro_batch) Shrink(output, facts_[output].time);
+    }
+    Resize(graph_, node);
     graph_.nodes.push_back(std::move(node));
     for (const ValueId output : outputs) {
       const Facts& facts = facts_[output];
-      if (!facts.per_micro_batch) continue;
-      if (facts.wanted_total && facts.whole == kNoValue) AppendTotal(builder, output);
-      Shrink(output, facts.time);
+      if (facts.per_micro_batch && facts.wanted_total && facts.whole == kNoValue)
+        AppendTotal(builder, output);
     }
   }
 
@@ -184,8 +193,8 @@ class MicroBatcher {
     Facts& facts = facts_[value];
     facts.total =
         facts.time.is_split()
-            ? builder.Map("collect_micro_batches", {value}, {{"axis", int64_t{facts.time.axis}}})
-            : builder.Map(facts.time.is_partial() ? "accumulate" : "keep", {value});
+            ? builder.Emit(ops::kCollectMicroBatches({facts.time.axis, count_}), {value})
+            : builder.Emit(facts.time.is_partial() ? ops::kAccumulate : ops::kKeep, {value});
     builder.last_node().per_micro_batch = true;
     graph_.values[facts.total].name = graph_.values[value].name;
   }

@@ -5,6 +5,9 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/reductions.h"
+#include "job/kinds/step.h"
+#include "job/kinds/training.h"
 #include "job/ops/builder.h"
 #include "job/passes/results.h"
 
@@ -12,59 +15,55 @@ namespace troupe {
 namespace {
 
 struct Optimizer {
-  std::string_view kind;
+  Op update;
   double lr = 0;
-  Attributes settings;
   std::vector<std::string_view> state;
 };
 
 Optimizer OptimizerOf(const proto::Train& train) {
   if (train.has_sgd()) {
     const proto::Sgd& sgd = train.sgd();
-    Optimizer optimizer{"sgd_update",
-                        sgd.lr(),
-                        {{"momentum", sgd.momentum()}, {"weight_decay", sgd.weight_decay()}}};
-    if (sgd.momentum() != 0) optimizer.state = {"velocity"};
-    return optimizer;
+    ops::Sgd update = {sgd.momentum(), sgd.weight_decay()};
+    if (sgd.momentum() == 0) return {ops::kSgdUpdate(update), sgd.lr()};
+    update.velocity = {1};
+    return {ops::kSgdUpdate(update), sgd.lr(), {"velocity"}};
   }
   const proto::AdamW& adamw = train.adamw();
-  return {"adamw_update",
-          adamw.lr(),
-          {{"beta1", adamw.has_beta1() ? adamw.beta1() : 0.9},
-           {"beta2", adamw.has_beta2() ? adamw.beta2() : 0.999},
-           {"eps", adamw.has_eps() ? adamw.eps() : 1e-8},
-           {"weight_decay", adamw.weight_decay()}},
-          {"first_moment", "second_moment"}};
+  ops::AdamW update = {.weight_decay = adamw.weight_decay()};
+  if (adamw.has_beta1()) update.beta1 = adamw.beta1();
+  if (adamw.has_beta2()) update.beta2 = adamw.beta2();
+  if (adamw.has_eps()) update.eps = adamw.eps();
+  return {ops::kAdamWUpdate(update), adamw.lr(), {"first_moment", "second_moment"}};
 }
 
 // The learning rate, clip factor and skip flag of this step, on all ranks.
 ValueId AddFactors(Graph& graph, const proto::Train& train, const Optimizer& optimizer,
                    ValueId summary) {
-  constexpr int64_t kFactors = 5;
   Builder builder = StepBuilder(graph, "optimizer");
   const Layout& everywhere = graph.layout(summary);
   const auto metrics = [&](std::string_view prefix) {
     const auto matches = [&](const NamedValue& metric) { return metric.name.starts_with(prefix); };
     const int64_t first = std::ranges::find_if(graph.metrics, matches) - graph.metrics.begin();
-    const TensorType type = {DType::kF32, {std::ranges::count_if(graph.metrics, matches)}};
-    const Attributes place = {{"axis", int64_t{0}}, {"start", first}};
-    return builder.Placed(builder.Emit("slice", {summary}, {type}, place), everywhere);
+    return builder.Placed(
+        builder.Slice(summary, 0, first, std::ranges::count_if(graph.metrics, matches)),
+        everywhere);
   };
   const ValueId squared_norm =
-      builder.Placed(builder.Reduce("sum", metrics(kSquaredNormOf), {0}), everywhere);
+      builder.Placed(builder.Emit(ops::kSum({{0}}), {metrics(kSquaredNormOf)}), everywhere);
   const proto::Schedule& schedule = train.schedule();
-  const Attributes settings = {
-      {"lr", optimizer.lr},
-      {"warmup_steps", schedule.warmup_steps()},
-      {"decay", int64_t{schedule.decay()}},
-      {"final_lr", schedule.final_lr()},
-      {"decay_steps", schedule.decay_steps() != 0 ? schedule.decay_steps() : train.steps()},
-      {"clip_norm", train.clip_norm()},
-      {"beta1", optimizer.settings.Real("beta1")},
-      {"beta2", optimizer.settings.Real("beta2")}};
-  return builder.Placed(builder.Emit("update_factors", {squared_norm, metrics("faults")},
-                                     {{DType::kF32, {kFactors}}}, settings),
-                        everywhere);
+  ops::UpdateSchedule settings = {
+      .learning_rate = optimizer.lr,
+      .warmup_steps = schedule.warmup_steps(),
+      .decay = static_cast<ops::UpdateSchedule::Decay>(schedule.decay()),
+      .final_learning_rate = schedule.final_lr(),
+      .decay_steps = schedule.decay_steps() != 0 ? schedule.decay_steps() : train.steps(),
+      .clip_norm = train.clip_norm()};
+  if (const auto* adamw = optimizer.update.If<ops::AdamW>()) {
+    settings.beta1 = adamw->beta1;
+    settings.beta2 = adamw->beta2;
+  }
+  return builder.Placed(
+      builder.Emit(ops::kUpdateFactors(settings), {squared_norm, metrics("faults")}), everywhere);
 }
 
 void AddUpdate(Builder& builder, const Variable& variable, const proto::Variable& written,
@@ -75,18 +74,19 @@ void AddUpdate(Builder& builder, const Variable& variable, const proto::Variable
   const ValueId shard = builder.Reshard(variable.value, layout, "");
   std::vector<ValueId> inputs = {factors, variable.gradient, shard};
   for (const std::string_view name : optimizer.state) {
-    inputs.push_back(builder.Placed(builder.Emit("optimizer_state", {}, {type}), layout));
+    inputs.push_back(builder.Placed(builder.Emit(ops::kOptimizerState({type})), layout));
     graph.values[inputs.back()].name = absl::StrCat(variable.names[0], "/", name);
   }
-  Attributes settings = optimizer.settings;
-  settings.Set("lr_scale", written.has_lr_scale() ? written.lr_scale() : 1.0);
-  if (written.has_weight_decay()) settings.Set("weight_decay", written.weight_decay());
-  const ValueId updated = builder.Placed(
-      builder.Emit(optimizer.kind, std::move(inputs),
-                   std::vector<TensorType>(1 + optimizer.state.size(), type), std::move(settings)),
-      layout);
+  Op update = optimizer.update;
+  const auto adjust = [&](auto& settings) {
+    if (written.has_lr_scale()) settings.lr_scale = written.lr_scale();
+    if (written.has_weight_decay()) settings.weight_decay = written.weight_decay();
+  };
+  update.Is(ops::kSgdUpdate) ? adjust(update.Edit<ops::Sgd>()) : adjust(update.Edit<ops::AdamW>());
+  const ValueId updated =
+      builder.Placed(builder.Emit(std::move(update), std::move(inputs)), layout);
   if (shard == variable.value) return;
-  builder.Placed(builder.Map("reshard_into", {updated, variable.value}),
+  builder.Placed(builder.Emit(ops::kReshardInto, {updated, variable.value}),
                  graph.layout(variable.value));
   builder.last_node().cause =
       absl::StrCat("ZeRO updates ", variable.names[0], " as ", ToString(layout.sbp));

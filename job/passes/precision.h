@@ -1,13 +1,14 @@
 // Mixed precision. Every kernel computes in float32, and BF16 is only a way to store an operand, so
-// this pass just chooses each tensor's dtype, within OpDefinition::widths, and adds conversions.
+// this pass just chooses each tensor's dtype, within OpDefinition::precisions, and adds
+// conversions.
 //
 // A product reads BF16. A tensor is BF16 if only products read it, or if what it is made from is,
 // unless a reader needs F32. Variables' gradients and partial sums that ranks add up always do.
 #pragma once
 
-#include "job/device_kind.h"
 #include "job/graph/graph.h"
 #include "job/job.pb.h"
+#include "job/kinds/device_kind.h"
 
 namespace troupe {
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 
 namespace troupe {
@@ -80,7 +81,7 @@ class GradientReducer {
   }
 
   bool ReducesEachMicroBatch(const Node& node) const {
-    if (zero_stage_ < 2 || !node.Is("accumulate")) return false;
+    if (zero_stage_ < 2 || !node.Is(ops::kAccumulate)) return false;
     const ValueId total = node.outputs[0];
     if (uses_[total] > 0 || owners_.count(total) != 1) return false;
     const Variable& variable = *owners_.find(total)->second;

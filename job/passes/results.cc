@@ -4,6 +4,11 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
+#include "job/kinds/training.h"
+
 namespace troupe {
 namespace {
 
@@ -29,7 +34,7 @@ Builder StepBuilder(Graph& graph, std::string_view name) {
 }
 
 bool IsCrossEntropy(const Node& node) {
-  return node.Is("cross_entropy_sum") || node.Is("cross_entropy_tokens");
+  return node.Is(ops::kCrossEntropySum, ops::kCrossEntropyTokens);
 }
 
 void AddAccuracy(Graph& graph) {
@@ -37,13 +42,13 @@ void AddAccuracy(Graph& graph) {
   const Node sum = *std::ranges::find_if(graph.nodes, IsCrossEntropy);
   const bool is_loss = graph.nodes[Producers(graph)[graph.metrics[0].value]].origin == sum.origin;
   Builder builder(graph, sum, Role::kForward);
-  const auto count = [&](std::string_view kind, std::vector<ValueId> inputs) {
-    return builder.Cast(builder.Emit(kind, std::move(inputs), {{DType::kI64}}, sum.attributes),
+  const auto count = [&](ops::Kind<ops::CrossEntropy> kind, std::vector<ValueId> inputs) {
+    return builder.Cast(builder.Emit(kind(sum.op.As<ops::CrossEntropy>()), std::move(inputs)),
                         DType::kF32);
   };
-  const ValueId labels = count("count_labels", {sum.inputs[1]});
+  const ValueId labels = count(ops::kCountLabels, {sum.inputs[1]});
   graph.metrics.push_back({"labels", labels});
-  graph.metrics.push_back({"correct", count("count_correct", {sum.inputs[0], sum.inputs[1]})});
+  graph.metrics.push_back({"correct", count(ops::kCountCorrect, {sum.inputs[0], sum.inputs[1]})});
   if (is_loss) graph.metrics.push_back({"weight", labels});
 }
 
@@ -54,7 +59,7 @@ void AddOutputs(Graph& graph) {
     const Layout layout = WithoutPartial(graph.layout(output.value));
     const ValueId whole = builder.Reshard(output.value, layout,
                                           absl::StrCat("the output ", output.name, " is partial"));
-    output.value = builder.Placed(builder.Map("output", {whole}), layout);
+    output.value = builder.Placed(builder.Emit(ops::kOutput, {whole}), layout);
   }
 }
 
@@ -74,9 +79,9 @@ void AddGradientNorms(Graph& graph) {
     std::vector<ValueId> gradients;
     gradients.reserve(variables.size());
     for (const Variable* variable : variables) gradients.push_back(variable->gradient);
-    const TensorType type = {DType::kF32, {std::ssize(variables)}};
+
     const ValueId norms =
-        builder.Placed(builder.Emit("squared_norm", std::move(gradients), {type}), layout);
+        builder.Placed(builder.Emit(ops::kSquaredNorm, std::move(gradients)), layout);
     for (const Variable* variable : variables) {
       graph.metrics.push_back({absl::StrCat(kSquaredNormOf, variable->names[0]), norms});
     }
@@ -86,19 +91,20 @@ void AddGradientNorms(Graph& graph) {
 ValueId AddSummary(Graph& graph) {
   Builder builder = StepBuilder(graph, "summary");
   const Layout terms = OnAllRanks(graph, Sbp::Partial());
-  for (const auto& [name, kind] : {std::pair("faults", "read_fault"), {"stops", "read_stop"}}) {
-    graph.metrics.push_back({name, builder.Placed(builder.Emit(kind, {}, {{DType::kF32}}), terms)});
+  for (const auto& [name, kind] :
+       {std::pair("faults", ops::kReadFault), std::pair("stops", ops::kReadStop)}) {
+    graph.metrics.push_back({name, builder.Placed(builder.Emit(kind), terms)});
   }
   std::vector<ValueId> parts;
   for (size_t index = 0; index < graph.metrics.size(); index += builder.shape(parts.back())[0]) {
     parts.push_back(AsTerm(builder, graph.metrics[index].value));
   }
-  const TensorType type = {DType::kF32, {std::ssize(graph.metrics)}};
-  const ValueId joined = builder.Placed(
-      builder.Emit("concat", std::move(parts), {type}, {{"axis", int64_t{0}}}), terms);
+
+  const ValueId joined =
+      builder.Placed(builder.Emit(ops::kConcat({.axis = 0}), std::move(parts)), terms);
   const ValueId summary = builder.Reshard(joined, OnAllRanks(graph, Sbp::Broadcast()),
                                           "all ranks agree on the step's loss, norm and faults");
-  builder.Emit("report", {summary}, {});
+  builder.Emit(ops::kReport, {summary});
   return summary;
 }
 

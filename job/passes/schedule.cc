@@ -4,6 +4,8 @@
 #include <map>
 #include <vector>
 
+#include "job/kinds/step.h"
+
 namespace troupe {
 namespace {
 
@@ -14,7 +16,7 @@ class Stages {
   explicit Stages(const Graph& graph) {
     for (const Node& node : graph.nodes) {
       if (!node.per_micro_batch || node.role != Role::kForward || node.inputs.empty() ||
-          node.Is("reshard") || numbers_.contains(node.placement)) {
+          node.Is(ops::kReshard) || numbers_.contains(node.placement)) {
         continue;
       }
       int number = count_;
@@ -45,10 +47,10 @@ class Stages {
 // With one micro-batch the nodes' order is the schedule. Only numbers that ranks work out from the
 // inputs, such as the count of labels, move to the front, where ranks are still in step.
 void ScheduleWholeStep(Graph& graph) {
-  const std::vector<bool> from_variables = DependsOn(graph, "variable");
+  const std::vector<bool> from_variables = DependsOn(graph, ops::kVariable);
   std::vector<bool> early(graph.values.size());
   for (const Node& node : graph.nodes) {
-    if (!node.Is("reshard") || node.role != Role::kForward) continue;
+    if (!node.Is(ops::kReshard) || node.role != Role::kForward) continue;
     const ValueId value = node.outputs[0];
     early[value] = !from_variables[value] && ElementCount(graph.shape(value)) == 1;
   }
@@ -65,7 +67,7 @@ void ScheduleMicroBatches(Graph& graph) {
     int phase = kProloguePhase;
     for (const ValueId input : node.inputs) phase = std::max(phase, ready[input]);
     const bool transfers =
-        node.Is("reshard") &&
+        node.Is(ops::kReshard) &&
         stages.Of(node.placement) != stages.Of(graph.layout(node.inputs[0]).placement);
     if (transfers && phase != kProloguePhase) {
       phase += 1 - phase % 2;

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/step.h"
 #include "job/ops/builder.h"
 
 namespace troupe {
@@ -49,7 +50,7 @@ void ShardVariables(Graph& graph, std::span<const Layout> stored) {
 
   // A reshard can start from the stored layout as well as from any other.
   const auto gathers_first = [&](const Node& node, ValueId input) {
-    return used_as.contains(input) && !node.Is("reshard");
+    return used_as.contains(input) && !node.Is(ops::kReshard);
   };
   std::map<std::pair<Pass, ValueId>, Gather> gathers;
   std::vector<Gather*> in_order;

@@ -4,7 +4,10 @@
 #include <utility>
 
 #include "job/graph/loop.h"
-#include "job/graph/op_definition.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 
@@ -20,8 +23,8 @@ std::optional<TimeSignature> TimeSplitter::Match(const Graph& graph, const Node&
   if (!output.is_split() && std::ranges::all_of(current, &Sbp::is_broadcast)) {
     return TimeSignature(node.inputs.size() + node.outputs.size());
   }
-  if (node.op->storage == OpDefinition::Storage::kInPlace) return std::nullopt;
-  const ShardingRule rule = node.op->sharding(graph, node);
+  if (DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) return std::nullopt;
+  const ShardingRule rule = DefinitionOf(node).sharding(graph, node);
   for (Signature& signature : LegalSignatures(rule, graph.ShapesOf(node), current, count_)) {
     if (signature.factor != Factor::kAbsent &&
         (rule.factors[signature.factor].reduces_twice || signature.blocks % count_ != 0)) {
@@ -42,12 +45,15 @@ std::optional<TimeSignature> TimeSplitter::Match(const Graph& graph, const Node&
 
 ValueId TimeSplitter::Adapt(Builder& builder, ValueId value, const Sbp& needed) const {
   if (needed.is_partial()) return builder.Scale(value, 1 / static_cast<double>(count_));
-  return builder.Map("take_micro_batch", {value}, {{"axis", int64_t{needed.axis}}});
+  return builder.Emit(ops::kTakeMicroBatch({needed.axis, count_}), {value});
 }
 
 void TimeSplitter::Locate(Node& node, const Sbp& output) const {
-  if (!node.attributes.Has("key") || !output.is_split()) return;
-  node.attributes.Set("micro_batches", count_).Set("micro_batch_axis", int64_t{output.axis});
+  const auto random_of = DefinitionOf(node).random;
+  if (random_of == nullptr || !output.is_split()) return;
+  ops::Random& random = random_of(node.op);
+  random.micro_batches = count_;
+  random.micro_batch_axis = output.axis;
 }
 
 // Returns the time SBP of the block's outputs, of which the first `states` follow the loop's inputs
@@ -55,7 +61,8 @@ void TimeSplitter::Locate(Node& node, const Sbp& output) const {
 absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
                                                           const std::vector<Sbp>& inputs,
                                                           int states) const {
-  std::vector<Sbp> times(block.values.size());
+  const size_t original_values = block.values.size();
+  std::vector<Sbp> times(original_values);
   const auto adapt = [&](const Node& at, ValueId& value, const Sbp& needed) {
     if (!times[value].is_broadcast() || needed.is_broadcast()) return;
     Builder builder(block, at, at.role);
@@ -67,9 +74,9 @@ absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
     current.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) current.push_back(times[input]);
     std::optional<TimeSignature> signature;
-    if (node.Is("parameter")) {
+    if (node.Is(ops::kParameter)) {
       const Sbp& outside = inputs[ParameterIndex(node)];
-      signature = TimeSignature{node.attributes.Flag("stacked") ? OfRow(outside) : outside};
+      signature = TimeSignature{IsStacked(node) ? OfRow(outside) : outside};
     } else if (node.loop) {
       TROUPE_ASSIGN_OR_RETURN(SplitLoop split, Split(block, node, current));
       signature = std::move(split.signature);
@@ -94,9 +101,11 @@ absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
       adapt(Node(block.nodes.back()), output.value, inputs[results.size()]);
     results.push_back(times[output.value]);
   }
-  for (size_t value = 0; value < times.size(); ++value) {
+  // The values that Adapt added already have a micro-batch's shape.
+  for (size_t value = 0; value < original_values; ++value) {
     if (times[value].is_split()) block.values[value].type.shape[times[value].axis] /= count_;
   }
+  for (Node& node : block.nodes) Resize(block, node);
   return results;
 }
 

@@ -32,7 +32,7 @@ class TimeSplitter {
   absl::StatusOr<SplitLoop> Split(const Graph& graph, const Node& node,
                                   std::vector<Sbp> current) const;
 
-  // One micro-batch's rows, or its term, of a value that is B. The shape is still the whole step's.
+  // One micro-batch's rows, or its term, of a value that is B.
   ValueId Adapt(Builder& builder, ValueId value, const Sbp& needed) const;
   // Tells a random op where its micro-batch lies.
   void Locate(Node& node, const Sbp& output) const;

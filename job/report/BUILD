@@ -12,10 +12,10 @@ cc_library(
         ":simulate",
         "//base",
         "//job:compile",
-        "//job:job_file",
-        "//job:plan",
-        "//job:plan_proto",
+        "//job/format",
         "//job/lower",
+        "//job/plan",
+        "//job/plan:plan_proto",
     ],
 )
 
@@ -26,7 +26,7 @@ cc_library(
     deps = [
         ":forecast",
         "//base:byte_size",
-        "//job:plan",
+        "//job/plan",
         "//third_party:abseil",
         "//third_party:json",
     ],
@@ -36,8 +36,8 @@ cc_library(
     name = "hardware",
     hdrs = ["hardware.h"],
     deps = [
-        "//job:attributes",
         "//job:job_proto",
+        "//job/kinds",
     ],
 )
 
@@ -47,7 +47,7 @@ cc_library(
     hdrs = ["memory_advice.h"],
     deps = [
         "//base:byte_size",
-        "//job:plan_proto",
+        "//job/plan:plan_proto",
         "//third_party:abseil",
     ],
 )
@@ -70,7 +70,7 @@ cc_library(
         ":hardware",
         "//actor:protocol",
         "//base",
-        "//job:plan",
-        "//job:plan_proto",
+        "//job/plan",
+        "//job/plan:plan_proto",
     ],
 )

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "job/compile.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "job/report/rank_classes.h"
 #include "job/report/simulate.h"
 

@@ -4,9 +4,9 @@
 #include <vector>
 
 #include "base/status.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "job/lower/lower.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "job/report/hardware.h"
 
 namespace troupe {

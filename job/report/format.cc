@@ -11,7 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/byte_size.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <string_view>
 
-#include "job/device_kind.h"
 #include "job/job.pb.h"
+#include "job/kinds/device_kind.h"
 
 namespace troupe {
 

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 

@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "job/graph/loop.h"
+#include "job/kinds/step.h"
 #include "job/layout/reshard.h"
 
 namespace troupe {
@@ -34,7 +35,7 @@ std::set<const Placement*> IrregularPlacements(const Graph& graph) {
   std::set<const Placement*> irregular;
   std::set<std::pair<Cut, Cut>> seen;
   for (const Node& node : graph.nodes) {
-    if (!node.Is("reshard") || node.role == Role::kUpdate) continue;
+    if (!node.Is(ops::kReshard) || node.role == Role::kUpdate) continue;
     const Value& from = graph.values[node.inputs[0]];
     const Value& to = graph.values[node.outputs[0]];
     if (!seen.emplace(CutOf(from), CutOf(to)).second) continue;

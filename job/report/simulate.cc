@@ -8,7 +8,7 @@
 #include <utility>
 
 #include "actor/protocol.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "job/report/hardware.h"
 
 namespace troupe {

@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/step.h"
 #include "job/passes/choose_layouts.h"
 #include "job/passes/import.h"
 #include "job/search/cuts.h"
@@ -119,10 +120,11 @@ class MeshAnnotator {
       for (const ValueId input : node->inputs) first_stage[input] = stages[node->origin];
     }
     for (const Node& node : graph.nodes) {
-      const auto index = static_cast<int>(node.attributes.Integer("index"));
+      if (!node.Is(ops::kInput, ops::kVariable)) continue;
+      const int index = node.op.As<ops::Source>().index;
       const std::string stage = StageName(first_stage[node.outputs[0]]);
-      if (node.Is("input")) job_.mutable_input(index)->set_placement(stage);
-      if (node.Is("variable")) job_.mutable_variable(index)->set_placement(stage);
+      if (node.Is(ops::kInput)) job_.mutable_input(index)->set_placement(stage);
+      if (node.Is(ops::kVariable)) job_.mutable_variable(index)->set_placement(stage);
     }
   }
 

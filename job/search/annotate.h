@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/status.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "job/report/hardware.h"
 #include "job/search/mesh.h"
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/byte_size.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "job/report/forecast.h"
 #include "job/report/format.h"
 #include "job/search/annotate.h"

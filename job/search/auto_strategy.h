@@ -4,7 +4,7 @@
 #include <string>
 
 #include "base/status.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 #include "job/lower/lower.h"
 #include "job/search/strategy.h"
 

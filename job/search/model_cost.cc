@@ -2,12 +2,14 @@
 
 #include <algorithm>
 
-#include "job/graph/op_definition.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 
 double NodeSeconds(const Graph& graph, const Node& node, const Hardware& hardware) {
-  if (!node.op->sharding || node.op->storage == OpDefinition::Storage::kView) return 0;
+  if (!DefinitionOf(node).sharding || DefinitionOf(node).storage == OpDefinition::Storage::kView)
+    return 0;
   double bytes = 0;
   std::vector<Shape> shapes;
   for (const auto* values : {&node.inputs, &node.outputs}) {
@@ -16,8 +18,8 @@ double NodeSeconds(const Graph& graph, const Node& node, const Hardware& hardwar
       shapes.push_back(graph.shape(value));
     }
   }
-  return hardware.KernelSeconds(node.op->flops ? node.op->flops(node.attributes, shapes) : 0,
-                                bytes);
+  return hardware.KernelSeconds(
+      DefinitionOf(node).flops ? DefinitionOf(node).flops(node.op, shapes) : 0, bytes);
 }
 
 std::vector<OpProfile> ProfileOps(const Graph& graph, int ops, const Hardware& hardware) {
@@ -32,7 +34,7 @@ std::vector<OpProfile> ProfileOps(const Graph& graph, int ops, const Hardware& h
     profiles[node.origin].seconds += NodeSeconds(graph, node, hardware);
     const ValueId output = node.outputs[0];
     const int64_t bytes = graph.type(output).bytes();
-    if (node.op->storage != OpDefinition::Storage::kView)
+    if (DefinitionOf(node).storage != OpDefinition::Storage::kView)
       profiles[node.origin].output_bytes += bytes;
     changes[node.origin + 1] += bytes;
     changes[std::max(node.origin, last_reader[output]) + 1] -= bytes;

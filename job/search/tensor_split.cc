@@ -9,8 +9,10 @@
 #include <utility>
 #include <vector>
 
-#include "job/graph/op_definition.h"
+#include "job/kinds/step.h"
 #include "job/layout/reshard.h"
+#include "job/ops/op_definition.h"
+#include "job/ops/registry.h"
 #include "job/search/model_cost.h"
 
 namespace troupe {
@@ -54,8 +56,8 @@ class Search {
         parts_(parts),
         fixed_(fixed),
         hardware_(hardware),
-        from_data_(DependsOn(graph, "input")),
-        from_variables_(DependsOn(graph, "variable")),
+        from_data_(DependsOn(graph, ops::kInput)),
+        from_variables_(DependsOn(graph, ops::kVariable)),
         is_variable_(graph.values.size()),
         reads_left_(UseCounts(graph)) {
     for (const Variable& variable : graph.variables) is_variable_[variable.value] = true;
@@ -64,7 +66,7 @@ class Search {
   TensorSplit Run() {
     for (size_t index = 0; index < graph_.nodes.size(); ++index) {
       const Node& node = graph_.nodes[index];
-      if (!node.op->sharding) continue;
+      if (!DefinitionOf(node).sharding) continue;
       const bool ends_op =
           index + 1 == graph_.nodes.size() || graph_.nodes[index + 1].origin != node.origin;
       Extend(node, ends_op);
@@ -104,7 +106,7 @@ class Search {
   }
 
   void Extend(const Node& node, bool ends_op) {
-    const ShardingRule rule = node.op->sharding(graph_, node);
+    const ShardingRule rule = DefinitionOf(node).sharding(graph_, node);
     const OperandShapes operands = graph_.ShapesOf(node);
     const double seconds = 3 * NodeSeconds(graph_, node, hardware_);
     for (const ValueId input : node.inputs) --reads_left_[input];
@@ -118,10 +120,10 @@ class Search {
         const bool splits = signature.factor != Factor::kAbsent;
         State next = state;
         Path longer = path;
-        (node.op->flops ? longer.seconds : longer.light_seconds) +=
+        (DefinitionOf(node).flops ? longer.seconds : longer.light_seconds) +=
             splits ? seconds / static_cast<double>(parts_) : seconds;
         const auto is_weight = [&](ValueId input) { return !from_data_[input]; };
-        if (!splits && node.op->flops && std::ranges::any_of(node.inputs, is_weight)) {
+        if (!splits && DefinitionOf(node).flops && std::ranges::any_of(node.inputs, is_weight)) {
           longer.unsplit_seconds += seconds;
         }
         for (size_t input = 0; input < node.inputs.size(); ++input) {
@@ -162,7 +164,7 @@ class Search {
         return false;
       }
     }
-    return continues || (starts && (!slices || node.op->flops));
+    return continues || (starts && (!slices || DefinitionOf(node).flops));
   }
 
   void Read(ValueId value, Sbp needed, bool splits, State& state, Path& path) {

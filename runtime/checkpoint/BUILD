@@ -22,7 +22,7 @@ cc_library(
         ":store",
         "//base",
         "//comm:host_collectives",
-        "//job:plan",
+        "//job/plan",
         "//runtime:arena",
         "//runtime:options_proto",
         "//runtime:rank",
@@ -61,7 +61,7 @@ cc_library(
     deps = [
         ":manifest_proto",
         "//base",
-        "//job:plan_proto",
+        "//job/plan:plan_proto",
     ],
 )
 

@@ -6,7 +6,7 @@
 #include <system_error>
 
 #include "comm/host_collectives.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "runtime/checkpoint/manifest.h"
 
 namespace troupe {

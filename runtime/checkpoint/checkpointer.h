@@ -10,7 +10,7 @@
 
 #include "base/buffer.h"
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/arena.h"
 #include "runtime/checkpoint/store.h"
 #include "runtime/options.pb.h"

@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/checkpoint/manifest.pb.h"
 
 namespace troupe {

@@ -1,6 +1,8 @@
 // Elementwise arithmetic on integers, and sums over micro-batches. Vector instructions wrap on
 // overflow.
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/step.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -61,9 +63,9 @@ Body Negate(const KernelSpec& spec) {
 
 template <typename T>
 Body IntegerArithmetic(const KernelSpec& spec) {
-  if (spec.kind == "neg") return Negate<T>(spec);
-  if (spec.kind == "add") return BinaryOf<Addition, T>(spec);
-  return spec.kind == "sub" ? BinaryOf<Subtraction, T>(spec) : BinaryOf<Multiplication, T>(spec);
+  if (spec.op.Is(ops::kNeg)) return Negate<T>(spec);
+  if (spec.op.Is(ops::kAdd)) return BinaryOf<Addition, T>(spec);
+  return spec.op.Is(ops::kSub) ? BinaryOf<Subtraction, T>(spec) : BinaryOf<Multiplication, T>(spec);
 }
 
 KernelOrError NewIntegerArithmetic(const KernelSpec& spec) {
@@ -87,7 +89,7 @@ Body Accumulate(const KernelSpec& spec) {
 
 void AddKernels(KernelTable& table) {
   AddChainKinds(table, NewChain, NewIntegerArithmetic);
-  AddKernel(table, "accumulate", Accumulate, {{kNumbers}, {kNumbers}});
+  AddKernel(table, ops::kAccumulate, Accumulate, {{kNumbers}, {kNumbers}});
 }
 
 }  // namespace

@@ -5,7 +5,7 @@
 #include <array>
 #include <cmath>
 
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/key_filter.h"

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "job/kinds/images.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -130,30 +131,28 @@ Body ForEachChannel(const KernelSpec& spec, Visit visit) {
 }
 
 Body ChannelSum(const KernelSpec& spec) {
-  const double factor = spec.attributes.Real("factor", 1);
+  const auto sum_of = spec.op.As<ops::ChannelSum>();
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
     const auto* x = launch.Input<float>(0);
-    const double sum = launch.inputs.size() == 1
+    const double sum = !sum_of.mean
                            ? channel.Sum(x)
-                           : channel.SumOfSquares(x, channel.Input(launch, 1));
-    channel.SetOutput(launch, 0, factor * sum);
+                           : channel.SumOfSquares(x, channel.Input(launch, sum_of.mean.index));
+    channel.SetOutput(launch, 0, sum_of.factor * sum);
   });
 }
 
 Body Apply(const KernelSpec& spec) {
-  const bool adds = spec.attributes.Flag("addend");
-  const bool relu = spec.attributes.Flag("relu");
-  const double eps = spec.attributes.Real("eps");
+  const auto apply = spec.op.As<ops::BatchNormApply>();
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
-    const Statistics statistics(channel.Input(launch, 3), channel.Input(launch, 4), eps);
+    const Statistics statistics(channel.Input(launch, 3), channel.Input(launch, 4), apply.eps);
     channel.Apply(launch.Input<float>(0), statistics, channel.Input(launch, 1),
                   channel.Input(launch, 2), launch.Output<float>(0),
-                  adds ? launch.Input<float>(5) : nullptr, relu);
+                  launch.Input<float>(apply.addend), apply.relu);
   });
 }
 
 Body Sums(const KernelSpec& spec) {
-  const double eps = spec.attributes.Real("eps");
+  const double eps = spec.op.As<ops::BatchNorm>().eps;
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
     const auto* dy = launch.Input<float>(0);
     const Statistics statistics(channel.Input(launch, 2), channel.Input(launch, 3), eps);
@@ -163,26 +162,25 @@ Body Sums(const KernelSpec& spec) {
 }
 
 Body InputGradient(const KernelSpec& spec) {
-  const double eps = spec.attributes.Real("eps");
-  const double factor = spec.attributes.Real("factor");
+  const auto op = spec.op.As<ops::BatchNormInputGradient>();
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
     const auto* dy = launch.Input<float>(0);
     auto* dx = launch.Output<float>(0);
     const float weight = channel.Input(launch, 2);
-    const Statistics statistics(channel.Input(launch, 3), channel.Input(launch, 4), eps);
-    if (launch.inputs.size() == 5) {
+    const Statistics statistics(channel.Input(launch, 3), channel.Input(launch, 4), op.eps);
+    if (!op.dweight) {
       channel.FrozenInputGradient(dy, statistics, weight, dx);
     } else {
       channel.InputGradient(dy, launch.Input<float>(1), statistics, weight,
-                            factor * channel.Input(launch, 5), factor * channel.Input(launch, 6),
-                            dx);
+                            op.factor * channel.Input(launch, op.dweight.index),
+                            op.factor * channel.Input(launch, op.dbias.index), dx);
     }
   });
 }
 
 Body Local(const KernelSpec& spec) {
   const Operand& batch = spec.inputs[0];
-  const double eps = spec.attributes.Real("eps");
+  const double eps = spec.op.As<ops::BatchNorm>().eps;
   const double share = static_cast<double>(batch.shape[0]) /
                        std::max(static_cast<double>(batch.logical_shape[0]), 1.0);
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
@@ -197,7 +195,7 @@ Body Local(const KernelSpec& spec) {
 }
 
 Body LocalBackward(const KernelSpec& spec) {
-  const double eps = spec.attributes.Real("eps");
+  const double eps = spec.op.As<ops::BatchNorm>().eps;
   return ForEachChannel(spec, [=](const Launch& launch, const Channel& channel) {
     const auto* dy = launch.Input<float>(0);
     const auto* x = launch.Input<float>(1);
@@ -214,8 +212,8 @@ Body LocalBackward(const KernelSpec& spec) {
 }
 
 Body MovingAverage(const KernelSpec& spec) {
-  const double momentum = spec.attributes.Real("momentum");
-  const double weight = momentum * spec.attributes.Real("factor", 1);
+  const double momentum = spec.op.As<ops::MovingAverage>().momentum;
+  const double weight = momentum * spec.op.As<ops::MovingAverage>().factor;
   return [=, count = ElementCount(spec.outputs[0].shape)](const Launch& launch) {
     const auto* x = launch.Input<float>(0);
     auto* average = launch.Output<float>(0);
@@ -227,13 +225,13 @@ Body MovingAverage(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  AddKernel(table, "channel_sum", ChannelSum);
-  AddKernel(table, "batch_norm_apply", Apply);
-  AddKernel(table, "batch_norm_sums", Sums);
-  AddKernel(table, "batch_norm_input_gradient", InputGradient);
-  AddKernel(table, "local_batch_norm", Local);
-  AddKernel(table, "local_batch_norm_backward", LocalBackward);
-  AddKernel(table, "moving_average", MovingAverage);
+  AddKernel(table, ops::kChannelSum, ChannelSum);
+  AddKernel(table, ops::kBatchNormApply, Apply);
+  AddKernel(table, ops::kBatchNormSums, Sums);
+  AddKernel(table, ops::kBatchNormInputGradient, InputGradient);
+  AddKernel(table, ops::kLocalBatchNorm, Local);
+  AddKernel(table, ops::kLocalBatchNormBackward, LocalBackward);
+  AddKernel(table, ops::kMovingAverage, MovingAverage);
 }
 
 }  // namespace

@@ -2,6 +2,8 @@
 // that stays in the first-level cache, so memory is read and written once however long the chain
 // is.
 
+#include "job/kinds/chain.h"
+
 #include <algorithm>
 #include <array>
 
@@ -21,7 +23,6 @@ HWY_BEFORE_NAMESPACE();
 namespace troupe::HWY_NAMESPACE {
 namespace {
 
-using Function = ChainStep::Function;
 constexpr int64_t kBlock = kMaxDropoutFactors;
 using Block = std::array<float, kBlock>;
 
@@ -49,54 +50,54 @@ Floats Dropped(Floats x, Floats factor) {
   return hn::IfThenZeroElse(hn::Eq(factor, Splat(0.0F)), hn::Mul(x, factor));
 }
 
-Loop LoopOf(Function function) {
+Loop LoopOf(ScalarFunction function) {
   switch (function) {
-    case Function::kIdentity:
+    case ScalarFunction::kIdentity:
       return nullptr;
-    case Function::kNeg:
+    case ScalarFunction::kNeg:
       return Unary<Negative>;
-    case Function::kDropout:
+    case ScalarFunction::kDropout:
       return Binary<Dropped>;
-    case Function::kRelu:
+    case ScalarFunction::kRelu:
       return Unary<Relu>;
-    case Function::kSilu:
+    case ScalarFunction::kSilu:
       return Unary<Silu>;
-    case Function::kTanh:
+    case ScalarFunction::kTanh:
       return Unary<HyperbolicTangent>;
-    case Function::kSigmoid:
+    case ScalarFunction::kSigmoid:
       return Unary<Sigmoid>;
-    case Function::kGelu:
+    case ScalarFunction::kGelu:
       return Unary<ExactGelu>;
-    case Function::kTanhGelu:
+    case ScalarFunction::kTanhGelu:
       return Unary<TanhGelu>;
-    case Function::kExp:
+    case ScalarFunction::kExp:
       return Unary<Exponential>;
-    case Function::kLog:
+    case ScalarFunction::kLog:
       return Unary<Logarithm>;
-    case Function::kSqrt:
+    case ScalarFunction::kSqrt:
       return Unary<SquareRoot>;
-    case Function::kRsqrt:
+    case ScalarFunction::kRsqrt:
       return Unary<InverseSquareRoot>;
-    case Function::kAdd:
+    case ScalarFunction::kAdd:
       return Binary<Sum>;
-    case Function::kSub:
+    case ScalarFunction::kSub:
       return Binary<Difference>;
-    case Function::kScale:
-    case Function::kMul:
+    case ScalarFunction::kScale:
+    case ScalarFunction::kMul:
       return Binary<Product>;
-    case Function::kDiv:
+    case ScalarFunction::kDiv:
       return Binary<Quotient>;
-    case Function::kReluBackward:
+    case ScalarFunction::kReluBackward:
       return Binary<ReluGradient>;
-    case Function::kSiluBackward:
+    case ScalarFunction::kSiluBackward:
       return Binary<SiluGradient>;
-    case Function::kTanhBackward:
+    case ScalarFunction::kTanhBackward:
       return Binary<TanhGradient>;
-    case Function::kSigmoidBackward:
+    case ScalarFunction::kSigmoidBackward:
       return Binary<SigmoidGradient>;
-    case Function::kGeluBackward:
+    case ScalarFunction::kGeluBackward:
       return Binary<ExactGeluGradient>;
-    case Function::kTanhGeluBackward:
+    case ScalarFunction::kTanhGeluBackward:
       return Binary<TanhGeluGradient>;
   }
   return nullptr;
@@ -108,7 +109,7 @@ void Fill(float value, int64_t count, float* to) {
 
 class Chain {
  public:
-  explicit Chain(const KernelSpec& spec) : plan_(PlanChain(spec)), reals_(spec) {
+  explicit Chain(const KernelSpec& spec) : plan_(PlanChain(spec)), float_operands_(spec) {
     for (int step = 0; step < plan_.length; ++step)
       loops_[step] = LoopOf(plan_.steps[step].function);
   }
@@ -123,15 +124,15 @@ class Chain {
   // A block of an input as floats: where it lies, if it can be, and otherwise in `spare`.
   const float* Read(const Launch& launch, int input, int64_t begin, int64_t count,
                     Block& spare) const {
-    const Reals from = reals_.Input(launch, input);
-    if (plan_.IsDense(input) && !from.narrow) return from.floats() + begin;
+    const FloatPointer from = float_operands_.Input(launch, input);
+    if (plan_.IsDense(input) && !from.is_bf16) return from.floats() + begin;
     const StridedLoop<1>& walk = plan_.walks[input];
     ForEachStretch(walk, begin, begin + count, [&](auto offsets, int64_t first, int64_t length) {
       float* to = spare.data() + (first - begin);
       if (walk.inner_stride(0) == 0) {
         Fill(from[offsets.of[0]], length, to);
       } else {
-        CopyReals(from + offsets.of[0], length, {to});
+        CopyFloats(from + offsets.of[0], length, {to});
       }
     });
     return spare.data();
@@ -156,16 +157,16 @@ class Chain {
     for (int index = 0; index < plan_.length; ++index) {
       const ChainStep& step = plan_.steps[index];
       const float* other = others.data();
-      if (step.function == Function::kScale) {
+      if (step.function == ScalarFunction::kScale) {
         Fill(step.factor, count, others.data());
-      } else if (step.function == Function::kDropout) {
+      } else if (step.function == ScalarFunction::kDropout) {
         DrawDropout(launch, begin, count, others);
       } else {
         other = step.input < 0 ? value : Read(launch, step.input, begin, count, others);
       }
-      const Reals output = step.output < 0 ? Reals() : reals_.Output(launch, step.output) + begin;
+      const FloatPointer output = step.output < 0 ? FloatPointer() : float_operands_.Output(launch, step.output) + begin;
       if (loops_[index] != nullptr) {
-        float* result = output && !output.narrow ? output.floats() : values.data();
+        float* result = output && !output.is_bf16 ? output.floats() : values.data();
         loops_[index](step.swapped ? other : value, step.swapped ? value : other, count, result);
         value = result;
       }
@@ -176,7 +177,7 @@ class Chain {
   }
 
   ChainPlan plan_;
-  RealOperands reals_;
+  FloatOperands float_operands_;
   std::array<Loop, kMostChainSteps> loops_ = {};
 };
 

@@ -7,11 +7,12 @@
 #include <limits>
 #include <type_traits>
 
+#include "job/kinds/elementwise.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/broadcast.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe {
 namespace {
@@ -50,16 +51,16 @@ Body Fill(int64_t count, T value) {
 Body Constant(const KernelSpec& spec) {
   const Operand& y = spec.outputs[0];
   const int64_t count = ElementCount(y.shape);
-  const double value = spec.attributes.Real("value");
-  if (y.dtype == DType::kBF16) return Fill(count, Narrow(static_cast<float>(value)));
+  const double value = spec.op.As<ops::Constant>().value;
+  if (y.dtype == DType::kBF16) return Fill(count, ToBF16(static_cast<float>(value)));
   return WithNumberOrBoolType(y.dtype,
                               [&]<typename T>(T) { return Fill(count, Convert<T>(value)); });
 }
 
 Body Arange(const KernelSpec& spec) {
   const Operand& y = spec.outputs[0];
-  const double start = spec.attributes.Real("start");
-  const double step = spec.attributes.Real("step");
+  const double start = spec.op.As<ops::Arange>().start;
+  const double step = spec.op.As<ops::Arange>().step;
   return WithNumberType(y.dtype, [&]<typename T>(T) -> Body {
     return [start, step, first = y.start[0], count = y.shape[0]](const Launch& launch) {
       for (int64_t i = 0; i < count; ++i) {
@@ -131,12 +132,12 @@ Body Where(const KernelSpec& spec) {
 
 void AddConversionKernels(KernelTable& table) {
   constexpr DTypeSet kBools = Only(DType::kBool);
-  AddKernel(table, "constant", Constant, {.outputs = {kAnyDType}});
-  AddKernel(table, "arange", Arange, {.outputs = {kNumbers}});
-  AddKernel(table, "where", Where, {{kBools, kAnyDType}, {kAnyDType}});
-  AddKernel(table, "cast", Cast, {{kNumbers | kBools}, {kNumbers | kBools}});
-  AddKernel(table, "less", Compare<std::less<>>, {{kNumbers}, {kBools}});
-  AddKernel(table, "equal", Compare<std::equal_to<>>, {{kNumbers}, {kBools}});
+  AddKernel(table, ops::kConstant, Constant, {.outputs = {kAnyDType}});
+  AddKernel(table, ops::kArange, Arange, {.outputs = {kNumbers}});
+  AddKernel(table, ops::kWhere, Where, {{kBools, kAnyDType}, {kAnyDType}});
+  AddKernel(table, ops::kCast, Cast, {{kNumbers | kBools}, {kNumbers | kBools}});
+  AddKernel(table, ops::kLess, Compare<std::less<>>, {{kNumbers}, {kBools}});
+  AddKernel(table, ops::kEqual, Compare<std::equal_to<>>, {{kNumbers}, {kBools}});
 }
 
 }  // namespace troupe

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "job/kinds/images.h"
+#include "job/kinds/products.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/matmul.h"
 
@@ -27,11 +29,11 @@ KernelOrError NewPointwiseConvolution(const Convolution& convolution,
   const Operand weight = {.shape = {groups, outputs, channels}};
   const Operand y = {.shape = {convolution.samples, groups, outputs, convolution.input_pixels()}};
   if (convolution.result == kWeight) {
-    return NewMatmul({"matmul", {{"transpose_b", 1}}, {y, x}, {weight}}, engine, threads);
+    return NewMatmul({ops::kMatmul, {{"transpose_b", 1}}, {y, x}, {weight}}, engine, threads);
   }
   const KernelSpec spec = convolution.result == kY
-                              ? KernelSpec{"matmul", {}, {weight, x}, {y}}
-                              : KernelSpec{"matmul", {{"transpose_a", 1}}, {weight, y}, {x}};
+                              ? KernelSpec{ops::kMatmul, {}, {weight, x}, {y}}
+                              : KernelSpec{ops::kMatmul, {{"transpose_a", 1}}, {weight, y}, {x}};
   TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> matmul, NewMatmul(spec, engine, threads));
   return KernelFrom([matmul = std::move(matmul)](Launch launch) {
     const std::array weight_first = {launch.inputs[1], launch.inputs[0]};
@@ -65,15 +67,15 @@ KernelOrError NewConvolution(const KernelSpec& spec, Convolution::Tensor result,
 
 void AddConvolutionKernels(KernelTable& table, int threads) {
   const auto engine = onednn::NewEngine();
-  const auto add = [&](const char* kind, Convolution::Tensor result) {
+  const auto add = [&](OpKind kind, Convolution::Tensor result) {
     table.Add(kind, [=](const KernelSpec& spec) -> KernelOrError {
       TROUPE_RETURN_IF_ERROR(engine.status());
       return NewConvolution(spec, result, *engine, threads);
     });
   };
-  add("conv2d", kY);
-  add("conv2d_backward_input", kX);
-  add("conv2d_backward_weight", kWeight);
+  add(ops::kConv2d, kY);
+  add(ops::kConv2dBackwardInput, kX);
+  add(ops::kConv2dBackwardWeight, kWeight);
 }
 
 }  // namespace troupe

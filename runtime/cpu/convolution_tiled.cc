@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "base/buffer.h"
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 #include "runtime/cpu/convolution.h"
 
 namespace troupe {

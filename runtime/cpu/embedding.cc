@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "job/kinds/indexing.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -42,7 +43,7 @@ struct Lookup {
 Body Embedding(const KernelSpec& spec) {
   const Lookup lookup(spec.inputs[0], spec.inputs[1]);
   const int64_t all_rows = spec.inputs[0].logical_shape[0];
-  return [=, kernel = spec.id, reals = RealOperands(spec)](const Launch& launch) {
+  return [=, kernel = spec.id, float_operands = FloatOperands(spec)](const Launch& launch) {
     for (int64_t i = 0; i < lookup.ids; ++i) {
       const int64_t id = lookup.Id(launch, i);
       if (id < 0 || id >= all_rows) RecordFault(launch, kernel, id);
@@ -51,7 +52,7 @@ Body Embedding(const KernelSpec& spec) {
       for (int64_t i = begin; i < end; ++i) {
         float* y = launch.Output<float>(0) + i * lookup.width;
         if (const int64_t row = lookup.Row(launch, i); row >= 0) {
-          CopyReals(reals.Input(launch, 0) + row * lookup.width, lookup.width, {y});
+          CopyFloats(float_operands.Input(launch, 0) + row * lookup.width, lookup.width, {y});
         } else {
           std::fill_n(y, lookup.width, 0.0F);
         }
@@ -63,7 +64,8 @@ Body Embedding(const KernelSpec& spec) {
 // Each thread owns some rows of the table and reads all the ids, so sums keep the ids' order.
 Body EmbeddingBackward(const KernelSpec& spec) {
   const Lookup lookup(spec.outputs[0], spec.inputs[1]);
-  const int64_t padding_row = spec.attributes.Integer("padding_index", -1) - lookup.first_row;
+  const int64_t padding_row =
+      spec.op.As<ops::Embedding>().padding_index.value_or(-1) - lookup.first_row;
   return [=](const Launch& launch) {
     ParallelFor(lookup.rows, lookup.width, [&](int64_t begin, int64_t end) {
       auto* dtable = launch.Output<float>(0);
@@ -82,8 +84,8 @@ Body EmbeddingBackward(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  AddKernel(table, "embedding", Embedding, {{kReals, kIntegers}});
-  AddKernel(table, "embedding_backward", EmbeddingBackward, {{kFloats, kIntegers}});
+  AddKernel(table, ops::kEmbedding, Embedding, {{kF32OrBF16, kIntegers}});
+  AddKernel(table, ops::kEmbeddingBackward, EmbeddingBackward, {{kFloats, kIntegers}});
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 // Reads and writes at positions that are known only at run time.
 
+#include "job/kinds/indexing.h"
+
 #include <algorithm>
 #include <cstring>
 
@@ -12,7 +14,9 @@ namespace troupe {
 namespace {
 
 AxisSplit Split(const KernelSpec& spec, const Operand& operand) {
-  return SplitAtAxis(operand.shape, spec.attributes.Integer("axis"));
+  const auto* gather = spec.op.If<ops::Gather>();
+  return SplitAtAxis(operand.shape,
+                     gather != nullptr ? gather->axis : spec.op.As<ops::DynamicSlice>().axis);
 }
 
 // A kernel's last input, whose elements must lie between 0 and `highest`.
@@ -148,11 +152,11 @@ Body GatherBackward(const KernelSpec& spec) {
 }  // namespace
 
 void AddIndexingKernels(KernelTable& table) {
-  AddKernel(table, "dynamic_slice", DynamicSlice, {{kAnyDType, kIntegers}, {kAnyDType}});
-  AddKernel(table, "dynamic_update", DynamicUpdate,
+  AddKernel(table, ops::kDynamicSlice, DynamicSlice, {{kAnyDType, kIntegers}, {kAnyDType}});
+  AddKernel(table, ops::kDynamicUpdate, DynamicUpdate,
             {{kAnyDType, kAnyDType, kIntegers}, {kAnyDType}});
-  AddKernel(table, "gather", Gather, {{kAnyDType, kIntegers}, {kAnyDType}});
-  AddKernel(table, "gather_backward", GatherBackward, {{kFloats, kIntegers}});
+  AddKernel(table, ops::kGather, Gather, {{kAnyDType, kIntegers}, {kAnyDType}});
+  AddKernel(table, ops::kGatherBackward, GatherBackward, {{kFloats, kIntegers}});
 }
 
 }  // namespace troupe

@@ -11,7 +11,7 @@ std::unique_ptr<Kernel> KernelFromBody(Body body) {
   });
 }
 
-void AddKernel(KernelTable& table, const char* kind, Body (*prepare)(const KernelSpec&),
+void AddKernel(KernelTable& table, OpKind kind, Body (*prepare)(const KernelSpec&),
                const OperandTypes& types) {
   table.Add(kind, types, [prepare](const KernelSpec& spec) -> KernelOrError {
     return KernelFromBody(prepare(spec));

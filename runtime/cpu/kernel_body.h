@@ -15,7 +15,7 @@ namespace troupe {
 using Body = std::function<void(const Launch&)>;
 
 std::unique_ptr<Kernel> KernelFromBody(Body body);
-void AddKernel(KernelTable& table, const char* kind, Body (*prepare)(const KernelSpec&),
+void AddKernel(KernelTable& table, OpKind kind, Body (*prepare)(const KernelSpec&),
                const OperandTypes& types = {});
 
 // Reads element `index` of ids or labels.

@@ -17,8 +17,8 @@ class KeyFilter {
       : dtype_(geometry.segment_dtype),
         row_(sample * geometry.keys),
         first_query_(geometry.first_query + first_query) {
-    if (geometry.key_mask_input >= 0) mask_ = launch.Input<bool>(geometry.key_mask_input);
-    if (geometry.segment_ids_input >= 0) segments_ = launch.inputs[geometry.segment_ids_input];
+    mask_ = launch.Input<bool>(geometry.key_mask);
+    segments_ = launch.Input<void>(geometry.segment_ids);
     for (int64_t query = 0; query < queries; ++query) {
       lowest_ = std::min(lowest_, QuerySegment(query));
       highest_ = std::max(highest_, QuerySegment(query));

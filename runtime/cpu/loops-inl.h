@@ -7,7 +7,7 @@
 
 #include "base/shape.h"
 #include "runtime/cpu/parallel.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 // Highway includes this file once for each instruction set, and flips the guard in between.
 #if defined(TROUPE_RUNTIME_CPU_LOOPS_INL_H) == defined(HWY_TARGET_TOGGLE)
@@ -40,7 +40,7 @@ HWY_INLINE auto Splat(T value) {
 using HalfTag = hn::Rebind<uint16_t, FloatTag>;
 using WordTag = hn::RebindToUnsigned<FloatTag>;
 
-// As Widen and Narrow in runtime/kernels/reals.h.
+// As Widen and Narrow in runtime/kernels/float_pointer.h.
 HWY_INLINE Floats WidenLanes(hn::Vec<HalfTag> halves) {
   return hn::BitCast(FloatTag(), hn::ShiftLeft<16>(hn::PromoteTo(WordTag(), halves)));
 }
@@ -48,17 +48,17 @@ HWY_INLINE hn::Vec<HalfTag> NarrowLanes(Floats values) {
   const auto bits = hn::BitCast(WordTag(), values);
   const auto bias = hn::Add(hn::And(hn::ShiftRight<16>(bits), Splat(1U)), Splat(0x7FFFU));
   const auto is_nan = hn::RebindMask(WordTag(), hn::IsNaN(values));
-  return hn::TruncateTo(HalfTag(), hn::IfThenElse(is_nan, Splat(uint32_t{kNarrowNan}),
+  return hn::TruncateTo(HalfTag(), hn::IfThenElse(is_nan, Splat(uint32_t{kBF16Nan}),
                                                   hn::ShiftRight<16>(hn::Add(bits, bias))));
 }
 
 // Tails are rare, and inlining these would double the kernels' code.
-HWY_NOINLINE inline Floats LoadTail(Reals from, int64_t count) {
-  return from.narrow ? WidenLanes(hn::LoadN(HalfTag(), from.halves(), count))
+HWY_NOINLINE inline Floats LoadTail(FloatPointer from, int64_t count) {
+  return from.is_bf16 ? WidenLanes(hn::LoadN(HalfTag(), from.halves(), count))
                      : hn::LoadN(FloatTag(), from.floats(), count);
 }
-HWY_NOINLINE inline void StoreTail(Floats values, Reals to, int64_t count) {
-  if (to.narrow) {
+HWY_NOINLINE inline void StoreTail(Floats values, FloatPointer to, int64_t count) {
+  if (to.is_bf16) {
     hn::StoreN(NarrowLanes(values), HalfTag(), to.halves(), count);
   } else {
     hn::StoreN(values, FloatTag(), to.floats(), count);
@@ -85,15 +85,15 @@ struct Lanes {
       hn::StoreN(values, Tag(), array + first, count);
     }
   }
-  HWY_INLINE Floats Load(Reals array) const {
+  HWY_INLINE Floats Load(FloatPointer array) const {
     if constexpr (!kWhole) return LoadTail(array + first, count);
-    return array.narrow ? WidenLanes(hn::LoadU(HalfTag(), array.halves() + first))
+    return array.is_bf16 ? WidenLanes(hn::LoadU(HalfTag(), array.halves() + first))
                         : hn::LoadU(FloatTag(), array.floats() + first);
   }
-  HWY_INLINE void Store(Floats values, Reals array) const {
+  HWY_INLINE void Store(Floats values, FloatPointer array) const {
     if constexpr (!kWhole) {
       StoreTail(values, array + first, count);
-    } else if (array.narrow) {
+    } else if (array.is_bf16) {
       hn::StoreU(NarrowLanes(values), HalfTag(), array.halves() + first);
     } else {
       hn::StoreU(values, FloatTag(), array.floats() + first);
@@ -120,7 +120,7 @@ void ParallelForEachVector(int64_t count, Visit visit) {
   });
 }
 
-inline void CopyReals(Reals from, int64_t count, Reals to) {
+inline void CopyFloats(FloatPointer from, int64_t count, FloatPointer to) {
   ForEachVector(0, count, [=](auto lanes) { lanes.Store(lanes.Load(from), to); });
 }
 

@@ -1,5 +1,7 @@
 // Cross-entropy over a shard of the classes, and the counts that go with it.
 
+#include "job/kinds/losses.h"
+
 #include <algorithm>
 #include <cmath>
 
@@ -22,7 +24,7 @@ struct Labels {
   DType dtype;
   int64_t count;
   int64_t ignored;
-  RealOperands reals;
+  FloatOperands float_operands;
   int64_t row_length = 0;  // The classes, and any padding.
   int64_t classes = 0;
   int64_t first_class = 0;
@@ -34,22 +36,22 @@ struct Labels {
       : input(index),
         dtype(spec.inputs[index].dtype),
         count(ElementCount(spec.inputs[index].shape)),
-        ignored(spec.attributes.Integer("ignore_index", -100)),
-        reals(spec),
-        smoothing(spec.attributes.Real("label_smoothing")) {
+        ignored(spec.op.As<ops::CrossEntropy>().ignore_index),
+        float_operands(spec),
+        smoothing(spec.op.As<ops::CrossEntropy>().label_smoothing) {
     if (index == 0) return;
     const Operand& logits = spec.inputs[index - 1];
     row_length = logits.shape.back();
-    classes = spec.attributes.Integer("classes", row_length);
+    classes = spec.op.As<ops::CrossEntropy>().classes.value_or(row_length);
     first_class = logits.start.back();
-    all_classes = spec.attributes.Integer("classes", logits.logical_shape.back());
+    all_classes = spec.op.As<ops::CrossEntropy>().classes.value_or(logits.logical_shape.back());
   }
 
   int64_t At(const Launch& launch, int64_t row) const {
     return IntegerAt(launch.inputs[input], dtype, row);
   }
-  Reals Logits(const Launch& launch, int64_t row) const {
-    return reals.Input(launch, input - 1) + row * row_length;
+  FloatPointer Logits(const Launch& launch, int64_t row) const {
+    return float_operands.Input(launch, input - 1) + row * row_length;
   }
   void RecordFaults(const Launch& launch, int64_t kernel) const {
     for (int64_t row = 0; row < count; ++row) {
@@ -73,7 +75,7 @@ Body CrossEntropySum(const KernelSpec& spec) {
       if (label == labels.ignored) continue;
       if (!labels.Counts(label)) RecordFault(launch, id, label);
       if (!labels.InShard(label)) continue;
-      const Reals logits = labels.Logits(launch, row);
+      const FloatPointer logits = labels.Logits(launch, row);
       sum += double{launch.Input<float>(2)[row]} - logits[label - labels.first_class];
     }
     *launch.Output<float>(0) = static_cast<float>(sum);
@@ -81,7 +83,7 @@ Body CrossEntropySum(const KernelSpec& spec) {
 }
 
 // This shard's part of one row's loss.
-double TokenLoss(const Labels& labels, int64_t label, Reals logits, float log_sum_exp) {
+double TokenLoss(const Labels& labels, int64_t label, FloatPointer logits, float log_sum_exp) {
   if (!labels.Counts(label)) return 0;
   double loss = 0;
   if (labels.InShard(label)) {
@@ -98,7 +100,7 @@ Body CrossEntropyTokens(const KernelSpec& spec) {
     const int64_t cost = labels.smoothing == 0 ? 1 : labels.classes;
     ParallelFor(labels.count, cost, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        const Reals logits = labels.Logits(launch, row);
+        const FloatPointer logits = labels.Logits(launch, row);
         launch.Output<float>(0)[row] = static_cast<float>(
             TokenLoss(labels, labels.At(launch, row), logits, launch.Input<float>(2)[row]));
       }
@@ -109,8 +111,8 @@ Body CrossEntropyTokens(const KernelSpec& spec) {
 // dy is input 0, and the gradient is output 0, which may be the logits themselves.
 void WriteGradient(const Labels& labels, const Launch& launch, int64_t row, int64_t dy_stride,
                    float log_sum_exp) {
-  const Reals logits = labels.Logits(launch, row);
-  const Reals dlogits = labels.reals.Output(launch, 0) + row * labels.row_length;
+  const FloatPointer logits = labels.Logits(launch, row);
+  const FloatPointer dlogits = labels.float_operands.Output(launch, 0) + row * labels.row_length;
   const int64_t label = labels.At(launch, row);
   const int64_t written = labels.Counts(label) ? labels.classes : 0;
   const float dy = launch.Input<float>(0)[row * dy_stride];
@@ -148,7 +150,7 @@ Body CrossEntropyAndGradient(const KernelSpec& spec) {
     labels.RecordFaults(launch, id);
     ParallelFor(labels.count, 4 * labels.classes, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
-        const Reals logits = labels.Logits(launch, row);
+        const FloatPointer logits = labels.Logits(launch, row);
         const float log_sum_exp = LogSumExpOf(logits, labels.classes);
         launch.Output<float>(1)[row] =
             static_cast<float>(TokenLoss(labels, labels.At(launch, row), logits, log_sum_exp));
@@ -169,7 +171,7 @@ Body CountLabels(const KernelSpec& spec) {
 }
 
 // As in PyTorch's argmax, NaN is the largest value.
-bool IsFirstLargest(Reals row, int64_t size, int64_t position) {
+bool IsFirstLargest(FloatPointer row, int64_t size, int64_t position) {
   const float value = row[position];
   if (std::isnan(value)) {
     return SumOver(0, position, [&](auto lanes) {
@@ -188,7 +190,7 @@ Body CountCorrect(const KernelSpec& spec) {
       double count = 0;
       for (int64_t row = begin; row < end; ++row) {
         const int64_t label = labels.At(launch, row);
-        const Reals logits = labels.Logits(launch, row);
+        const FloatPointer logits = labels.Logits(launch, row);
         if (labels.Counts(label) && IsFirstLargest(logits, labels.classes, label)) ++count;
       }
       return count;
@@ -205,15 +207,15 @@ Body MeanDivisor(const KernelSpec& /*spec*/) {
 
 void AddKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
-  AddKernel(table, "cross_entropy_sum", CrossEntropySum, {{kReals, kIntegers, kFloats}});
-  AddKernel(table, "cross_entropy_tokens", CrossEntropyTokens, {{kReals, kIntegers, kFloats}});
-  AddKernel(table, "cross_entropy_backward", CrossEntropyBackward,
-            {{kFloats, kReals, kIntegers, kFloats}, {kReals}});
-  AddKernel(table, "cross_entropy_and_gradient", CrossEntropyAndGradient,
-            {{kFloats, kReals, kIntegers}, {kReals, kFloats}});
-  AddKernel(table, "count_labels", CountLabels, {{kIntegers}, {kCount}});
-  AddKernel(table, "count_correct", CountCorrect, {{kReals, kIntegers}, {kCount}});
-  AddKernel(table, "mean_divisor", MeanDivisor, {{kCount}});
+  AddKernel(table, ops::kCrossEntropySum, CrossEntropySum, {{kF32OrBF16, kIntegers, kFloats}});
+  AddKernel(table, ops::kCrossEntropyTokens, CrossEntropyTokens, {{kF32OrBF16, kIntegers, kFloats}});
+  AddKernel(table, ops::kCrossEntropyBackward, CrossEntropyBackward,
+            {{kFloats, kF32OrBF16, kIntegers, kFloats}, {kF32OrBF16}});
+  AddKernel(table, ops::kCrossEntropyAndGradient, CrossEntropyAndGradient,
+            {{kFloats, kF32OrBF16, kIntegers}, {kF32OrBF16, kFloats}});
+  AddKernel(table, ops::kCountLabels, CountLabels, {{kIntegers}, {kCount}});
+  AddKernel(table, ops::kCountCorrect, CountCorrect, {{kF32OrBF16, kIntegers}, {kCount}});
+  AddKernel(table, ops::kMeanDivisor, MeanDivisor, {{kCount}});
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ HWY_INLINE float Largest(Pointer row, int64_t size) {
   return hn::ReduceMax(FloatTag(), largest);
 }
 
-inline float LogSumExpOf(Reals row, int64_t size) {
+inline float LogSumExpOf(FloatPointer row, int64_t size) {
   const float largest = Largest(row, size);
   const float shift = std::isinf(largest) ? 0 : largest;
   const double sum = SumOver(

@@ -6,7 +6,7 @@
 #include <optional>
 #include <utility>
 
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/kernels/chain_plan.h"
@@ -77,9 +77,9 @@ class Product {
     return product;
   }
 
-  absl::Status Run(Reals a, Reals b, Reals y, std::span<std::byte> workspace) const {
+  absl::Status Run(FloatPointer a, FloatPointer b, FloatPointer y, std::span<std::byte> workspace) const {
     if (primitive_.has_value()) return primitive_->Run({a.data, b.data, y.data, workspace.data()});
-    if (a.narrow) return MultiplyWidened(gemm_, a, b, y, accumulate_, workspace);
+    if (a.is_bf16) return MultiplyWidened(gemm_, a, b, y, accumulate_, workspace);
     return RunSgemm(a.floats(), b.floats(), y.floats());
   }
 
@@ -117,12 +117,12 @@ KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engin
     TROUPE_ASSIGN_OR_RETURN(add, Product::Prepare(engine, plan.gemm, true, threads));
   }
   return KernelFrom([calls = std::move(plan.calls), write = std::move(write), add = std::move(add),
-                     reals = RealOperands(spec)](const Launch& launch) {
+                     float_operands = FloatOperands(spec)](const Launch& launch) {
     for (const GemmCall& call : calls) {
       const Product& product = call.accumulate ? add : write;
       TROUPE_RETURN_IF_ERROR(product.Run(
-          reals.Input(launch, 0) + call.a_offset, reals.Input(launch, 1) + call.b_offset,
-          reals.Output(launch, 0) + call.y_offset, launch.workspace));
+          float_operands.Input(launch, 0) + call.a_offset, float_operands.Input(launch, 1) + call.b_offset,
+          float_operands.Output(launch, 0) + call.y_offset, launch.workspace));
     }
     return absl::OkStatus();
   });

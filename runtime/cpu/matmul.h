@@ -3,7 +3,7 @@
 #include "runtime/cpu/onednn.h"
 #include "runtime/device/kernel.h"
 #include "runtime/kernels/matmul_plan.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe {
 
@@ -15,7 +15,7 @@ KernelOrError NewMatmul(const KernelSpec& spec, const onednn::Handle<dnnl_engine
 std::unique_ptr<Kernel> NewEmptyProduct(const Operand& result);
 
 // A Gemm of BF16 factors in float32 arithmetic, for processors that cannot multiply BF16.
-absl::Status MultiplyWidened(const Gemm& gemm, Reals a, Reals b, Reals y, bool accumulate,
+absl::Status MultiplyWidened(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y, bool accumulate,
                              std::span<std::byte> workspace);
 
 }  // namespace troupe

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 #include "runtime/cpu/matmul.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -16,10 +16,10 @@ HWY_BEFORE_NAMESPACE();
 namespace troupe::HWY_NAMESPACE {
 namespace {
 
-void CopyRows(Reals from, int64_t from_stride, int64_t rows, int64_t columns, Reals to,
+void CopyRows(FloatPointer from, int64_t from_stride, int64_t rows, int64_t columns, FloatPointer to,
               int64_t to_stride) {
   for (int64_t row = 0; row < rows; ++row) {
-    CopyReals(from + row * from_stride, columns, to + row * to_stride);
+    CopyFloats(from + row * from_stride, columns, to + row * to_stride);
   }
 }
 
@@ -52,14 +52,14 @@ struct Span {
 };
 
 // Copies a tile as it is stored, and returns the length of the copy's rows.
-int64_t WidenTile(Reals matrix, Span rows, Span columns, bool transposed, float* tile) {
+int64_t WidenTile(FloatPointer matrix, Span rows, Span columns, bool transposed, float* tile) {
   if (transposed) std::swap(rows, columns);
   HWY_DYNAMIC_DISPATCH(CopyRows)(matrix + (rows.first * columns.whole + columns.first),
                                  columns.whole, rows.count, columns.count, {tile}, columns.count);
   return columns.count;
 }
 
-dnnl_status_t MultiplyTile(const Gemm& gemm, Reals a, Reals b, Reals y, Span rows, Span columns,
+dnnl_status_t MultiplyTile(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y, Span rows, Span columns,
                            bool accumulate, float* scratch) {
   float* a_tile = scratch;
   float* b_tile = a_tile + kTile * kTile;
@@ -82,7 +82,7 @@ dnnl_status_t MultiplyTile(const Gemm& gemm, Reals a, Reals b, Reals y, Span row
 
 }  // namespace
 
-absl::Status MultiplyWidened(const Gemm& gemm, Reals a, Reals b, Reals y, bool accumulate,
+absl::Status MultiplyWidened(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y, bool accumulate,
                              std::span<std::byte> workspace) {
   const int64_t down = Span::TilesOf(gemm.m);
   const int64_t across = Span::TilesOf(gemm.n);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "job/kinds/layers.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -26,12 +27,12 @@ HWY_INLINE float MeanOver(int64_t width, Term term) {
 
 void NormalizeRow(const NormOperands& operands, int64_t row, int64_t width, float epsilon) {
   const float* weight = operands.weight;
-  const Reals bias = operands.bias;
-  const Reals y = operands.y + row * width;
-  Reals x = operands.x + row * width;
+  const FloatPointer bias = operands.bias;
+  const FloatPointer y = operands.y + row * width;
+  FloatPointer x = operands.x + row * width;
   if (operands.addend) {
-    const Reals addend = operands.addend + row * width;
-    const Reals sum = operands.sum + row * width;
+    const FloatPointer addend = operands.addend + row * width;
+    const FloatPointer sum = operands.sum + row * width;
     ForEachVector(0, width, [=](auto lanes) {
       lanes.Store(hn::Add(lanes.Load(x), lanes.Load(addend)), sum);
     });
@@ -53,7 +54,7 @@ void NormalizeRow(const NormOperands& operands, int64_t row, int64_t width, floa
 
 KernelOrError NewNorm(const KernelSpec& spec) {
   const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
-  const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
+  const auto epsilon = static_cast<float>(spec.op.As<ops::Norm>().eps);
   return KernelFromBody([=, binder = NormBinder(spec)](const Launch& launch) {
     const NormOperands operands = binder.Forward(launch);
     ParallelFor(split.outer, 2 * split.size, [&](int64_t begin, int64_t end) {
@@ -64,7 +65,7 @@ KernelOrError NewNorm(const KernelSpec& spec) {
 
 // One row of x from some column on, as the norm made it before its weight.
 struct NormalRow {
-  Reals x;
+  FloatPointer x;
   float mean;
   float inverse_deviation;
 
@@ -80,8 +81,8 @@ struct NormalRow {
 
 void InputGradient(const NormOperands& operands, int64_t row, int64_t width) {
   const NormalRow normal(operands, row, row * width);
-  const Reals dx = operands.dx + row * width;
-  const Reals addend = operands.addend ? operands.addend + row * width : Reals();
+  const FloatPointer dx = operands.dx + row * width;
+  const FloatPointer addend = operands.addend ? operands.addend + row * width : FloatPointer();
   const auto gradient = [dy = operands.dy + row * width, weight = operands.weight](auto lanes) {
     return hn::Mul(lanes.Load(dy), lanes.Load(weight));
   };

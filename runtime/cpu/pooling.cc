@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "job/kinds/images.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -166,10 +167,10 @@ KernelOrError NewPooling(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  table.Add("max_pool2d", NewPooling<MaxPool>);
-  table.Add("max_pool2d_backward", NewPooling<MaxPoolBackward>);
-  table.Add("avg_pool2d", NewPooling<AveragePool>);
-  table.Add("avg_pool2d_backward", NewPooling<AveragePoolBackward>);
+  table.Add(ops::kMaxPool2d, NewPooling<MaxPool>);
+  table.Add(ops::kMaxPool2dBackward, NewPooling<MaxPoolBackward>);
+  table.Add(ops::kAvgPool2d, NewPooling<AveragePool>);
+  table.Add(ops::kAvgPool2dBackward, NewPooling<AveragePoolBackward>);
 }
 
 }  // namespace

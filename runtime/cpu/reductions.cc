@@ -1,12 +1,15 @@
 // Sums, maxima and the softmax family. Threads share out whole results, so these do not depend on
 // the number of threads.
 
+#include "job/kinds/reductions.h"
+
 #include <algorithm>
 #include <array>
 #include <cmath>
 #include <limits>
 #include <type_traits>
 
+#include "job/kinds/layers.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -88,12 +91,12 @@ void ReduceSome(const Reduction& plan, Pointer x, T* y, int64_t begin, int64_t e
 
 template <typename Operation>
 Body Reduce(const KernelSpec& spec) {
-  const Reduction plan = PlanReduction(spec.inputs[0].shape, spec.attributes.Integers("axes"));
+  const Reduction plan = PlanReduction(spec.inputs[0].shape, spec.op.As<ops::Reduce>().axes);
   return WithNumberType(spec.inputs[0].dtype, [&]<typename T>(T) -> Body {
-    return [plan, reals = RealOperands(spec)](const Launch& launch) {
+    return [plan, float_operands = FloatOperands(spec)](const Launch& launch) {
       ParallelFor(plan.kept.count, plan.reduced.count, [&](int64_t begin, int64_t end) {
         if constexpr (std::is_floating_point_v<T>) {
-          ReduceSome<Operation>(plan, reals.Input(launch, 0), launch.Output<T>(0), begin, end);
+          ReduceSome<Operation>(plan, float_operands.Input(launch, 0), launch.Output<T>(0), begin, end);
         } else {
           ReduceSome<Operation>(plan, launch.Input<T>(0), launch.Output<T>(0), begin, end);
         }
@@ -104,11 +107,11 @@ Body Reduce(const KernelSpec& spec) {
 
 Body LogSumExp(const KernelSpec& spec) {
   const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
-  return [split, reals = RealOperands(spec)](const Launch& launch) {
+  return [split, float_operands = FloatOperands(spec)](const Launch& launch) {
     ParallelFor(split.outer, 2 * split.size, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin; row < end; ++row) {
         launch.Output<float>(0)[row] =
-            LogSumExpOf(reals.Input(launch, 0) + row * split.size, split.size);
+            LogSumExpOf(float_operands.Input(launch, 0) + row * split.size, split.size);
       }
     });
   };
@@ -182,7 +185,7 @@ void ParallelForEachTile(const AxisSplit& split, Visit visit) {
 }
 
 Body Softmax(const KernelSpec& spec) {
-  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.attributes.Integer("axis"));
+  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.op.As<ops::Axis>().axis);
   return [split](const Launch& launch) {
     ParallelForEachTile(split, [&](int64_t offset, int64_t columns) {
       const float* x = launch.Input<float>(0) + offset;
@@ -197,7 +200,7 @@ Body Softmax(const KernelSpec& spec) {
 }
 
 Body SoftmaxBackward(const KernelSpec& spec) {
-  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.attributes.Integer("axis"));
+  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.op.As<ops::Axis>().axis);
   return [split](const Launch& launch) {
     ParallelForEachTile(split, [&](int64_t offset, int64_t columns) {
       const float* dy = launch.Input<float>(0) + offset;
@@ -213,11 +216,11 @@ Body SoftmaxBackward(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  AddKernel(table, "sum", Reduce<Addition>, {{kReals | kIntegers}, {kNumbers}});
-  AddKernel(table, "max", Reduce<Maximum>, {{kNumbers}, {kNumbers}});
-  AddKernel(table, "log_sum_exp", LogSumExp, {{kReals}});
-  AddKernel(table, "softmax", Softmax);
-  AddKernel(table, "softmax_backward", SoftmaxBackward);
+  AddKernel(table, ops::kSum, Reduce<Addition>, {{kF32OrBF16 | kIntegers}, {kNumbers}});
+  AddKernel(table, ops::kMax, Reduce<Maximum>, {{kNumbers}, {kNumbers}});
+  AddKernel(table, ops::kLogSumExp, LogSumExp, {{kF32OrBF16}});
+  AddKernel(table, ops::kSoftmax, Softmax);
+  AddKernel(table, ops::kSoftmaxBackward, SoftmaxBackward);
 }
 
 }  // namespace

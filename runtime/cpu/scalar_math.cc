@@ -6,11 +6,13 @@
 #include <numbers>
 #include <vector>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/layers.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/broadcast.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/rotary_geometry.h"
 
 namespace troupe {
@@ -57,7 +59,7 @@ class Rotation {
  public:
   explicit Rotation(const KernelSpec& spec)
       : geometry_(PlanRotary(spec)),
-        reals_(spec),
+        float_operands_(spec),
         dtype_(spec.inputs[1].dtype),
         positions_(ElementCount(spec.inputs[1].shape)),
         rows_per_position_(geometry_.heads *
@@ -95,8 +97,8 @@ class Rotation {
     }
     const int64_t stride = geometry_.First(1);
     const int64_t partner = geometry_.Second(0);
-    const Reals x = reals_.Input(launch, 0);
-    const Reals y = reals_.Output(launch, 0);
+    const FloatPointer x = float_operands_.Input(launch, 0);
+    const FloatPointer y = float_operands_.Output(launch, 0);
     for (int64_t row = 0; row < rows_per_position_; ++row) {
       int64_t at =
           first_pair * stride + geometry_.Row(index / geometry_.time + row / geometry_.heads,
@@ -111,7 +113,7 @@ class Rotation {
   }
 
   RotaryGeometry geometry_;
-  RealOperands reals_;
+  FloatOperands float_operands_;
   DType dtype_;
   int64_t positions_;
   int64_t rows_per_position_;
@@ -123,10 +125,10 @@ Body Rotary(const KernelSpec& spec) { return Rotation(spec); }
 }  // namespace
 
 void AddScalarMathKernels(KernelTable& table) {
-  AddKernel(table, "sin", Unary<Sine>);
-  AddKernel(table, "cos", Unary<Cosine>);
-  AddKernel(table, "pow", Power);
-  AddKernel(table, "rotary", Rotary, {{kReals, kIntegers}, {kReals}});
+  AddKernel(table, ops::kSin, Unary<Sine>);
+  AddKernel(table, ops::kCos, Unary<Cosine>);
+  AddKernel(table, ops::kPow, Power);
+  AddKernel(table, ops::kRotary, Rotary, {{kF32OrBF16, kIntegers}, {kF32OrBF16}});
 }
 
 }  // namespace troupe

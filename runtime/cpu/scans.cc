@@ -8,6 +8,7 @@
 #include <span>
 #include <type_traits>
 
+#include "job/kinds/reductions.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
@@ -28,8 +29,8 @@ void ParallelForEachLine(const AxisSplit& split, Visit visit) {
 }
 
 Body CumulativeSum(const KernelSpec& spec) {
-  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.attributes.Integer("axis"));
-  const bool reverse = spec.attributes.Flag("reverse");
+  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.op.As<ops::Cumsum>().axis);
+  const bool reverse = spec.op.As<ops::Cumsum>().reverse;
   const int64_t first = reverse ? (split.size - 1) * split.inner : 0;
   const int64_t stride = reverse ? -split.inner : split.inner;
   return WithNumberType(spec.inputs[0].dtype, [&]<typename T>(T) -> Body {
@@ -65,7 +66,7 @@ int64_t FirstLargest(int64_t count, Value value) {
 }
 
 Body Argmax(const KernelSpec& spec) {
-  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.attributes.Integer("axis"));
+  const AxisSplit split = SplitAtAxis(spec.inputs[0].shape, spec.op.As<ops::Axis>().axis);
   return WithNumberType(spec.inputs[0].dtype, [&]<typename T>(T) -> Body {
     return [split](const Launch& launch) {
       ParallelForEachLine(split, [&](int64_t line, int64_t offset) {
@@ -128,9 +129,9 @@ Body Sample(const KernelSpec& spec) {
 }  // namespace
 
 void AddScanKernels(KernelTable& table) {
-  AddKernel(table, "cumsum", CumulativeSum, {{kNumbers}, {kNumbers}});
-  AddKernel(table, "argmax", Argmax, {{kNumbers}, {Only(DType::kI64)}});
-  AddKernel(table, "sample", Sample, {{kFloats}, {Only(DType::kI64)}});
+  AddKernel(table, ops::kCumsum, CumulativeSum, {{kNumbers}, {kNumbers}});
+  AddKernel(table, ops::kArgmax, Argmax, {{kNumbers}, {Only(DType::kI64)}});
+  AddKernel(table, ops::kSample, Sample, {{kFloats}, {Only(DType::kI64)}});
 }
 
 }  // namespace troupe

@@ -1,12 +1,15 @@
 // The gradient norm and the optimisers.
 
+#include "job/kinds/training.h"
+
 #include <cmath>
 
+#include "job/kinds/step.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/update_factors.h"
-#include "runtime/kernels/update_outputs.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "runtime/cpu/training.cc"
@@ -37,7 +40,7 @@ Body SquaredNorm(const KernelSpec& spec) {
 }
 
 Body ComputeFactors(const KernelSpec& spec) {
-  return [rule = UpdateRule::From(spec.attributes)](const Launch& launch) {
+  return [rule = UpdateRule::From(spec.op)](const Launch& launch) {
     *launch.Output<UpdateFactors>(0) =
         rule.FactorsAt(launch.step, *launch.Input<float>(0), *launch.Input<float>(1));
   };
@@ -45,18 +48,19 @@ Body ComputeFactors(const KernelSpec& spec) {
 
 Body SgdUpdate(const KernelSpec& spec) {
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const auto momentum = static_cast<float>(spec.attributes.Real("momentum"));
-  const auto weight_decay = static_cast<float>(spec.attributes.Real("weight_decay"));
-  const double rate_scale = spec.attributes.Real("lr_scale", 1);
-  const UpdateOutputs outputs(spec);
+  const auto update = spec.op.As<ops::Sgd>();
+  const auto momentum = static_cast<float>(update.momentum);
+  const auto weight_decay = static_cast<float>(update.weight_decay);
+  const double rate_scale = update.lr_scale;
+  const FloatOperands float_operands(spec);
   return [=](const Launch& launch) {
     const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
     if (factors.skip != 0) return;
     const auto rate = static_cast<float>(factors.learning_rate * rate_scale);
     const auto* gradient = launch.Input<float>(1);
     auto* variable = launch.Output<float>(0);
-    auto* velocity = outputs.Velocity(launch);
-    const Reals copy = outputs.Copy(launch);
+    auto* velocity = launch.Output<float>(update.velocity);
+    const FloatPointer copy = float_operands.Output(launch, update.bf16_copy);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats value = lanes.Load(variable);
       Floats change = hn::Mul(lanes.Load(gradient), Splat(factors.gradient_scale));
@@ -92,12 +96,13 @@ struct MovingAverage {
 
 Body AdamWUpdate(const KernelSpec& spec) {
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const MovingAverage first_average(spec.attributes.Real("beta1"));
-  const MovingAverage second_average(spec.attributes.Real("beta2"));
-  const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
-  const double weight_decay = spec.attributes.Real("weight_decay");
-  const double rate_scale = spec.attributes.Real("lr_scale", 1);
-  const UpdateOutputs outputs(spec);
+  const auto update = spec.op.As<ops::AdamW>();
+  const MovingAverage first_average(update.beta1);
+  const MovingAverage second_average(update.beta2);
+  const auto epsilon = static_cast<float>(update.eps);
+  const double weight_decay = update.weight_decay;
+  const double rate_scale = update.lr_scale;
+  const FloatOperands float_operands(spec);
   return [=](const Launch& launch) {
     const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
     if (factors.skip != 0) return;
@@ -109,7 +114,7 @@ Body AdamWUpdate(const KernelSpec& spec) {
     auto* variable = launch.Output<float>(0);
     auto* first_moment = launch.Output<float>(1);
     auto* second_moment = launch.Output<float>(2);
-    const Reals copy = outputs.Copy(launch);
+    const FloatPointer copy = float_operands.Output(launch, update.bf16_copy);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats gradient = hn::Mul(lanes.Load(gradients), Splat(factors.gradient_scale));
       const Floats shrunk = hn::Mul(lanes.Load(variable), Splat(shrink));
@@ -125,11 +130,12 @@ Body AdamWUpdate(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  AddKernel(table, "read_fault", ReadFault);
-  AddKernel(table, "squared_norm", SquaredNorm);
-  AddKernel(table, "update_factors", ComputeFactors);
-  AddKernel(table, "sgd_update", SgdUpdate, {{kFloats}, {kFloats, kReals}});
-  AddKernel(table, "adamw_update", AdamWUpdate, {{kFloats}, {kFloats, kFloats, kFloats, kReals}});
+  AddKernel(table, ops::kReadFault, ReadFault);
+  AddKernel(table, ops::kSquaredNorm, SquaredNorm);
+  AddKernel(table, ops::kUpdateFactors, ComputeFactors);
+  AddKernel(table, ops::kSgdUpdate, SgdUpdate, {{kFloats}, {kFloats, kF32OrBF16}});
+  AddKernel(table, ops::kAdamWUpdate, AdamWUpdate,
+            {{kFloats}, {kFloats, kFloats, kFloats, kF32OrBF16}});
 }
 
 }  // namespace

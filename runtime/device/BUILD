@@ -11,6 +11,6 @@ cc_library(
     ],
     deps = [
         "//base",
-        "//job:attributes",
+        "//job/kinds",
     ],
 )

@@ -9,7 +9,7 @@
 #include "base/buffer.h"
 #include "base/status.h"
 #include "base/stream.h"
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 #include "runtime/device/kernel.h"
 
 namespace troupe {

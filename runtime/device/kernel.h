@@ -1,4 +1,4 @@
-// How the runtime calls a kernel. docs/kernels.md says what each kind computes.
+// How the runtime calls a kernel. job/kinds/ says what each kind computes.
 #pragma once
 
 #include <cstddef>
@@ -6,14 +6,13 @@
 #include <memory>
 #include <optional>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "base/dtype.h"
 #include "base/shape.h"
 #include "base/status.h"
 #include "base/stream.h"
-#include "job/attributes.h"
+#include "job/kinds/op.h"
 
 namespace troupe {
 
@@ -29,8 +28,7 @@ struct Operand {
 
 // All that is known about a kernel before the run.
 struct KernelSpec {
-  std::string kind;
-  Attributes attributes;
+  Op op;
   std::vector<Operand> inputs;
   std::vector<Operand> outputs;
   int64_t id = 1;  // Positive. Names this kernel in a Fault.
@@ -63,6 +61,15 @@ struct Launch {
   template <typename T>
   T* Output(size_t index) const {
     return static_cast<T*>(outputs[index]);
+  }
+  // Each is null if the op lacks the operand.
+  template <typename T>
+  const T* Input(ops::OptionalInput input) const {
+    return input ? Input<T>(input.index) : nullptr;
+  }
+  template <typename T>
+  T* Output(ops::OptionalOutput output) const {
+    return output ? Output<T>(output.index) : nullptr;
   }
 };
 

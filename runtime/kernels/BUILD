@@ -9,7 +9,7 @@ cc_library(
     hdrs = glob(["*.h"]),
     deps = [
         "//base",
-        "//job:attributes",
+        "//job/kinds",
         "//runtime/device",
     ],
 )

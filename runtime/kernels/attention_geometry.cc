@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "job/kinds/layers.h"
+
 namespace troupe {
 namespace {
 
@@ -30,16 +32,17 @@ struct Heads {
 }  // namespace
 
 AttentionGeometry PlanAttention(const KernelSpec& spec) {
-  const bool backward = spec.kind == "attention_backward";
-  const bool time_major = spec.attributes.Flag("time_major");
+  const auto& attention = spec.op.As<ops::Attention>();
+  const bool backward = spec.op.Is(ops::kAttentionBackward);
+  const bool time_major = attention.time_major;
   const size_t first = backward ? 1 : 0;
   Heads q(spec.inputs[first], time_major);
   Heads k(spec.inputs[first + 1], time_major);
   Heads v(spec.inputs[first + 2], time_major);
   const Heads y(backward ? spec.inputs[0] : spec.outputs[0], time_major);
-  const bool packed = spec.attributes.Has("packed_heads");
+  const bool packed = attention.packed_heads.has_value();
   if (packed) {
-    const int64_t heads = spec.attributes.Integer("packed_heads");
+    const int64_t heads = *attention.packed_heads;
     const int64_t groups = (q.rows.heads - heads) / 2;
     q.Keep(0, heads);
     k.Keep(heads, groups);
@@ -49,8 +52,7 @@ AttentionGeometry PlanAttention(const KernelSpec& spec) {
   scores.shape[3] = k.operand.shape[2];
   scores.start[3] = k.operand.start[2];
   scores.logical_shape[3] = k.operand.logical_shape[2];
-  const bool segmented = spec.attributes.Flag("segment_ids");
-  const int last = static_cast<int>(spec.inputs.size()) - 1;
+
   return {
       .batch = scores.shape[0],
       .heads = q.rows.heads,
@@ -66,20 +68,21 @@ AttentionGeometry PlanAttention(const KernelSpec& spec) {
       .v_rows = v.rows,
       .y_rows = y.rows,
       .packed = packed,
-      .causal = spec.attributes.Flag("causal"),
-      .scale = static_cast<float>(spec.attributes.Real("scale")),
-      .dropout = PlanDropoutMask(scores, spec.attributes.Real("dropout"), spec.attributes),
-      .key_mask_input = spec.attributes.Flag("key_mask") ? last - (segmented ? 1 : 0) : -1,
-      .segment_ids_input = segmented ? last : -1,
-      .segment_dtype = segmented ? spec.inputs.back().dtype : DType::kI32,
+      .causal = attention.causal,
+      .scale = static_cast<float>(attention.scale),
+      .dropout = PlanDropoutMask(scores, attention.dropout, attention.random),
+      .key_mask = attention.key_mask,
+      .segment_ids = attention.segment_ids,
+      .segment_dtype =
+          attention.segment_ids ? spec.inputs[attention.segment_ids.index].dtype : DType::kI32,
   };
 }
 
 void AddAttentionKinds(KernelTable& table, DTypeSet dtypes, const KernelTable::Factory& forward,
                        const KernelTable::Factory& backward) {
   constexpr DTypeSet kMasks = Only(DType::kBool) | kIntegers;
-  table.Add("attention", {{dtypes, dtypes, dtypes, kMasks}, {dtypes, kFloats}}, forward);
-  table.Add("attention_backward",
+  table.Add(ops::kAttention, {{dtypes, dtypes, dtypes, kMasks}, {dtypes, kFloats}}, forward);
+  table.Add(ops::kAttentionBackward,
             {{dtypes, dtypes, dtypes, dtypes, dtypes, kFloats, kMasks}, {dtypes}}, backward);
 }
 

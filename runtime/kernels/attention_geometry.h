@@ -43,10 +43,10 @@ struct AttentionGeometry {
   bool causal = false;
   float scale = 1;
   DropoutMask dropout;  // Over the shard's [batch, heads, queries, keys].
-  // Which of the launch's inputs these are, or -1. Both are [batch, keys], so the shard's query i
+  // Both are [batch, keys], so the shard's query i
   // finds its segment at `first_query + i`.
-  int key_mask_input = -1;
-  int segment_ids_input = -1;
+  ops::OptionalInput key_mask;
+  ops::OptionalInput segment_ids;
   DType segment_dtype = DType::kI32;
 
   // Which output is the gradient of q (0), k (1) or v (2).

@@ -6,51 +6,55 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/chain.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
 #include "runtime/kernels/broadcast.h"
 
 namespace troupe {
 namespace {
 
 KernelSpec EpilogueOf(const KernelSpec& spec) {
-  using Function = ChainStep::Function;
-  KernelSpec chain = {.kind = "chain", .inputs = {spec.outputs.back()}, .outputs = spec.outputs};
+  const auto& matmul = spec.op.As<ops::Matmul>();
+  std::vector<Operand> inputs = {spec.outputs.back()};
   std::vector<ChainStep> steps;
-  if (spec.inputs.size() > 2) {
-    chain.inputs.push_back(spec.inputs[2]);
-    steps.push_back({Function::kAdd, 1, false, spec.outputs.size() > 1 ? 1 : ChainStep::kNone});
+  if (matmul.bias) {
+    inputs.push_back(spec.inputs[matmul.bias.index]);
+    steps.push_back(
+        {.function = ScalarFunction::kAdd,
+         .input = 1,
+         .output = matmul.preactivation ? matmul.preactivation.index : ChainStep::kNone});
   }
-  if (spec.attributes.Has("activation")) {
-    steps.push_back({static_cast<Function>(spec.attributes.Integer("activation"))});
-  }
+  if (matmul.activation) steps.push_back({*matmul.activation});
   steps.back().output = 0;
-  chain.attributes = WithSteps({}, steps);
-  return chain;
+  return {ops::kChain({std::move(steps)}), std::move(inputs), spec.outputs};
 }
 
 }  // namespace
 
 ChainPlan PlanChain(const KernelSpec& spec) {
   const Shape& shape = spec.outputs[0].shape;
-  const std::vector<ChainStep> steps = StepsOf(spec.kind, spec.attributes);
+  const auto [steps, dropout] = AsChain(spec.op);
   ChainPlan plan = {.count = ElementCount(shape), .length = static_cast<int>(steps.size())};
   std::ranges::copy(steps, plan.steps);
   for (size_t input = 0; input < spec.inputs.size(); ++input) {
     plan.walks[input] =
         Coalesce<1>(shape, {BroadcastStrides(spec.inputs[input].shape, shape.size())});
   }
-  if (spec.attributes.Has("rate")) {
-    plan.dropout = PlanDropoutMask(spec.outputs[0], spec.attributes.Real("rate"), spec.attributes);
-  }
+  if (dropout) plan.dropout = PlanDropoutMask(spec.outputs[0], dropout->rate, dropout->random);
   return plan;
 }
 
 void AddChainKinds(KernelTable& table, const KernelTable::Factory& chain,
                    const KernelTable::Factory& integers) {
-  const OperandTypes reals = {{kReals}, {kReals}};
-  table.Add("chain", reals, chain);
-  for (const std::string_view kind : ChainableKinds()) table.Add(std::string(kind), reals, chain);
-  for (const char* kind : {"add", "sub", "mul", "neg"}) {
-    table.Add(kind, {{kReals | kIntegers}, {kReals | kIntegers}}, [=](const KernelSpec& spec) {
+  const OperandTypes floats = {{kF32OrBF16}, {kF32OrBF16}};
+  table.Add(ops::kChain, floats, chain);
+  for (const ScalarFunctionRow& row : kScalarFunctions) {
+    if (row.kind != ops::kIdentity) table.Add(row.kind, floats, chain);
+  }
+  for (OpKind kind : {ops::kAdd, ops::kSub, ops::kMul, ops::kNeg}) {
+    table.Add(kind, {{kF32OrBF16 | kIntegers}, {kF32OrBF16 | kIntegers}}, [=](const KernelSpec& spec) {
       return IsFloat(spec.outputs[0].dtype) ? chain(spec) : integers(spec);
     });
   }
@@ -58,8 +62,13 @@ void AddChainKinds(KernelTable& table, const KernelTable::Factory& chain,
 
 KernelOrError ProductThenChain(const KernelSpec& spec, const KernelTable::Factory& product,
                                const KernelTable::Factory& chain) {
-  if (spec.inputs.size() == 2 && !spec.attributes.Has("activation")) return product(spec);
+  ops::Matmul matmul = spec.op.As<ops::Matmul>();
+  if (!matmul.bias && !matmul.activation) return product(spec);
+  matmul.bias = {};
+  matmul.activation = {};
+  matmul.preactivation = {};
   KernelSpec plain = spec;
+  plain.op = ops::kMatmul(std::move(matmul));
   plain.inputs.resize(2);
   plain.outputs = {spec.outputs.back()};
   TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> first, product(plain));

@@ -1,10 +1,10 @@
 // Every device has one kernel for arithmetic on floats, element by element. It runs a chain of
-// steps (job/chain.h), and a lone op is a chain of one.
+// steps (job/kinds/chain.h), and a lone op is a chain of one.
 #pragma once
 
 #include <cstdint>
 
-#include "job/chain.h"
+#include "job/kinds/chain.h"
 #include "runtime/kernels/dropout_mask.h"
 #include "runtime/kernels/kernel_table.h"
 #include "runtime/kernels/strided_loop.h"

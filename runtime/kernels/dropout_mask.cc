@@ -4,14 +4,14 @@
 
 namespace troupe {
 
-DropoutMask PlanDropoutMask(const Operand& shard, double rate, const Attributes& attributes) {
-  const bool micro_batched = attributes.Has("micro_batches");
-  const int64_t axis = attributes.Integer("micro_batch_axis");
+DropoutMask PlanDropoutMask(const Operand& shard, double rate, const ops::Random& random) {
+  const bool micro_batched = random.micro_batches > 1;
+  const int64_t axis = random.micro_batch_axis;
   Shape whole = shard.logical_shape;
-  if (micro_batched) whole[axis] *= attributes.Integer("micro_batches");
+  if (micro_batched) whole[axis] *= random.micro_batches;
   const Shape strides = RowMajorStrides(whole);
   return {
-      .key = static_cast<uint64_t>(attributes.Integer("key")),
+      .key = random.key,
       .threshold = DropThreshold(rate),
       .kept_scale = static_cast<float>(1 / (1 - rate)),
       .loop = Coalesce<1>(shard.shape, {strides}),

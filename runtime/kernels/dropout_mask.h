@@ -29,7 +29,6 @@ struct DropoutMask {
   }
 };
 
-// Reads `key` and the "random" attributes of docs/kernels.md.
-DropoutMask PlanDropoutMask(const Operand& shard, double rate, const Attributes& attributes);
+DropoutMask PlanDropoutMask(const Operand& shard, double rate, const ops::Random& random);
 
 }  // namespace troupe

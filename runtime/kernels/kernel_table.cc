@@ -16,15 +16,15 @@ std::optional<size_t> FirstRefused(const std::vector<Operand>& operands,
 
 }  // namespace
 
-void KernelTable::Add(std::string kind, OperandTypes types, Factory factory) {
-  entries_[std::move(kind)] = {std::move(types), std::move(factory)};
+void KernelTable::Add(OpKind kind, OperandTypes types, Factory factory) {
+  entries_[kind.id()] = {std::move(types), std::move(factory)};
 }
 
 KernelOrError KernelTable::NewKernel(const KernelSpec& spec) const {
   const auto missing = [&](const auto&... detail) {
-    return Refusal("there is no ", device_, " kernel for '", spec.kind, "'", detail...);
+    return Refusal("there is no ", device_, " kernel for '", spec.op.name(), "'", detail...);
   };
-  const auto found = entries_.find(spec.kind);
+  const auto found = entries_.find(spec.op.kind().id());
   if (found == entries_.end()) return missing();
   const Entry& entry = found->second;
   if (const auto index = FirstRefused(spec.inputs, entry.types.inputs)) {
@@ -34,7 +34,7 @@ KernelOrError KernelTable::NewKernel(const KernelSpec& spec) const {
     return missing(" with ", NameOf(spec.outputs[*index].dtype), " as output ", *index);
   }
   KernelOrError kernel = entry.factory(spec);
-  if (!kernel.ok()) return Annotate(kernel.status(), spec.kind);
+  if (!kernel.ok()) return Annotate(kernel.status(), spec.op.name());
   return kernel;
 }
 

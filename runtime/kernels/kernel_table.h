@@ -15,7 +15,7 @@ using DTypeSet = uint32_t;
 
 constexpr DTypeSet Only(DType dtype) { return 1U << static_cast<unsigned>(dtype); }
 inline constexpr DTypeSet kFloats = Only(DType::kF32);
-inline constexpr DTypeSet kReals = kFloats | Only(DType::kBF16);
+inline constexpr DTypeSet kF32OrBF16 = kFloats | Only(DType::kBF16);
 inline constexpr DTypeSet kIntegers = Only(DType::kI32) | Only(DType::kI64);
 inline constexpr DTypeSet kNumbers = kFloats | kIntegers;
 inline constexpr DTypeSet kAnyDType = ~0U;
@@ -34,9 +34,9 @@ class KernelTable {
   // `device` names the device in refusals, as in "CPU".
   explicit KernelTable(std::string device) : device_(std::move(device)) {}
 
-  void Add(std::string kind, OperandTypes types, Factory factory);
+  void Add(OpKind kind, OperandTypes types, Factory factory);
   // For a kind whose operands are all floats.
-  void Add(std::string kind, Factory factory) { Add(std::move(kind), {}, std::move(factory)); }
+  void Add(OpKind kind, Factory factory) { Add(kind, {}, std::move(factory)); }
 
   // Refuses an unknown kind, or a dtype that the kind does not take. Errors name the kind.
   KernelOrError NewKernel(const KernelSpec& spec) const;
@@ -48,7 +48,7 @@ class KernelTable {
   };
 
   std::string device_;
-  std::map<std::string, Entry> entries_;
+  std::map<uint64_t, Entry> entries_;  // By OpKind::id.
 };
 
 }  // namespace troupe

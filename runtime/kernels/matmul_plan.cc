@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "job/kinds/products.h"
 #include "runtime/kernels/broadcast.h"
 #include "runtime/kernels/strided_loop.h"
 
@@ -84,8 +85,8 @@ MatmulPlan PlanMatmul(const KernelSpec& spec) {
   if (ElementCount(a) == 0 || ElementCount(b) == 0 || ElementCount(y) == 0) return plan;
 
   Gemm& gemm = plan.gemm;
-  gemm.transpose_a = spec.attributes.Flag("transpose_a");
-  gemm.transpose_b = spec.attributes.Flag("transpose_b");
+  gemm.transpose_a = spec.op.As<ops::Matmul>().transpose_a;
+  gemm.transpose_b = spec.op.As<ops::Matmul>().transpose_b;
   gemm.factor_dtype = spec.inputs[0].dtype;
   gemm.result_dtype = spec.outputs[0].dtype;
   gemm.m = y[y.size() - 2];
@@ -107,14 +108,13 @@ MatmulPlan PlanMatmul(const KernelSpec& spec) {
 }
 
 KernelSpec ContractAsMatmul(const KernelSpec& spec) {
-  const int64_t batch = spec.attributes.Integer("batch_axes");
-  const int64_t depth = spec.attributes.Integer("depth_axes");
+  const auto [batch, depth, transpose_a, transpose_b, mode] = spec.op.As<ops::Contract>();
   const int64_t rows = std::ssize(spec.inputs[0].shape) - batch - depth;
   const int64_t columns = std::ssize(spec.inputs[1].shape) - batch - depth;
   KernelSpec matmul = spec;
-  matmul.kind = "matmul";
-  FlattenGroups(matmul.inputs[0], batch, spec.attributes.Flag("transpose_a") ? depth : rows);
-  FlattenGroups(matmul.inputs[1], batch, spec.attributes.Flag("transpose_b") ? columns : depth);
+  matmul.op = ops::kMatmul({.transpose_a = transpose_a, .transpose_b = transpose_b, .mode = mode});
+  FlattenGroups(matmul.inputs[0], batch, transpose_a ? depth : rows);
+  FlattenGroups(matmul.inputs[1], batch, transpose_b ? columns : depth);
   FlattenGroups(matmul.outputs[0], batch, rows);
   return matmul;
 }
@@ -127,9 +127,10 @@ void AddProductKinds(KernelTable& table, const KernelTable::Factory& matmul) {
     if (a != b || SizeOf(y) < SizeOf(a)) {
       return Refusal("cannot multiply ", NameOf(a), " by ", NameOf(b), " into ", NameOf(y));
     }
-    return spec.kind == "matmul" ? matmul(spec) : matmul(ContractAsMatmul(spec));
+    return spec.op.Is(ops::kMatmul) ? matmul(spec) : matmul(ContractAsMatmul(spec));
   };
-  for (const char* kind : {"matmul", "contract"}) table.Add(kind, {{kReals}, {kReals}}, checked);
+  table.Add(ops::kMatmul, {{kF32OrBF16}, {kF32OrBF16}}, checked);
+  table.Add(ops::kContract, {{kF32OrBF16}, {kF32OrBF16}}, checked);
 }
 
 }  // namespace troupe

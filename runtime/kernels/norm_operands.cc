@@ -1,38 +1,49 @@
 #include "runtime/kernels/norm_operands.h"
 
+#include "job/kinds/layers.h"
+
 namespace troupe {
 
+NormBinder::NormBinder(const KernelSpec& spec)
+    : float_operands_(spec), centred_(spec.op.Is(ops::kLayerNorm, ops::kLayerNormBackward)) {
+  if (const auto* forward = spec.op.If<ops::Norm>()) {
+    forward_ = *forward;
+  } else {
+    backward_ = spec.op.As<ops::NormBackward>();
+  }
+}
+
 NormOperands NormBinder::Forward(const Launch& launch) const {
-  const bool has_bias = launch.inputs.size() > (adds_ ? 3 : 2);
-  return {.x = reals_.Input(launch, 0),
+  return {.x = float_operands_.Input(launch, 0),
           .weight = launch.Input<float>(1),
           .mean = centred_ ? launch.Output<float>(1) : nullptr,
           .inverse_deviation = launch.Output<float>(centred_ ? 2 : 1),
-          .addend = adds_ ? reals_.Input(launch, launch.inputs.size() - 1) : Reals(),
-          .bias = has_bias ? reals_.Input(launch, 2) : Reals(),
-          .y = reals_.Output(launch, 0),
-          .sum = adds_ ? reals_.Output(launch, launch.outputs.size() - 1) : Reals()};
+          .addend = float_operands_.Input(launch, forward_.addend),
+          .bias = float_operands_.Input(launch, forward_.bias),
+          .y = float_operands_.Output(launch, 0),
+          .sum = float_operands_.Output(launch, forward_.sum)};
 }
 
 NormOperands NormBinder::Backward(const Launch& launch) const {
-  return {.x = reals_.Input(launch, 1),
+  return {.x = float_operands_.Input(launch, 1),
           .weight = launch.Input<float>(2),
           .mean = centred_ ? static_cast<float*>(launch.inputs[3]) : nullptr,
           .inverse_deviation = static_cast<float*>(launch.inputs[centred_ ? 4 : 3]),
-          .addend = adds_ ? reals_.Input(launch, launch.inputs.size() - 1) : Reals(),
-          .dy = reals_.Input(launch, 0),
-          .dx = reals_.Output(launch, 0),
+          .addend = float_operands_.Input(launch, backward_.addend),
+          .dy = float_operands_.Input(launch, 0),
+          .dx = float_operands_.Output(launch, 0),
           .dweight = launch.Output<float>(1),
-          .dbias = launch.outputs.size() > 2 ? launch.Output<float>(2) : nullptr};
+          .dbias = launch.Output<float>(backward_.dbias)};
 }
 
 void AddNormKinds(KernelTable& table, const KernelTable::Factory& forward,
                   const KernelTable::Factory& backward) {
-  table.Add("layer_norm", {{kReals, kFloats, kReals}, {kReals, kFloats, kFloats, kReals}}, forward);
-  table.Add("rms_norm", {{kReals, kFloats, kReals}, {kReals, kFloats, kReals}}, forward);
-  table.Add("layer_norm_backward",
-            {{kReals, kReals, kFloats, kFloats, kFloats, kReals}, {kReals, kFloats}}, backward);
-  table.Add("rms_norm_backward", {{kReals, kReals, kFloats, kFloats, kReals}, {kReals, kFloats}},
+  table.Add(ops::kLayerNorm, {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kFloats, kF32OrBF16}},
+            forward);
+  table.Add(ops::kRmsNorm, {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kF32OrBF16}}, forward);
+  table.Add(ops::kLayerNormBackward,
+            {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}}, backward);
+  table.Add(ops::kRmsNormBackward, {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}},
             backward);
 }
 

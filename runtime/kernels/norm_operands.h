@@ -1,27 +1,28 @@
 #pragma once
 
+#include "job/kinds/layers.h"
 #include "runtime/kernels/kernel_table.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe {
 
 // The operands of one launch of layer norm or RMS norm, or of their gradients. What the kernel does
 // not have is null: RMS norm has no mean.
 struct NormOperands {
-  Reals x;
+  FloatPointer x;
   const float* weight = nullptr;
   float* mean = nullptr;
   float* inverse_deviation = nullptr;
-  Reals addend;
+  FloatPointer addend;
 
   // Forward.
-  Reals bias;
-  Reals y;
-  Reals sum;
+  FloatPointer bias;
+  FloatPointer y;
+  FloatPointer sum;
 
   // Backward.
-  Reals dy;
-  Reals dx;
+  FloatPointer dy;
+  FloatPointer dx;
   float* dweight = nullptr;
   float* dbias = nullptr;
 };
@@ -29,18 +30,17 @@ struct NormOperands {
 // Finds them among a launch's pointers.
 class NormBinder {
  public:
-  explicit NormBinder(const KernelSpec& spec)
-      : reals_(spec),
-        centred_(spec.kind.starts_with("layer_norm")),
-        adds_(spec.attributes.Flag("addend")) {}
+  explicit NormBinder(const KernelSpec& spec);
 
   NormOperands Forward(const Launch& launch) const;
   NormOperands Backward(const Launch& launch) const;
 
  private:
-  RealOperands reals_;
+  FloatOperands float_operands_;
   bool centred_;
-  bool adds_;
+  // One of these is the op's.
+  ops::Norm forward_;
+  ops::NormBackward backward_;
 };
 
 // Adds both norms with `forward`, and their gradients with `backward`.

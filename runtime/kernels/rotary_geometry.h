@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "job/kinds/layers.h"
 #include "runtime/device/kernel.h"
 #include "runtime/device/random.h"
 
@@ -42,16 +43,16 @@ struct RotaryGeometry {
 inline RotaryGeometry PlanRotary(const KernelSpec& spec) {
   const Shape& x = spec.inputs[0].shape;
   const Shape& positions = spec.inputs[1].shape;
-  const bool time_major = spec.attributes.Flag("time_major");
+  const auto [base, interleaved, inverse, time_major] = spec.op.As<ops::Rotary>();
   return {
       .batch = x[0],
       .heads = x[time_major ? 2 : 1],
       .time = x[time_major ? 1 : 2],
       .pairs = x[3] / 2,
       .position_batch_stride = positions.size() == 2 && positions[0] != 1 ? positions[1] : 0,
-      .base = spec.attributes.Real("base"),
-      .interleaved = spec.attributes.Flag("interleaved"),
-      .inverse = spec.attributes.Flag("inverse"),
+      .base = base,
+      .interleaved = interleaved,
+      .inverse = inverse,
       .time_major = time_major,
   };
 }

@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 
+#include "job/kinds/reductions.h"
 #include "runtime/device/kernel.h"
 #include "runtime/device/random.h"
 #include "runtime/kernels/dropout_mask.h"
@@ -29,13 +30,13 @@ struct Sampler {
 
 inline Sampler PlanSampler(const KernelSpec& spec) {
   const AxisSplit split = SplitAtLastAxis(spec.inputs[0].shape);
-  const int64_t top_k = spec.attributes.Integer("top_k");
+  const auto [temperature, top_k, random] = spec.op.As<ops::Sample>();
   return {
       .rows = split.outer,
       .classes = split.size,
       .top_k = top_k < split.size ? top_k : 0,
-      .temperature = static_cast<float>(spec.attributes.Real("temperature", 1)),
-      .draws = PlanDropoutMask(spec.inputs[0], 0, spec.attributes),
+      .temperature = static_cast<float>(temperature),
+      .draws = PlanDropoutMask(spec.inputs[0], 0, random),
   };
 }
 

@@ -3,6 +3,7 @@
 #include <numeric>
 #include <utility>
 
+#include "job/kinds/movement.h"
 #include "runtime/kernels/broadcast.h"
 
 namespace troupe {
@@ -48,34 +49,36 @@ void ZeroOutputs(const KernelSpec& spec, CopyPlan& plan) {
   }
 }
 
-int64_t Axis(const KernelSpec& spec) { return spec.attributes.Integer("axis"); }
-
 CopyPlan Transpose(const KernelSpec& spec) {
   const Shape strides = RowMajorStrides(spec.inputs[0].shape);
   View from;
-  for (const int64_t axis : spec.attributes.Integers("perm")) from.strides.push_back(strides[axis]);
+  for (const int64_t axis : spec.op.As<ops::Transpose>().perm)
+    from.strides.push_back(strides[axis]);
   return OneCopy(spec.outputs[0], from, Whole(spec.outputs));
 }
 
 CopyPlan Slice(const KernelSpec& spec) {
-  const View from = Shifted(Whole(spec.inputs), Axis(spec), spec.attributes.Integer("start"));
+  const auto& slice = spec.op.As<ops::Slice>();
+  const View from = Shifted(Whole(spec.inputs), slice.axis, slice.start);
   return OneCopy(spec.outputs[0], from, Whole(spec.outputs));
 }
 
 CopyPlan Pad(const KernelSpec& spec) {
-  const View to = Shifted(Whole(spec.outputs), Axis(spec), spec.attributes.Integer("start"));
+  const auto& pad = spec.op.As<ops::Pad>();
+  const View to = Shifted(Whole(spec.outputs), pad.axis, pad.before);
   CopyPlan plan = OneCopy(spec.inputs[0], Whole(spec.inputs), to);
   ZeroOutputs(spec, plan);
   return plan;
 }
 
 CopyPlan Concat(const KernelSpec& spec) {
+  const int64_t axis = spec.op.As<ops::Axis>().axis;
   CopyPlan plan;
   View to = Whole(spec.outputs);
   for (int64_t i = 0; i < std::ssize(spec.inputs); ++i) {
     const Operand& part = spec.inputs[i];
     AddCopy(plan, part.dtype, part.shape, Whole(spec.inputs, i), to);
-    to = Shifted(to, Axis(spec), part.shape[Axis(spec)]);
+    to = Shifted(to, axis, part.shape[axis]);
   }
   return plan;
 }
@@ -87,8 +90,8 @@ CopyPlan Expand(const KernelSpec& spec) {
 }
 
 // The elements of `x` that `diagonal` takes, as a tensor of `axes` axes.
-View DiagonalOf(const Operand& x, const Attributes& attributes, size_t axes) {
-  const Shape targets = attributes.Integers("axes");
+View DiagonalOf(const Operand& x, const Op& op, size_t axes) {
+  const Shape& targets = op.As<ops::Diagonal>().axes;
   const Shape strides = RowMajorStrides(x.shape);
   View view = {.strides = Shape(axes, 0)};
   for (size_t axis = 0; axis < targets.size(); ++axis) view.strides[targets[axis]] += strides[axis];
@@ -97,44 +100,42 @@ View DiagonalOf(const Operand& x, const Attributes& attributes, size_t axes) {
 
 CopyPlan Diagonal(const KernelSpec& spec) {
   const Operand& y = spec.outputs[0];
-  return OneCopy(y, DiagonalOf(spec.inputs[0], spec.attributes, y.shape.size()),
-                 Whole(spec.outputs));
+  return OneCopy(y, DiagonalOf(spec.inputs[0], spec.op, y.shape.size()), Whole(spec.outputs));
 }
 
 CopyPlan DiagonalBackward(const KernelSpec& spec) {
   const Operand& dy = spec.inputs[0];
-  CopyPlan plan = OneCopy(dy, Whole(spec.inputs),
-                          DiagonalOf(spec.outputs[0], spec.attributes, dy.shape.size()));
+  CopyPlan plan =
+      OneCopy(dy, Whole(spec.inputs), DiagonalOf(spec.outputs[0], spec.op, dy.shape.size()));
   ZeroOutputs(spec, plan);
   return plan;
 }
 
 CopyPlan TakeMicroBatch(const KernelSpec& spec) {
+  const int64_t axis = spec.op.As<ops::MicroBatches>().axis;
   const Operand& y = spec.outputs[0];
-  return OneCopy(y, Sliding(Whole(spec.inputs), Axis(spec), y.shape[Axis(spec)]),
-                 Whole(spec.outputs));
+  return OneCopy(y, Sliding(Whole(spec.inputs), axis, y.shape[axis]), Whole(spec.outputs));
 }
 
 CopyPlan CollectMicroBatches(const KernelSpec& spec) {
+  const int64_t axis = spec.op.As<ops::MicroBatches>().axis;
   const Operand& x = spec.inputs[0];
-  return OneCopy(x, Whole(spec.inputs),
-                 Sliding(Whole(spec.outputs), Axis(spec), x.shape[Axis(spec)]));
+  return OneCopy(x, Whole(spec.inputs), Sliding(Whole(spec.outputs), axis, x.shape[axis]));
 }
 
 CopyPlan CopyBoxes(const KernelSpec& spec) {
+  const auto& [boxes, zero] = spec.op.As<ops::CopyBoxes>();
+  const auto from = [](View view, const Shape& start) {
+    view.end.offset =
+        std::inner_product(start.begin(), start.end(), view.strides.begin(), int64_t{0});
+    return view;
+  };
   CopyPlan plan;
-  if (spec.attributes.Flag("zero")) ZeroOutputs(spec, plan);
-  const Shape boxes = spec.attributes.Integers("boxes");
-  for (auto next = boxes.begin(); next != boxes.end();) {
-    View from = Whole(spec.inputs, *next++);
-    View to = Whole(spec.outputs, *next++);
-    const int64_t axes = std::ssize(from.strides);
-    for (View* view : {&from, &to}) {
-      view->end.offset = std::inner_product(next, next + axes, view->strides.begin(), int64_t{0});
-      next += axes;
-    }
-    AddCopy(plan, spec.inputs[from.end.operand].dtype, Shape(next, next + axes), from, to);
-    next += axes;
+  if (zero) ZeroOutputs(spec, plan);
+  for (const ops::Box& box : boxes) {
+    AddCopy(plan, spec.inputs[box.input].dtype, box.shape,
+            from(Whole(spec.inputs, box.input), box.input_start),
+            from(Whole(spec.outputs, box.output), box.output_start));
   }
   return plan;
 }
@@ -142,20 +143,20 @@ CopyPlan CopyBoxes(const KernelSpec& spec) {
 }  // namespace
 
 void AddCopyKinds(KernelTable& table, const std::function<KernelOrError(CopyPlan)>& new_kernel) {
-  const auto add = [&](const char* kind, CopyPlan (*lower)(const KernelSpec&)) {
+  const auto add = [&](OpKind kind, CopyPlan (*lower)(const KernelSpec&)) {
     table.Add(kind, {{kAnyDType}, {kAnyDType}},
               [=](const KernelSpec& spec) { return new_kernel(lower(spec)); });
   };
-  add("transpose", Transpose);
-  add("slice", Slice);
-  add("pad", Pad);
-  add("concat", Concat);
-  add("expand", Expand);
-  add("diagonal", Diagonal);
-  add("diagonal_backward", DiagonalBackward);
-  add("take_micro_batch", TakeMicroBatch);
-  add("collect_micro_batches", CollectMicroBatches);
-  add("copy_boxes", CopyBoxes);
+  add(ops::kTranspose, Transpose);
+  add(ops::kSlice, Slice);
+  add(ops::kPad, Pad);
+  add(ops::kConcat, Concat);
+  add(ops::kExpand, Expand);
+  add(ops::kDiagonal, Diagonal);
+  add(ops::kDiagonalBackward, DiagonalBackward);
+  add(ops::kTakeMicroBatch, TakeMicroBatch);
+  add(ops::kCollectMicroBatches, CollectMicroBatches);
+  add(ops::kCopyBoxes, CopyBoxes);
 }
 
 }  // namespace troupe

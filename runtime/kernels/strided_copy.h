@@ -37,7 +37,7 @@ struct CopyPlan {
   std::vector<StridedCopy> copies;
 };
 
-// Adds each kind under "Moving data" in docs/kernels.md, given the device's copy kernel.
+// Adds each kind in job/kinds/movement.h that has a kernel, given the device's copy kernel.
 void AddCopyKinds(KernelTable& table, const std::function<KernelOrError(CopyPlan)>& new_kernel);
 
 }  // namespace troupe

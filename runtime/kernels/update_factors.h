@@ -3,7 +3,8 @@
 #include <cmath>
 #include <cstdint>
 
-#include "job/attributes.h"
+#include "job/kinds/op.h"
+#include "job/kinds/training.h"
 #include "runtime/device/random.h"
 
 namespace troupe {
@@ -18,28 +19,8 @@ struct UpdateFactors {
 };
 
 // The attributes of `update_factors`. Plain data, so that a GPU kernel can take it by value.
-struct UpdateRule {
-  enum class Decay : uint8_t { kNone, kCosine, kLinear };  // As in the job schema.
-
-  double learning_rate = 0;
-  int64_t warmup_steps = 0;
-  Decay decay = Decay::kNone;
-  double final_learning_rate = 0;
-  int64_t decay_steps = 0;
-  double clip_norm = 0;  // 0: no clipping.
-  double beta1 = 0;
-  double beta2 = 0;
-
-  static UpdateRule From(const Attributes& attributes) {
-    return {attributes.Real("lr"),
-            attributes.Integer("warmup_steps"),
-            static_cast<Decay>(attributes.Integer("decay")),
-            attributes.Real("final_lr"),
-            attributes.Integer("decay_steps"),
-            attributes.Real("clip_norm"),
-            attributes.Real("beta1"),
-            attributes.Real("beta2")};
-  }
+struct UpdateRule : ops::UpdateSchedule {
+  static UpdateRule From(const Op& op) { return {op.As<ops::UpdateSchedule>()}; }
 
   // `number` counts steps from 1.
   TROUPE_HOST_DEVICE double LearningRate(double number) const {

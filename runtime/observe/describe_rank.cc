@@ -4,7 +4,7 @@
 #include <set>
 
 #include "absl/strings/ascii.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 namespace {

@@ -4,7 +4,7 @@
 
 #include "base/stream.h"
 #include "inspect/timeline.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/rank.h"
 
 namespace troupe {

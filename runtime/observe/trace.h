@@ -6,7 +6,7 @@
 
 #include "actor/firing.h"
 #include "base/status.h"
-#include "job/plan.pb.h"
+#include "job/plan/plan.pb.h"
 #include "runtime/options.pb.h"
 #include "runtime/rank.h"
 

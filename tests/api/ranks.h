@@ -16,6 +16,7 @@
 #include "api/internal/context.h"
 #include "api/launch.h"
 #include "api/ops.h"
+#include "job/kinds/elementwise.h"
 #include "runtime/cpu/cpu_device.h"
 #include "runtime/run.h"
 
@@ -79,7 +80,7 @@ class FakeGpu final : public troupe::Device {
     return cpu_->NewStream(role);
   }
   KernelOrError NewKernel(const KernelSpec& spec) override {
-    if (spec.kind == "sin") return Refusal("there is no CUDA kernel for 'sin'");
+    if (spec.op.Is(ops::kSin)) return Refusal("there is no CUDA kernel for 'sin'");
     return cpu_->NewKernel(spec);
   }
 

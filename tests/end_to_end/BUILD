@@ -18,7 +18,7 @@ cc_test(
     copts = ["-Og"],
     data = ["//launcher:troupe"],
     deps = [
-        "//job:plan",
+        "//job/plan",
         "//runtime:generate",
         "//runtime:run",
         "//runtime/cpu:threads",

@@ -6,6 +6,12 @@
 #include <string>
 #include <vector>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
 #include "tests/support/models.h"
 
 namespace troupe {
@@ -31,35 +37,36 @@ TEST(Fusion, KeepsResultsInEveryLayout) {
 }
 
 TEST(Fusion, ReadsHeadsWhereTheProjectionsWroteThem) {
-  EXPECT_EQ(Kernels(PlanOf(Trained(Gpt()), 1, "", {.one_op_per_actor = true}), "transpose").size(),
-            16);
-  EXPECT_EQ(Kernels(PlanOf(Trained(Gpt()), 4, "data=2,tensor=2"), "transpose").size(), 0);
+  EXPECT_EQ(
+      Kernels(PlanOf(Trained(Gpt()), 1, "", {.one_op_per_actor = true}), ops::kTranspose).size(),
+      16);
+  EXPECT_EQ(Kernels(PlanOf(Trained(Gpt()), 4, "data=2,tensor=2"), ops::kTranspose).size(), 0);
 
   const proto::Plan packed = PlanOf(Trained(GatedModel(false)), 2, "data=2");
-  EXPECT_EQ(Kernels(packed, "attention_backward", "packed_heads").size(), 1);
+  EXPECT_EQ(Kernels(packed, ops::kAttentionBackward, &ops::Attention::packed_heads).size(), 1);
   const proto::Plan turned = PlanOf(Trained(GatedModel(true)), 2, "data=2");
-  EXPECT_EQ(Kernels(turned, "rotary", "time_major").size(), 4);
-  EXPECT_EQ(Kernels(turned, "slice").size(), Kernels(packed, "slice").size() + 3);
+  EXPECT_EQ(Kernels(turned, ops::kRotary, &ops::Rotary::time_major).size(), 4);
+  EXPECT_EQ(Kernels(turned, ops::kSlice).size(), Kernels(packed, ops::kSlice).size() + 3);
   for (const proto::Plan& plan : {packed, turned}) {
-    EXPECT_EQ(Kernels(plan, "transpose").size() + Kernels(plan, "pad").size(), 0);
+    EXPECT_EQ(Kernels(plan, ops::kTranspose).size() + Kernels(plan, ops::kPad).size(), 0);
   }
 }
 
 TEST(Fusion, JoinsElementwiseOpsToTheirNeighbours) {
   const proto::Plan gpt = PlanOf(Trained(Gpt()), 2, "data=2");
   const auto has_bias = [](const proto::Instruction& product) { return product.input_size() == 3; };
-  EXPECT_EQ(std::ranges::count_if(Kernels(gpt, "matmul"), has_bias), 12);
-  EXPECT_EQ(Kernels(gpt, "layer_norm", "addend").size(), 4);
-  EXPECT_EQ(Kernels(gpt, "layer_norm_backward", "addend").size(), 4);
+  EXPECT_EQ(std::ranges::count_if(Kernels(gpt, ops::kMatmul), has_bias), 12);
+  EXPECT_EQ(Kernels(gpt, ops::kLayerNorm, &ops::Norm::addend).size(), 4);
+  EXPECT_EQ(Kernels(gpt, ops::kLayerNormBackward, &ops::NormBackward::addend).size(), 4);
 
   const proto::Plan gated = PlanOf(Trained(GatedModel(false)));
-  for (const std::string kind : {"silu", "silu_backward"})
+  for (const OpKind kind : std::initializer_list<OpKind>{ops::kSilu, ops::kSiluBackward})
     EXPECT_EQ(Kernels(gated, kind).size(), 0);
 
   const proto::Plan images = PlanOf(Trained(ResidualNetwork()));
-  EXPECT_EQ(Kernels(images, "batch_norm_apply", "relu").size(), 2);
-  EXPECT_EQ(Kernels(images, "batch_norm_apply", "addend").size(), 1);
-  EXPECT_EQ(Kernels(images, "matmul", "activation").size(), 1);
+  EXPECT_EQ(Kernels(images, ops::kBatchNormApply, &ops::BatchNormApply::relu).size(), 2);
+  EXPECT_EQ(Kernels(images, ops::kBatchNormApply, &ops::BatchNormApply::addend).size(), 1);
+  EXPECT_EQ(Kernels(images, ops::kMatmul, &ops::Matmul::activation).size(), 1);
 }
 
 TEST(Fusion, WritesTheGradientOverTheLogitsUnlessTheyAreNeeded) {
@@ -82,7 +89,7 @@ TEST(Fusion, WritesTheGradientOverTheLogitsUnlessTheyAreNeeded) {
 TEST(Fusion, LeavesALossApartWhoseGradientNeedsIt) {
   TestJob job = Gpt();
   job.Train(job.Op("mul {}", {"loss", "loss"}));
-  EXPECT_EQ(Kernels(PlanOf(job), "cross_entropy_and_gradient").size(), 0);
+  EXPECT_EQ(Kernels(PlanOf(job), ops::kCrossEntropyAndGradient).size(), 0);
   EXPECT_EQ(Difference(RunJob(job, 1).value(), RunJob(job, 1, {.one_op_per_actor = true}).value()),
             "");
 }
@@ -91,7 +98,7 @@ TEST(Fusion, LeavesALossApartWhoseGradientNeedsIt) {
 TEST(Fusion, PadsAnOddVocabularyInside) {
   const TestJob model = GatedModel(false, 1001);
   const TestJob job = Trained(model, "precision: TF32 micro_batches: 2");
-  const proto::Instruction loss = Kernels(PlanOf(job), "cross_entropy_and_gradient").at(0);
+  const proto::Instruction loss = Kernels(PlanOf(job), ops::kCrossEntropyAndGradient).at(0);
   EXPECT_EQ(loss.input(1).shape(1), 1024);
   EXPECT_EQ(
       Difference(RunJob(job, 2, {.layout = "data=2"}).value(), RunJob(Trained(model), 1).value()),
@@ -107,15 +114,15 @@ TEST(Fusion, PadsAnOddVocabularyInside) {
 TEST(Fusion, JoinsProductsThatShareAnInput) {
   const TestJob model = Gpt({.batch = 32, .dropout = 0.1});
   const auto products = [&](const std::string& more, int ranks, const std::string& layout) {
-    return Kernels(PlanOf(Trained(model, more), ranks, layout), "matmul").size();
+    return Kernels(PlanOf(Trained(model, more), ranks, layout), ops::kMatmul).size();
   };
   // In two layers, q, k and v have one product for three, and so have both their gradients.
   EXPECT_EQ(products("precision: TF32", 2, "data=2"), products("", 2, "data=2") - 12);
   EXPECT_EQ(products("precision: TF32", 2, "tensor=2"), products("", 2, "tensor=2"));
   EXPECT_EQ(products("precision: TF32 zero: 3", 2, "data=2"), products("", 2, "data=2"));
   const proto::Plan plan = PlanOf(Trained(model, "precision: BF16"), 1, "", kGpu);
-  EXPECT_EQ(Kernels(plan, "attention_backward", "packed_heads").size(), 2);
-  EXPECT_EQ(Kernels(plan, "pad").size(), 0);
+  EXPECT_EQ(Kernels(plan, ops::kAttentionBackward, &ops::Attention::packed_heads).size(), 2);
+  EXPECT_EQ(Kernels(plan, ops::kPad).size(), 0);
 
   const RunResult apart = RunJob(Trained(model), 1).value();
   for (const std::string more : {"", "zero: 1", "micro_batches: 4"}) {
@@ -140,8 +147,8 @@ TEST(Fusion, JoinsProductsOnlyWhereThatMovesLess) {
     job.Output("up.y");
     return Trained(job, more);
   };
-  EXPECT_EQ(Kernels(PlanOf(gated(4, "precision: TF32")), "matmul").size(), 3);
-  EXPECT_EQ(Kernels(PlanOf(gated(128, "precision: TF32")), "matmul").size(), 6);
+  EXPECT_EQ(Kernels(PlanOf(gated(4, "precision: TF32")), ops::kMatmul).size(), 3);
+  EXPECT_EQ(Kernels(PlanOf(gated(128, "precision: TF32")), ops::kMatmul).size(), 6);
   EXPECT_EQ(
       Difference(RunJob(gated(4, "precision: TF32"), 1).value(), RunJob(gated(4, ""), 1).value()),
       "");

@@ -8,6 +8,12 @@
 #include <string>
 #include <vector>
 
+#include "job/kinds/images.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
+#include "job/kinds/training.h"
+#include "job/ops/registry.h"
 #include "tests/support/models.h"
 
 namespace troupe {
@@ -16,12 +22,12 @@ namespace {
 TEST(MixedPrecision, MultipliesBF16AndAddsGradientsInF32) {
   const TestJob job = Trained(Gpt(), "precision: BF16 zero: 1");
   const proto::Plan plan = PlanOf(job, 4, "data=2,tensor=2", kGpu);
-  for (const proto::Instruction& product : Kernels(plan, "matmul")) {
+  for (const proto::Instruction& product : Kernels(plan, ops::kMatmul)) {
     EXPECT_EQ(product.input(0).dtype(), proto::BF16) << product.name();
     const bool is_weight = product.output(0).shape_size() == 2;
     EXPECT_TRUE(!is_weight || product.output(0).dtype() == proto::F32) << product.name();
   }
-  EXPECT_EQ(Kernels(plan, "attention_backward").at(0).input(0).dtype(), proto::BF16);
+  EXPECT_EQ(Kernels(plan, ops::kAttentionBackward).at(0).input(0).dtype(), proto::BF16);
   for (const proto::Actor& actor : plan.actor()) {
     for (const proto::Instruction& instruction : actor.instruction()) {
       const bool adds = instruction.has_collective() &&
@@ -104,9 +110,9 @@ TEST(MixedPrecision, HasTheOptimiserWriteTheCopies) {
   const TestJob sharded = Trained(model, "precision: BF16 micro_batches: 2 zero: 1");
   const proto::Plan plan = PlanOf(job, 2, "data=2");
   const auto has_copy = [](const proto::Instruction& update) { return update.output_size() == 4; };
-  EXPECT_EQ(plan.opening_size(), 13);
-  EXPECT_EQ(std::ranges::count_if(Kernels(plan, "adamw_update"), has_copy), 13);
-  EXPECT_EQ(PlanOf(sharded, 2, "data=2").opening_size(), 0);
+  EXPECT_EQ(plan.prologue_size(), 13);
+  EXPECT_EQ(std::ranges::count_if(Kernels(plan, ops::kAdamWUpdate), has_copy), 13);
+  EXPECT_EQ(PlanOf(sharded, 2, "data=2").prologue_size(), 0);
 
   SKIP_WITHOUT_EMULATOR();
   const EmulatedGpus gpus;
@@ -118,19 +124,21 @@ TEST(MixedPrecision, HasTheOptimiserWriteTheCopies) {
 
 TEST(MixedPrecision, KeepsImagesNarrowAndTheirChannelsLastOnAGpu) {
   const proto::Plan plan = PlanOf(Trained(ResidualNetwork(), "precision: BF16"), 2, "data=2", kGpu);
-  for (const std::string kind :
-       {"conv2d", "conv2d_backward_input", "conv2d_backward_weight", "channel_sum",
-        "batch_norm_apply", "batch_norm_sums", "batch_norm_input_gradient"}) {
+  for (const OpKind kind : std::initializer_list<OpKind>{
+           ops::kConv2d, ops::kConv2dBackwardInput, ops::kConv2dBackwardWeight, ops::kChannelSum,
+           ops::kBatchNormApply, ops::kBatchNormSums, ops::kBatchNormInputGradient}) {
     const std::vector<proto::Instruction> kernels = Kernels(plan, kind);
     ASSERT_FALSE(kernels.empty()) << kind;
-    EXPECT_EQ(Kernels(plan, kind, "channels_last").size(), kernels.size()) << kind;
+    EXPECT_EQ(Kernels(plan, kind, DefinitionOf(KindNamed(kind.name())).is_fused).size(),
+              kernels.size())
+        << kind.name();
     for (const proto::Instruction& kernel : kernels) {
       EXPECT_EQ(kernel.input(0).dtype(), proto::BF16) << kernel.name();
     }
   }
-  EXPECT_EQ(Kernels(plan, "batch_norm_apply", "relu").size(), 2);
+  EXPECT_EQ(Kernels(plan, ops::kBatchNormApply, &ops::BatchNormApply::relu).size(), 2);
   // Of the images, of the gradient that enters the last layer, and of two weights in both passes.
-  EXPECT_EQ(Kernels(plan, "transpose").size(), 6);
+  EXPECT_EQ(Kernels(plan, ops::kTranspose).size(), 6);
 }
 
 // Layers that follow a convolution into its layout and layers that do not, on [6, 4, 5, 3] images.

@@ -15,7 +15,7 @@ cc_test(
     deps = [
         "//base",
         "//job:compile",
-        "//job:job_file",
+        "//job/format",
         "//job/layout",
         "//job/ops",
         "//job/passes:import",

@@ -124,13 +124,13 @@ class FieldMutator {
                                       "4611686018427387904",
                                       "9223372036854775807",
                                       "-9223372036854775808"};
-    constexpr std::array kReals = {"0",      "-0",    "1",      "-1",  "0.5",  "1e-320", "1e14",
-                                   "9.3e18", "1e308", "-1e308", "inf", "-inf", "nan"};
+    constexpr std::array kF32OrBF16 = {"0",      "-0",    "1",      "-1",  "0.5",  "1e-320", "1e14",
+                                       "9.3e18", "1e308", "-1e308", "inf", "-inf", "nan"};
     constexpr std::array kLayouts = {"S(0)",      "S(1)",      "S(-1)",  "B",   "P",
                                      "S(0),S(0)", "S(1),S(0)", "P,S(1)", "B,P", "S(-2147483648)"};
     constexpr std::array kEquations = {"...,...,...", "...a,bc,d", "abcd,ef,g->", "abcc,cc,c",
                                        "a...,a...,a->..."};
-    if (field.cpp_type() == Field::CPPTYPE_DOUBLE) return Pick(kReals);
+    if (field.cpp_type() == Field::CPPTYPE_DOUBLE) return Pick(kF32OrBF16);
     if (field.cpp_type() == Field::CPPTYPE_BOOL) return absl::StrCat(random_() % 2);
     if (field.cpp_type() != Field::CPPTYPE_STRING) {
       if (field.name() == "seed") return absl::StrCat(random_() % 64);

@@ -20,7 +20,7 @@ cc_test(
         "//launcher:troupe",
     ],
     deps = [
-        "//job:job_file",
+        "//job/format",
         "//job/layout",
         "//job/passes:import",
         "//runtime:run",

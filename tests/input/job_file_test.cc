@@ -1,6 +1,6 @@
 // Jobs as people type and save them, their mistakes, and the limits.
 
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "job/compile.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "job/report/simulate.h"
 #include "tests/support/models.h"
 

@@ -6,7 +6,7 @@
 #include <string>
 
 #include "job/compile.h"
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 
 namespace troupe {
 namespace {

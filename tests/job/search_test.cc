@@ -5,7 +5,7 @@
 #include <string>
 
 #include "base/byte_size.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "job/search/annotate.h"
 #include "job/search/auto_strategy.h"
 #include "tests/support/models.h"

@@ -37,7 +37,7 @@ cc_library(
     copts = ["-Og"],
     deps = [
         ":test_job",
-        "//job:plan",
+        "//job/plan",
         "//job/report:forecast",
         "//runtime:run",
         "//tests/emulator:emulated_gpus",

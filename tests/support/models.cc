@@ -3,7 +3,7 @@
 #include <cmath>
 #include <utility>
 
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "runtime/run.h"
 
 namespace troupe {
@@ -172,14 +172,13 @@ proto::Plan PlanOf(const TestJob& job, int ranks, const std::string& layout, con
       .plans[0];
 }
 
-std::vector<proto::Instruction> Kernels(const proto::Plan& plan, const std::string& kind,
-                                        const std::string& attribute) {
+std::vector<proto::Instruction> Kernels(const proto::Plan& plan, OpKind kind,
+                                        const std::function<bool(const Op&)>& matches) {
   std::vector<proto::Instruction> found;
   for (const proto::Actor& actor : plan.actor()) {
     for (const proto::Instruction& instruction : actor.instruction()) {
-      if (instruction.kernel().kind() != kind) continue;
-      if (attribute.empty() || ReadAttributes(instruction.kernel()).Has(attribute))
-        found.push_back(instruction);
+      const Op op = ReadOp(instruction.kernel());
+      if (op.Is(kind) && (!matches || matches(op))) found.push_back(instruction);
     }
   }
   return found;

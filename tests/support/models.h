@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
+#include "job/kinds/op.h"
 #include "job/report/forecast.h"
 #include "tests/emulator/emulated_gpus.h"
 #include "tests/support/test_job.h"
@@ -49,8 +51,15 @@ proto::Plan PlanOf(const TestJob& job, int ranks = 1, const std::string& layout 
                    const Target& target = {});
 
 // Those of this kind, which have this attribute if one is named.
-std::vector<proto::Instruction> Kernels(const proto::Plan& plan, const std::string& kind,
-                                        const std::string& attribute = "");
+std::vector<proto::Instruction> Kernels(const proto::Plan& plan, OpKind kind,
+                                        const std::function<bool(const Op&)>& matches = nullptr);
+// The same for those in which an attribute is set, as in `&ops::Norm::addend`.
+template <typename Attributes, typename Attribute>
+std::vector<proto::Instruction> Kernels(const proto::Plan& plan, ops::Kind<Attributes> kind,
+                                        Attribute Attributes::* attribute) {
+  return Kernels(plan, kind,
+                 [=](const Op& op) { return static_cast<bool>(op.As<Attributes>().*attribute); });
+}
 
 RunSettings On(const EmulatedGpus& gpus, RunSettings settings = {});
 

@@ -9,7 +9,7 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
-#include "job/ops/registry.h"
+#include "job/ops/job_op.h"
 
 namespace troupe {
 namespace {
@@ -76,7 +76,7 @@ std::string AttributesOf(const protobuf::Descriptor& message) {
 }
 
 // `names` is as in "x, weight, [bias]" or "x...".
-absl::StatusOr<std::string> InputsOf(const OpDefinition& op, std::string_view names) {
+absl::StatusOr<std::string> InputsOf(const JobOp& op, std::string_view names) {
   if (names.ends_with("...")) {
     if (!op.build) return std::string(names);
     return absl::StrCat(names, " (", op.least_inputs, " to ", op.most_inputs, ")");
@@ -90,7 +90,7 @@ absl::StatusOr<std::string> InputsOf(const OpDefinition& op, std::string_view na
 }
 
 absl::StatusOr<std::string> RowOf(const Field& kind) {
-  const OpDefinition* op = FindOp(kind.name());
+  const JobOp* op = FindJobOp(static_cast<proto::Op::KindCase>(kind.number()));
   if (op == nullptr) return Refusal("has no definition in job/ops/");
   const std::string comment = CommentOf(kind);
   const size_t end = comment.find(") ");
@@ -98,9 +98,9 @@ absl::StatusOr<std::string> RowOf(const Field& kind) {
     return Refusal("needs a comment as in \"(a, b) Their sum.\"");
   }
   TROUPE_ASSIGN_OR_RETURN(const std::string inputs, InputsOf(*op, comment.substr(1, end - 1)));
-  const bool is_view = op->storage == OpDefinition::Storage::kView;
+
   return absl::StrCat("| `", kind.name(), "` | ", inputs, " | ", comment.substr(end + 2),
-                      is_view ? " Shares x's memory if the layout allows." : "", " | ",
+                      op->is_view ? " Shares x's memory if the layout allows." : "", " | ",
                       AttributesOf(*kind.message_type()), " |\n");
 }
 

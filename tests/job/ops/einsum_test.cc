@@ -5,6 +5,7 @@
 #include "job/ops/builder.h"
 #include "job/ops/contraction_order.h"
 #include "job/ops/einsum_equation.h"
+#include "job/ops/job_op.h"
 #include "job/ops/registry.h"
 #include "tests/job/ops/fixture.h"
 
@@ -122,11 +123,12 @@ std::string StepsOf(const std::string& equation, const std::vector<Shape>& shape
   inputs.reserve(shapes.size());
   for (const Shape& shape : shapes) inputs.push_back(graph.AddValue({"x", {DType::kF32, shape}}));
   Builder builder(graph, {});
-  const absl::Status status =
-      FindOp("einsum")->build(builder, inputs, {{"equation", equation}}).status();
+  proto::Op op;
+  op.mutable_einsum()->set_equation(equation);
+  const absl::Status status = FindJobOp(op.kind_case())->build(builder, inputs, op).status();
   if (!status.ok()) return std::string(status.message());
   return absl::StrJoin(graph.nodes, " ",
-                       [](std::string* text, const Node& node) { *text += node.op->name; });
+                       [](std::string* text, const Node& node) { *text += node.op.name(); });
 }
 
 // Each pair with its smaller number first.

@@ -9,6 +9,7 @@ cc_test(
     # A team that spins while it waits is slow on a machine with fewer cores than threads.
     env = {"OMP_WAIT_POLICY": "passive"},
     deps = [
+        "//job/ops",
         "//runtime/cpu:device",
         "//runtime/cpu:host_limits",
         "//runtime/cpu:threads",

@@ -9,7 +9,11 @@
 
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
-#include "runtime/kernels/firing.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/indexing.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/products.h"
+#include "job/ops/registry.h"
 #include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/cases.h"
 #include "tests/runtime/kernels/reference.h"
@@ -64,7 +68,7 @@ class PreparedElsewhere final : public Device {
 
 TEST(CpuDevice, RanksInOneProcessMultiplySideBySide) {
   std::vector<KernelCase> cases = KernelCases();
-  std::erase_if(cases, [](const KernelCase& test) { return test.kind != "matmul"; });
+  std::erase_if(cases, [](const KernelCase& test) { return !test.op.Is(ops::kMatmul); });
   ASSERT_FALSE(cases.empty());
   std::vector<std::jthread> ranks;
   for (const int threads : {1, 1, 3}) {
@@ -82,12 +86,12 @@ TEST(CpuKernels, MultiplyLargeMatrices) {
     for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<double>(i * i % 251) - 125;
     return Tensor(shape, std::move(values));
   };
-  CheckKernel(*NewCpuDevice(3).value(), {"matmul",
+  CheckKernel(*NewCpuDevice(3).value(), {ops::kMatmul({.transpose_a = true}),
                                          {pattern({401, 409}), pattern({401, 419})},
-                                         {Output({409, 419})},
-                                         {{"transpose_a", 1}}});
-  CheckKernel(*NewCpuDevice(1).value(),
-              {"matmul", {pattern({2, 409, 401}), pattern({401, 419})}, {Output({409, 419})}});
+                                         {Output({409, 419})}});
+  CheckKernel(
+      *NewCpuDevice(1).value(),
+      {ops::kMatmul({}), {pattern({2, 409, 401}), pattern({401, 419})}, {Output({409, 419})}});
 }
 
 // These do not fit the workspace whole.
@@ -106,10 +110,9 @@ TEST(CpuKernels, ConvolveInTiles) {
 }
 
 TEST(CpuKernels, UpdateInPlace) {
-  const KernelCase test = {"dynamic_update",
+  const KernelCase test = {ops::kDynamicUpdate({.axis = 1}),
                            {Output({2, 3}), Output({2, 1}), Output({}, DType::kI64)},
-                           {Output({2, 3})},
-                           {{"axis", 1}}};
+                           {Output({2, 3})}};
   std::vector<float> cache = {1, 2, 3, 4, 5, 6};
   std::vector<float> part = {7, 8};
   int64_t start = 1;
@@ -122,16 +125,17 @@ TEST(CpuKernels, UpdateInPlace) {
 TEST(CpuKernels, MultiplyBF16MatricesOfSeveralTiles) {
   const std::unique_ptr<Device> device = NewCpuDevice(3).value();
   CaseList cases;
-  for (const int transposed : {0, 1}) {
+  for (const bool transposed : {false, true}) {
     const auto matrix = [&](int64_t rows, int64_t columns) {
-      return cases.Floats(transposed != 0 ? Shape{columns, rows} : Shape{rows, columns});
+      return cases.Floats(transposed ? Shape{columns, rows} : Shape{rows, columns});
     };
     for (const auto [m, k, n] : {std::array{403, 9, 411}, {5, 811, 7}}) {
-      const KernelCase test = {"matmul",
+      const KernelCase test = {ops::kMatmul({.transpose_a = transposed, .transpose_b = transposed}),
                                {matrix(m, k), matrix(k, n)},
-                               {Output({m, n})},
-                               {{"transpose_a", transposed}, {"transpose_b", transposed}}};
-      CheckKernel(*device, Narrowed(test, transposed != 0 ? "nn>w" : "nn>n"));
+                               {Output({m, n})}};
+      CheckKernel(
+          *device,
+          WithBF16(test, {{0, 1}, transposed ? std::vector<size_t>() : std::vector<size_t>{0}}));
     }
   }
 }
@@ -141,7 +145,7 @@ TEST(Kernels, SayWhetherTheyDependOnTheFiring) {
   int independent = 0;
   for (KernelCase test : KernelCases()) {
     const auto is_large = [](const TestTensor& input) { return input.values.size() > 1000; };
-    if (DependsOnFiring(test.Spec()) || std::ranges::any_of(test.inputs, is_large)) continue;
+    if (ReadsStep(test.op) || std::ranges::any_of(test.inputs, is_large)) continue;
     test.step = test.micro_batch = 0;
     const std::vector<double> first = RunReference(test).outputs[0].values;
     test.step = test.micro_batch = 1;
@@ -158,11 +162,12 @@ TEST(CpuDevice, RefusesByName) {
   const auto refusal = [&](const KernelCase& test) {
     return std::string(device->NewKernel(test.Spec()).status().message());
   };
-  EXPECT_EQ(refusal({"frobnicate"}), "there is no CPU kernel for 'frobnicate'");
-  EXPECT_EQ(refusal({"exp", {Output({2}, DType::kI32)}, {Output({2})}}),
+  EXPECT_EQ(refusal({ops::Kind<ops::Plain>("frobnicate")}),
+            "there is no CPU kernel for 'frobnicate'");
+  EXPECT_EQ(refusal({ops::kExp, {Output({2}, DType::kI32)}, {Output({2})}}),
             "there is no CPU kernel for 'exp' with I32 as input 0");
   const TestTensor wide = Output({1, 1, 1, 10'000});
-  EXPECT_EQ(refusal({"attention", {wide, wide, wide}, {wide, Output({1, 1, 1})}}),
+  EXPECT_EQ(refusal({ops::kAttention({}), {wide, wide, wide}, {wide, Output({1, 1, 1})}}),
             "attention: on a CPU the widths of q and v may add up to at most 16384");
   EXPECT_EQ(NewCpuDevice(0).status().message(), "a CPU device needs at least 1 thread, not 0");
 }

@@ -30,6 +30,7 @@ cc_library(
     copts = ["-O1"],  # Tables of cases are slow to optimise.
     visibility = ["//tests:__subpackages__"],
     deps = [
+        "//job/ops",
         "//runtime/device",
         "//third_party:gtest",
     ],

@@ -21,8 +21,7 @@ inline constexpr int64_t kManyElements = 50'021;
 class CaseList {
  public:
   // The reference stays valid until the next call.
-  KernelCase& Add(std::string kind, std::vector<TestTensor> inputs, std::vector<TestTensor> outputs,
-                  Attributes attributes = {});
+  KernelCase& Add(Op op, std::vector<TestTensor> inputs, std::vector<TestTensor> outputs);
 
   // Uniform in [low, high).
   TestTensor Floats(const Shape& shape, double low = -2, double high = 2);
@@ -37,8 +36,8 @@ class CaseList {
   std::mt19937_64 random_;  // Its default seed makes runs repeat.
 };
 
-// Adds `key` and the attributes that place a case among three micro-batches along `axis`.
-Attributes WithRandomness(Attributes attributes, int64_t axis);
+// Places a case among three micro-batches along `axis`.
+inline ops::Random InMicroBatches(int64_t axis) { return {0xFEDCBA9876543211, 3, axis}; }
 
 // How a window moves over an image, along the height and the width.
 struct Sliding {
@@ -62,7 +61,7 @@ void AddTrainingCases(CaseList& cases);
 
 // These make their cases out of the plain ones.
 std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain);
-std::vector<KernelCase> NarrowCases(const std::vector<KernelCase>& wide);
+std::vector<KernelCase> BF16Cases(const std::vector<KernelCase>& wide);
 // The forms of convolution, pooling and batch norm that only a GPU has: BF16, and channels last.
 std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain);
 
@@ -70,7 +69,12 @@ std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain);
 // it computes y and the log-sum-exp anew, from the rounded q, k and v.
 KernelCase AttentionInBF16(const KernelCase& wide);
 
-// The case with BF16 for each F32 operand that has an 'n' in "inputs>outputs".
-KernelCase Narrowed(KernelCase test, std::string_view operands);
+// The positions of some of a case's inputs and outputs. It need not have them all.
+struct OperandPositions {
+  std::vector<size_t> inputs;
+  std::vector<size_t> outputs;
+};
+// The case with BF16 for each of those that is F32.
+KernelCase WithBF16(KernelCase test, const OperandPositions& positions);
 
 }  // namespace troupe

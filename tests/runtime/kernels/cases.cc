@@ -8,10 +8,8 @@
 
 namespace troupe {
 
-KernelCase& CaseList::Add(std::string kind, std::vector<TestTensor> inputs,
-                          std::vector<TestTensor> outputs, Attributes attributes) {
-  return cases_.emplace_back(
-      KernelCase{std::move(kind), std::move(inputs), std::move(outputs), std::move(attributes)});
+KernelCase& CaseList::Add(Op op, std::vector<TestTensor> inputs, std::vector<TestTensor> outputs) {
+  return cases_.emplace_back(KernelCase{std::move(op), std::move(inputs), std::move(outputs)});
 }
 
 TestTensor CaseList::Floats(const Shape& shape, double low, double high) {
@@ -35,12 +33,6 @@ TestTensor CaseList::Values(const Shape& shape, DType dtype) {
   return dtype == DType::kBool ? Integers(shape, dtype, 0, 2) : Integers(shape, dtype, -99, 100);
 }
 
-Attributes WithRandomness(Attributes attributes, int64_t axis) {
-  return attributes.Set("key", -0x123456789ABCDEF)
-      .Set("micro_batches", 3)
-      .Set("micro_batch_axis", axis);
-}
-
 std::vector<KernelCase> KernelCases() {
   CaseList cases;
   AddMovementCases(cases);
@@ -53,7 +45,7 @@ std::vector<KernelCase> KernelCases() {
   AddImageCases(cases);
   std::vector<KernelCase> all = cases.Take();
   std::ranges::move(FusedCases(all), std::back_inserter(all));
-  std::ranges::move(NarrowCases(all), std::back_inserter(all));
+  std::ranges::move(BF16Cases(all), std::back_inserter(all));
   return all;
 }
 

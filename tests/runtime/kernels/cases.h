@@ -10,7 +10,7 @@
 
 namespace troupe {
 
-// Covers every kind in docs/kernels.md.
+// Covers every kind in job/kinds/ that has a kernel.
 std::vector<KernelCase> KernelCases();
 
 // A case runs three times. A device that records kernels makes the second run as a replay.

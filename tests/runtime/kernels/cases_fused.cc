@@ -4,14 +4,23 @@
 #include <algorithm>
 #include <map>
 
-#include "job/chain.h"
+#include "job/kinds/chain.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/indexing.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
+#include "job/kinds/reductions.h"
+#include "job/kinds/training.h"
 #include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe {
 namespace {
 
-using enum ChainStep::Function;
+using enum ScalarFunction;
 constexpr int kNone = ChainStep::kNone;
 
 void AddChains(CaseList& cases) {
@@ -20,18 +29,17 @@ void AddChains(CaseList& cases) {
     const TestTensor row = cases.Floats({shape[2]});
     const TestTensor column = cases.Floats({shape[1], 1}, 1, 2);
     const auto add = [&](std::vector<TestTensor> inputs, const std::vector<ChainStep>& steps,
-                         Attributes attributes = {}) {
+                         std::optional<ops::Dropout> dropout = {}) {
       const TestTensor y = Output(shape).Within({9, shape[1], shape[2]}, {2, 0, 0});
-      KernelCase& test =
-          cases.Add("chain", std::move(inputs), std::vector(steps.back().output + 1, y),
-                    WithSteps(std::move(attributes), steps));
+      KernelCase& test = cases.Add(ops::kChain({steps, dropout}), std::move(inputs),
+                                   std::vector(steps.back().output + 1, y));
       test.step = 5;
       test.micro_batch = 1;
     };
     add({x}, {{kIdentity, kNone, false, 0}});
     add({row, x}, {{kAdd, 1, false, 0}, {kGelu, kNone, false, 1}, {kIdentity, kNone, false, 2}});
     add({x, row, x}, {{kAdd, 1}, {kDropout}, {kSub, 2, true, 0}},
-        WithRandomness({{"rate", 0.3}}, 0));
+        ops::Dropout{0.3, InMicroBatches(0)});
     add({x, column, cases.Floats({}), x}, {{kMul},
                                            {kDiv, 1},
                                            {kScale, kNone, false, 0, -0.5},
@@ -45,33 +53,48 @@ void AddEpilogues(CaseList& cases, const KernelCase& plain) {
   const TestTensor& y = plain.outputs[0];
   const std::vector<TestTensor> biased = {plain.inputs[0], plain.inputs[1],
                                           cases.Floats({y.shape.back()})};
-  const auto then = [&](ChainStep::Function function) {
-    return Attributes(plain.attributes).Set("activation", static_cast<int64_t>(function));
+  const auto add = [&](bool adds_bias, std::optional<ScalarFunction> activation,
+                       bool keeps_argument) {
+    ops::Matmul matmul = plain.op.As<ops::Matmul>();
+    if (adds_bias) matmul.bias = {2};
+    matmul.activation = activation;
+    if (keeps_argument) matmul.preactivation = {1};
+    cases.Add(ops::kMatmul(matmul), adds_bias ? biased : plain.inputs,
+              std::vector(keeps_argument ? 2 : 1, y));
   };
-  cases.Add("matmul", biased, {y}, plain.attributes);
-  cases.Add("matmul", biased, {y}, then(kRelu));
-  cases.Add("matmul", biased, {y, y}, then(kTanhGelu));
-  cases.Add("matmul", plain.inputs, {y, y}, then(kTanhGelu));
+  add(true, std::nullopt, false);
+  add(true, kRelu, false);
+  add(true, kTanhGelu, true);
+  add(false, kTanhGelu, true);
 }
 
+template <typename Attributes>
 KernelCase WithAddend(CaseList& cases, KernelCase test) {
-  const Shape shape = test.inputs[0].shape;
-  test.attributes.Set("addend", 1);
-  test.inputs.push_back(cases.Floats(shape));
-  if (test.kind == "layer_norm" || test.kind == "rms_norm") test.outputs.push_back(Output(shape));
+  test.op.Edit<Attributes>().addend = {static_cast<int>(test.inputs.size())};
+  test.inputs.push_back(cases.Floats(Shape(test.inputs[0].shape)));
+  if (!test.op.Is(ops::kLayerNorm, ops::kRmsNorm)) return test;
+  test.op.Edit<ops::Norm>().sum = {static_cast<int>(test.outputs.size())};
+  test.outputs.push_back(Output(test.inputs[0].shape));
+  return test;
+}
+
+template <typename Attributes>
+KernelCase WithBF16Copy(CaseList& cases, KernelCase test) {
+  test.op.Edit<Attributes>().bf16_copy = {static_cast<int>(test.outputs.size())};
+  test.outputs.push_back(cases.Integers(Shape(test.outputs[0].shape), DType::kBF16, -9, 9));
   return test;
 }
 
 void AddMergedLosses(CaseList& cases, const KernelCase& plain) {
   const TestTensor& logits = plain.inputs[1];
   if (logits.shape.back() != logits.logical_shape.back()) return;
-  KernelCase merged =
-      cases.Add("cross_entropy_and_gradient", {plain.inputs[0], logits, plain.inputs[2]},
-                {plain.outputs[0], Output(plain.inputs[2].shape)}, plain.attributes);
+  KernelCase merged = cases.Add(ops::kCrossEntropyAndGradient(plain.op.As<ops::CrossEntropy>()),
+                                {plain.inputs[0], logits, plain.inputs[2]},
+                                {plain.outputs[0], Output(plain.inputs[2].shape)});
   // The last classes become padding, and their labels faults.
   if (logits.shape.back() > 3) {
-    cases.Add(merged.kind, merged.inputs, merged.outputs,
-              merged.attributes.Set("classes", logits.shape.back() - 3));
+    merged.op.Edit<ops::CrossEntropy>().classes = logits.shape.back() - 3;
+    cases.Add(merged.op, merged.inputs, merged.outputs);
   }
 }
 
@@ -79,64 +102,61 @@ KernelCase TimeMajor(KernelCase test) {
   for (auto* tensors : {&test.inputs, &test.outputs}) {
     for (TestTensor& tensor : *tensors) tensor = reference::SwapHeadsAndTime(tensor);
   }
-  test.attributes.Set("time_major", 1);
+  (test.op.Is(ops::kRotary) ? test.op.Edit<ops::Rotary>().time_major
+                            : test.op.Edit<ops::Attention>().time_major) = true;
   return test;
 }
 
 // Of a time-major case.
 void AddPacked(KernelCase test, std::vector<KernelCase>& cases) {
-  const bool backward = test.kind == "attention_backward";
+  const bool backward = test.op.Is(ops::kAttentionBackward);
   const std::span<TestTensor> parts = std::span(test.inputs).subspan(backward ? 1 : 0, 3);
   Shape shape = parts[0].shape;
   if (shape != parts[0].logical_shape || shape[1] != parts[2].shape[1] ||
       shape[3] != parts[2].shape[3])
     return;
-  test.attributes.Set("packed_heads", shape[2]);
+  test.op.Edit<ops::Attention>().packed_heads = shape[2];
   shape[2] += 2 * parts[1].shape[2];
   const KernelCase joined =
-      RunReference({"concat", {parts.begin(), parts.end()}, {Output(shape)}, {{"axis", 2}}});
+      RunReference({ops::kConcat({2}), {parts.begin(), parts.end()}, {Output(shape)}});
   std::ranges::fill(parts, joined.outputs[0]);
   if (backward) test.outputs = {Output(shape)};
   cases.push_back(std::move(test));
 }
 
 // Where the operands may be BF16, in ways that mixed precision asks for.
-std::vector<std::string_view> NarrowForms(const KernelCase& test) {
-  const bool adds = test.attributes.Flag("addend");
-  if (!StepsOf(test.kind, test.attributes).empty()) return {"nnnn>nnn", "wn>n", "nw>wn"};
-  if (test.kind == "matmul" || test.kind == "contract") return {"nn>ww", "nn>nn"};
-  if (test.kind == "layer_norm") return {adds ? "wwnn>n" : "w>n", "n>nwwn"};
-  if (test.kind == "rms_norm") return {"wwn>n", "n>nwn"};
-  if (test.kind.ends_with("_norm_backward") && test.kind != "local_batch_norm_backward") {
-    return {"n>w", "nnwwwn>n"};
-  }
-  const std::map<std::string_view, std::string_view> others = {
-      {"sum", "n>w"},
-      {"log_sum_exp", "n>w"},
-      {"embedding", "n>w"},
-      {"rotary", "n>n"},
-      {"count_correct", "n>w"},
-      {"cross_entropy_sum", "n>w"},
-      {"cross_entropy_tokens", "n>w"},
-      {"cross_entropy_backward", "wn>n"},
-      {"cross_entropy_and_gradient", "wn>n"}};
-  if (!others.contains(test.kind)) return {};
-  return {others.at(test.kind)};
+std::vector<OperandPositions> BF16Forms(const Op& op) {
+  using Forms = std::vector<OperandPositions>;
+  if (!AsChain(op).steps.empty()) return Forms{{{0, 1, 2, 3}, {0, 1, 2}}, {{1}, {0}}, {{0}, {1}}};
+  if (op.Is(ops::kMatmul, ops::kContract)) return Forms{{{0, 1}, {}}, {{0, 1}, {0, 1}}};
+  if (op.Is(ops::kLayerNorm) && op.As<ops::Norm>().addend)
+    return Forms{{{2, 3}, {0}}, {{0}, {0, 3}}};
+  if (op.Is(ops::kLayerNorm)) return Forms{{{}, {0}}, {{0}, {0, 3}}};
+  if (op.Is(ops::kRmsNorm)) return Forms{{{2}, {0}}, {{0}, {0, 2}}};
+  if (op.Is(ops::kLayerNormBackward, ops::kRmsNormBackward))
+    return Forms{{{0}, {}}, {{0, 1, 5}, {0}}};
+  if (op.Is(ops::kSum, ops::kLogSumExp, ops::kEmbedding, ops::kCountCorrect, ops::kCrossEntropySum,
+            ops::kCrossEntropyTokens))
+    return {{.inputs = {0}}};
+  if (op.Is(ops::kRotary)) return {{.inputs = {0}, .outputs = {0}}};
+  if (op.Is(ops::kCrossEntropyBackward, ops::kCrossEntropyAndGradient))
+    return {{.inputs = {1}, .outputs = {0}}};
+  return {};
 }
 
 }  // namespace
 
-KernelCase Narrowed(KernelCase test, std::string_view operands) {
-  const auto narrow = [](std::vector<TestTensor>& tensors, std::string_view letters) {
-    for (size_t index = 0; index < std::min(tensors.size(), letters.size()); ++index) {
+KernelCase WithBF16(KernelCase test, const OperandPositions& positions) {
+  const auto convert = [](std::vector<TestTensor>& tensors, const std::vector<size_t>& indices) {
+    for (const size_t index : indices) {
+      if (index >= tensors.size() || tensors[index].dtype != DType::kF32) continue;
       TestTensor& tensor = tensors[index];
-      if (letters[index] != 'n' || tensor.dtype != DType::kF32) continue;
       tensor.dtype = DType::kBF16;
       std::ranges::transform(tensor.values, tensor.values.begin(), RoundedToBF16);
     }
   };
-  narrow(test.inputs, operands.substr(0, operands.find('>')));
-  narrow(test.outputs, operands.substr(operands.find('>') + 1));
+  convert(test.inputs, positions.inputs);
+  convert(test.outputs, positions.outputs);
   return test;
 }
 
@@ -146,25 +166,29 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
   AddChains(list);
   // Aligned, as cuBLASLt's epilogues need.
   AddEpilogues(
-      list, {"matmul", {list.Floats({2, 24, 32}), list.Floats({32, 40})}, {Output({2, 24, 40})}});
+      list,
+      {ops::kMatmul({}), {list.Floats({2, 24, 32}), list.Floats({32, 40})}, {Output({2, 24, 40})}});
   for (const KernelCase& test : plain) {
-    const std::string& kind = test.kind;
-    if (kind == "matmul" && !test.attributes.Flag("transpose_a") &&
-        test.attributes.Flag("transpose_b")) {
+    const Op& op = test.op;
+    if (op.Is(ops::kMatmul) && !op.As<ops::Matmul>().transpose_a &&
+        op.As<ops::Matmul>().transpose_b) {
       AddEpilogues(list, test);
-    } else if (kind.starts_with("layer_norm") || kind.starts_with("rms_norm")) {
-      varied.push_back(WithAddend(list, test));
-    } else if (kind == "batch_norm_apply") {
-      varied.push_back(WithAddend(list, test));
-      varied.back().attributes.Set("relu", 1);
-    } else if (kind == "sgd_update" || kind == "adamw_update") {
-      const Shape& shape = test.outputs[0].shape;
-      varied.emplace_back(test).outputs.push_back(list.Integers(shape, DType::kBF16, -9, 9));
-    } else if (kind == "cross_entropy_backward") {
+    } else if (op.Is(ops::kLayerNorm, ops::kRmsNorm)) {
+      varied.push_back(WithAddend<ops::Norm>(list, test));
+    } else if (op.Is(ops::kLayerNormBackward, ops::kRmsNormBackward)) {
+      varied.push_back(WithAddend<ops::NormBackward>(list, test));
+    } else if (op.Is(ops::kBatchNormApply)) {
+      varied.push_back(WithAddend<ops::BatchNormApply>(list, test));
+      varied.back().op.Edit<ops::BatchNormApply>().relu = true;
+    } else if (op.Is(ops::kSgdUpdate)) {
+      varied.push_back(WithBF16Copy<ops::Sgd>(list, test));
+    } else if (op.Is(ops::kAdamWUpdate)) {
+      varied.push_back(WithBF16Copy<ops::AdamW>(list, test));
+    } else if (op.Is(ops::kCrossEntropyBackward)) {
       AddMergedLosses(list, test);
-    } else if (kind == "rotary" || kind.starts_with("attention")) {
+    } else if (op.Is(ops::kRotary, ops::kAttention, ops::kAttentionBackward)) {
       varied.push_back(TimeMajor(test));
-      if (kind != "rotary") AddPacked(varied.back(), varied);
+      if (!op.Is(ops::kRotary)) AddPacked(varied.back(), varied);
     }
   }
   std::ranges::move(list.Take(), std::back_inserter(varied));
@@ -188,37 +212,39 @@ KernelCase AttentionInBF16(const KernelCase& wide) {
 std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain) {
   std::vector<KernelCase> cases;
   for (KernelCase test : plain) {
-    const auto is = [&](const char* part) { return test.kind.find(part) != std::string::npos; };
-    if (!is("conv2d") && !is("pool2d") && !is("batch_norm") && !is("channel_sum")) continue;
-    std::string operands;
-    for (const auto* tensors : {&test.inputs, &test.outputs}) {
-      for (const TestTensor& tensor : *tensors) operands += tensor.shape.size() > 1 ? 'n' : 'w';
-      operands += '>';
-    }
-    cases.push_back(Narrowed(test, operands));
+    if (reference::ChannelsLastFlag(test.op) == nullptr) continue;
+    const auto images = [](const std::vector<TestTensor>& tensors) {
+      std::vector<size_t> positions;
+      for (size_t index = 0; index < tensors.size(); ++index) {
+        if (tensors[index].shape.size() > 1) positions.push_back(index);
+      }
+      return positions;
+    };
+    const OperandPositions operands = {images(test.inputs), images(test.outputs)};
+    cases.push_back(WithBF16(test, operands));
     if (test.inputs[0].shape.size() != 4) continue;
     for (auto* tensors : {&test.inputs, &test.outputs}) {
       for (TestTensor& tensor : *tensors) tensor = reference::Permuted(tensor, {0, 2, 3, 1});
     }
-    test.attributes.Set("channels_last", 1);
+    *reference::ChannelsLastFlag(test.op) = true;
     cases.push_back(test);
-    cases.push_back(Narrowed(test, operands));
+    cases.push_back(WithBF16(test, operands));
   }
   return cases;
 }
 
-std::vector<KernelCase> NarrowCases(const std::vector<KernelCase>& wide) {
+std::vector<KernelCase> BF16Cases(const std::vector<KernelCase>& wide) {
   std::vector<KernelCase> cases;
   for (const KernelCase& test : wide) {
     if (std::ranges::count(test.inputs, DType::kF32, &Operand::dtype) == 0) continue;
-    for (const std::string_view form : NarrowForms(test)) {
-      KernelCase& narrow = cases.emplace_back(Narrowed(test, form));
-      const TestTensor& y = narrow.outputs[0];
-      if (test.kind != "matmul" || y.dtype != DType::kBF16) continue;
+    for (const OperandPositions& form : BF16Forms(test.op)) {
+      KernelCase& converted = cases.emplace_back(WithBF16(test, form));
+      const TestTensor& y = converted.outputs[0];
+      if (!test.op.Is(ops::kMatmul) || y.dtype != DType::kBF16) continue;
       // These round what they go on with: the product before its epilogue, or a sum over matrices.
+      const auto& matmul = test.op.As<ops::Matmul>();
       const bool sums_matrices = test.inputs[1].shape.size() > 2;
-      if (test.inputs.size() > 2 || test.attributes.Has("activation") || sums_matrices)
-        narrow.slack = 0x1p-8;
+      if (matmul.bias || matmul.activation || sums_matrices) converted.slack = 0x1p-8;
     }
   }
   return cases;

@@ -1,5 +1,6 @@
 // Cases for convolutions, pooling and batch norm.
 
+#include "job/kinds/images.h"
 #include "tests/runtime/kernels/case_list.h"
 
 namespace troupe {
@@ -41,13 +42,13 @@ void AddConvolutions(CaseList& cases) {
 }
 
 void AddPooling(CaseList& cases, const TestTensor& x, const Shape& window, const Sliding& sliding) {
-  const Attributes attributes = {
-      {"kernel", window}, {"stride", sliding.stride}, {"padding", sliding.padding}};
+  const ops::Pooling attributes = {{window, sliding.stride, sliding.padding},
+                                   {x.shape[2], x.shape[3]}};
   const TestTensor dy = cases.Floats(WindowedShape(x.shape, x.shape[1], window, sliding));
-  cases.Add("max_pool2d", {x}, {Output(dy.shape)}, attributes);
-  cases.Add("max_pool2d_backward", {dy, x}, {Output(x.shape)}, attributes);
-  cases.Add("avg_pool2d", {x}, {Output(dy.shape)}, attributes);
-  cases.Add("avg_pool2d_backward", {dy}, {Output(x.shape)}, attributes);
+  cases.Add(ops::kMaxPool2d(attributes), {x}, {Output(dy.shape)});
+  cases.Add(ops::kMaxPool2dBackward(attributes), {dy, x}, {Output(x.shape)});
+  cases.Add(ops::kAvgPool2d(attributes), {x}, {Output(dy.shape)});
+  cases.Add(ops::kAvgPool2dBackward(attributes), {dy}, {Output(x.shape)});
 }
 
 void AddPoolings(CaseList& cases) {
@@ -71,34 +72,42 @@ void AddBatchNorm(CaseList& cases, const TestTensor& x) {
   const TestTensor variance = cases.Floats(channels, 0, 2);
   const TestTensor whole = Output(x.shape);
   const TestTensor each = Output(channels);
-  const Attributes settings = {{"eps", 1e-2}, {"factor", 0.03}};
-  cases.Add("channel_sum", {x}, {each}, settings);
-  cases.Add("channel_sum", {x, mean}, {each}, settings);
-  cases.Add("batch_norm_apply", {x, weight, bias, mean, variance}, {whole}, settings);
-  cases.Add("batch_norm_sums", {dy, x, mean, variance}, {each, each}, settings);
-  cases.Add("batch_norm_input_gradient", {dy, x, weight, mean, variance}, {whole}, settings);
-  cases.Add("batch_norm_input_gradient",
-            {dy, x, weight, mean, variance, cases.Floats(channels), bias}, {whole}, settings);
-  cases.Add("local_batch_norm", {x, weight, bias}, {whole, each, each}, settings);
-  cases.Add("local_batch_norm_backward", {dy, x, weight}, {whole, each, each}, settings);
-  cases.Add("moving_average", {mean}, {variance}, {{"momentum", 0.1}, {"factor", 1.25}});
-  cases.Add("moving_average", {Tensor({3}, {kNotANumber, 1, kInfinite})}, {Tensor({3}, {2, 3, 4})},
-            {{"momentum", 0.1}, {"factor", 1.0}});
+  constexpr double kEps = 1e-2;
+  constexpr double kFactor = 0.03;
+  cases.Add(ops::kChannelSum({kFactor}), {x}, {each});
+  cases.Add(ops::kChannelSum({.factor = kFactor, .mean = {1}}), {x, mean}, {each});
+  cases.Add(ops::kBatchNormApply({kEps}), {x, weight, bias, mean, variance}, {whole});
+  cases.Add(ops::kBatchNormSums({kEps}), {dy, x, mean, variance}, {each, each});
+  cases.Add(ops::kBatchNormInputGradient({kEps, kFactor}), {dy, x, weight, mean, variance},
+            {whole});
+  cases.Add(
+      ops::kBatchNormInputGradient({.eps = kEps, .factor = kFactor, .dweight = {5}, .dbias = {6}}),
+      {dy, x, weight, mean, variance, cases.Floats(channels), bias}, {whole});
+  cases.Add(ops::kLocalBatchNorm({kEps}), {x, weight, bias}, {whole, each, each});
+  cases.Add(ops::kLocalBatchNormBackward({kEps}), {dy, x, weight}, {whole, each, each});
+  cases.Add(ops::kMovingAverage({.momentum = 0.1, .factor = 1.25}), {mean}, {variance});
+  cases.Add(ops::kMovingAverage({.momentum = 0.1, .factor = 1.0}),
+            {Tensor({3}, {kNotANumber, 1, kInfinite})}, {Tensor({3}, {2, 3, 4})});
 }
 
 }  // namespace
 
 void AddConvolution(CaseList& cases, const Shape& x_shape, const Shape& weight_shape,
                     const Sliding& sliding) {
-  const Attributes attributes = {
-      {"stride", sliding.stride}, {"padding", sliding.padding}, {"dilation", sliding.dilation}};
+  const ops::Convolution attributes = {
+      .window = {{weight_shape[2], weight_shape[3]},
+                 sliding.stride,
+                 sliding.padding,
+                 sliding.dilation},
+      .image = {x_shape[2], x_shape[3]},
+      .groups = weight_shape[1] == 0 ? 1 : std::max<int64_t>(x_shape[1] / weight_shape[1], 1)};
   const TestTensor x = cases.Floats(x_shape);
   const TestTensor weight = cases.Floats(weight_shape);
   const TestTensor dy = cases.Floats(
       WindowedShape(x_shape, weight_shape[0], {weight_shape[2], weight_shape[3]}, sliding));
-  cases.Add("conv2d", {x, weight}, {Output(dy.shape)}, attributes);
-  cases.Add("conv2d_backward_input", {dy, weight}, {Output(x_shape)}, attributes);
-  cases.Add("conv2d_backward_weight", {dy, x}, {Output(weight_shape)}, attributes);
+  cases.Add(ops::kConv2d(attributes), {x, weight}, {Output(dy.shape)});
+  cases.Add(ops::kConv2dBackwardInput(attributes), {dy, weight}, {Output(x_shape)});
+  cases.Add(ops::kConv2dBackwardWeight(attributes), {dy, x}, {Output(weight_shape)});
 }
 
 void AddImageCases(CaseList& cases) {

@@ -2,6 +2,10 @@
 
 #include <array>
 
+#include "job/kinds/indexing.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/products.h"
+#include "job/kinds/reductions.h"
 #include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/reference.h"
 
@@ -10,20 +14,23 @@ namespace {
 
 using enum DType;
 
-void AddReduction(CaseList& cases, const char* kind, const TestTensor& x, const Shape& axes) {
+void AddReduction(CaseList& cases, ops::Kind<ops::Reduce> kind, const TestTensor& x,
+                  const Shape& axes) {
   Shape result = x.shape;
   for (const int64_t axis : axes) result[axis] = 1;
-  cases.Add(kind, {x}, {Output(result, x.dtype)}, {{"axes", axes}});
+  cases.Add(kind({.axes = axes}), {x}, {Output(result, x.dtype)});
 }
 
 // The shapes are those before transposing.
-void AddMatmul(CaseList& cases, const std::array<Shape, 3>& shapes, int transpose_a,
-               int transpose_b) {
+void AddMatmul(CaseList& cases, const std::array<Shape, 3>& shapes, bool transpose_a,
+               bool transpose_b) {
   auto [a, b, y] = shapes;
-  if (transpose_a != 0) std::swap(a.back(), a[a.size() - 2]);
-  if (transpose_b != 0) std::swap(b.back(), b[b.size() - 2]);
-  cases.Add("matmul", {cases.Floats(a), cases.Floats(b)}, {Output(y)},
-            {{"transpose_a", transpose_a}, {"transpose_b", transpose_b}});
+  if (transpose_a) std::swap(a.back(), a[a.size() - 2]);
+  if (transpose_b) std::swap(b.back(), b[b.size() - 2]);
+  cases.Add(ops::kMatmul({.transpose_a = transpose_a,
+                          .transpose_b = transpose_b,
+                          .leading_axes = Shape(y.begin(), y.end() - 2)}),
+            {cases.Floats(a), cases.Floats(b)}, {Output(y)});
 }
 
 void AddMatmuls(CaseList& cases) {
@@ -46,17 +53,18 @@ void AddMatmuls(CaseList& cases) {
       {{{0, 5, 7}, {0, 7, 4}, {5, 4}}},
   };
   for (const auto& shapes : forms) {
-    for (const int transpose_a : {0, 1}) {
-      for (const int transpose_b : {0, 1}) AddMatmul(cases, shapes, transpose_a, transpose_b);
+    for (const bool transpose_a : {false, true}) {
+      for (const bool transpose_b : {false, true})
+        AddMatmul(cases, shapes, transpose_a, transpose_b);
     }
   }
   // A weight's gradient over many rows.
-  AddMatmul(cases, {{{4, 33, 1500}, {4, 1500, 17}, {33, 17}}}, 1, 0);
+  AddMatmul(cases, {{{4, 33, 1500}, {4, 1500, 17}, {33, 17}}}, true, false);
 }
 
 void AddContractions(CaseList& cases) {
-  const auto join = [](Shape first, const Shape& second, const Shape& third, int swapped = 0) {
-    for (const Shape& group : {swapped == 0 ? second : third, swapped == 0 ? third : second}) {
+  const auto join = [](Shape first, const Shape& second, const Shape& third, bool swapped = false) {
+    for (const Shape& group : {!swapped ? second : third, !swapped ? third : second}) {
       first.insert(first.end(), group.begin(), group.end());
     }
     return first;
@@ -67,42 +75,41 @@ void AddContractions(CaseList& cases) {
       {{{0}, {3}, {2}, {4}}},
   };
   for (const auto& [batch, rows, depth, columns] : forms) {
-    for (const int transpose_a : {0, 1}) {
-      for (const int transpose_b : {0, 1}) {
-        cases.Add("contract",
+    for (const bool transpose_a : {false, true}) {
+      for (const bool transpose_b : {false, true}) {
+        cases.Add(ops::kContract({.batch_axes = std::ssize(batch),
+                                  .depth_axes = std::ssize(depth),
+                                  .transpose_a = transpose_a,
+                                  .transpose_b = transpose_b}),
                   {cases.Floats(join(batch, rows, depth, transpose_a)),
                    cases.Floats(join(batch, depth, columns, transpose_b))},
-                  {Output(join(batch, rows, columns))},
-                  {{"batch_axes", std::ssize(batch)},
-                   {"depth_axes", std::ssize(depth)},
-                   {"transpose_a", transpose_a},
-                   {"transpose_b", transpose_b}});
+                  {Output(join(batch, rows, columns))});
       }
     }
   }
 }
 
 void AddRotaries(CaseList& cases) {
-  for (const int interleaved : {0, 1}) {
+  for (const bool interleaved : {false, true}) {
     for (const Shape& x : {Shape{2, 3, 5, 6}, {3, 2, 31, 134}, {0, 2, 3, 4}, {2, 0, 3, 4}}) {
-      Attributes settings = {{"base", 1e4}, {"interleaved", interleaved}};
-      cases.Add("rotary", {cases.Floats(x), cases.Integers({x[2]}, kI32, 0, 100'000)}, {Output(x)},
-                settings);
-      cases.Add("rotary", {cases.Floats(x), cases.Integers({x[0], x[2]}, kI64, -9, 99)},
-                {Output(x)}, settings.Set("inverse", 1));
+      const ops::Rotary settings = {.base = 1e4, .interleaved = interleaved};
+      cases.Add(ops::kRotary(settings), {cases.Floats(x), cases.Integers({x[2]}, kI32, 0, 100'000)},
+                {Output(x)});
+      cases.Add(ops::kRotary({.base = 1e4, .interleaved = interleaved, .inverse = true}),
+                {cases.Floats(x), cases.Integers({x[0], x[2]}, kI64, -9, 99)}, {Output(x)});
     }
   }
 }
 
 void AddSoftmax(CaseList& cases, const TestTensor& x, int64_t axis) {
   const KernelCase forward =
-      RunReference(cases.Add("softmax", {x}, {Output(x.shape)}, {{"axis", axis}}));
-  cases.Add("softmax_backward", {cases.Floats(x.shape), forward.outputs[0]}, {Output(x.shape)},
-            forward.attributes);
+      RunReference(cases.Add(ops::kSoftmax({.axis = axis}), {x}, {Output(x.shape)}));
+  cases.Add(ops::kSoftmaxBackward({axis}), {cases.Floats(x.shape), forward.outputs[0]},
+            {Output(x.shape)});
 }
 
 // `parameters` is 2 with a bias, and 1 without.
-void AddNorm(CaseList& cases, const std::string& kind, const TestTensor& x, int parameters) {
+void AddNorm(CaseList& cases, ops::Kind<ops::Norm> kind, const TestTensor& x, int parameters) {
   const Shape rows(x.shape.begin(), x.shape.end() - 1);
   const Shape width = {x.shape.back()};
   std::vector<TestTensor> inputs = {x};
@@ -112,18 +119,21 @@ void AddNorm(CaseList& cases, const std::string& kind, const TestTensor& x, int 
     gradients.push_back(Output(width));
   }
   std::vector<TestTensor> outputs = {Output(x.shape), Output(rows)};
-  if (kind == "layer_norm") outputs.push_back(Output(rows));
-  const KernelCase forward = RunReference(cases.Add(kind, inputs, outputs, {{"eps", 1e-3}}));
+  if (kind == ops::kLayerNorm) outputs.push_back(Output(rows));
+  const int third = parameters == 2 ? 2 : -1;
+  const KernelCase forward =
+      RunReference(cases.Add(kind({.eps = 1e-3, .bias = {third}}), inputs, outputs));
   std::vector<TestTensor> saved = {cases.Floats(x.shape), x, inputs[1]};
   saved.insert(saved.end(), forward.outputs.begin() + 1, forward.outputs.end());
-  cases.Add(kind + "_backward", saved, gradients);
+  const auto backward = kind == ops::kLayerNorm ? ops::kLayerNormBackward : ops::kRmsNormBackward;
+  cases.Add(backward({.dbias = {third}}), saved, gradients);
 }
 
 void AddEmbedding(CaseList& cases, const TestTensor& table, const TestTensor& ids) {
   Shape result = ids.shape;
   result.push_back(table.shape[1]);
-  cases.Add("embedding", {table, ids}, {Output(result)});
-  cases.Add("embedding_backward", {cases.Floats(result), ids},
+  cases.Add(ops::kEmbedding({table.logical_shape[0]}), {table, ids}, {Output(result)});
+  cases.Add(ops::kEmbeddingBackward({table.logical_shape[0]}), {cases.Floats(result), ids},
             {Output(table.shape).Within(table.logical_shape, table.start)});
 }
 
@@ -138,21 +148,27 @@ void AddEmbeddings(CaseList& cases) {
     AddEmbedding(cases, cases.Floats({13, 5}), Tensor({3}, {2, -1, 12}, dtype));
   }
   for (const int padding_index : {0, 6}) {
-    cases.Add("embedding_backward", {cases.Floats({5, 3}), Tensor({5}, {6, 5, 0, 6, 7}, kI64)},
-              {Output({4, 3}).Within({13, 3}, {5, 0})}, {{"padding_index", padding_index}});
+    cases.Add(ops::kEmbeddingBackward({.rows = 13, .padding_index = padding_index}),
+              {cases.Floats({5, 3}), Tensor({5}, {6, 5, 0, 6, 7}, kI64)},
+              {Output({4, 3}).Within({13, 3}, {5, 0})});
   }
   AddEmbedding(cases, cases.Floats({401, 130}), cases.Integers({389}, kI32, 0, 401));
   AddEmbedding(cases, cases.Floats({3, 5}), Tensor({2}, {0x1p32 + 1, 1}, kI64));
-  cases.Add("embedding", {cases.Floats({3, 5}), Tensor({1}, {9}, kI32)}, {Output({1, 5})}).fault = {
-      3, 4};
+  cases
+      .Add(ops::kEmbedding({.rows = 3}), {cases.Floats({3, 5}), Tensor({1}, {9}, kI32)},
+           {Output({1, 5})})
+      .fault = {3, 4};
 }
 
 void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t keys,
-                  int64_t value_width, Attributes attributes,
+                  int64_t value_width, ops::Attention attributes,
                   const std::vector<TestTensor>& masks = {}) {
-  for (const TestTensor& mask : masks) {
-    attributes.Set(mask.dtype == kBool ? "key_mask" : "segment_ids", 1);
-  }
+  // The masks are the inputs from `first`.
+  const auto with_masks = [&](int first) {
+    for (const TestTensor& mask : masks)
+      (mask.dtype == kBool ? attributes.key_mask : attributes.segment_ids) = {first++};
+    return attributes;
+  };
   const auto shard_of_keys = [&](int64_t width) {
     return cases.Floats({q.shape[0], groups, keys, width});
   };
@@ -163,15 +179,15 @@ void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t 
   const auto place = [&](KernelCase& test) -> KernelCase& {
     test.inputs.insert(test.inputs.end(), masks.begin(), masks.end());
     test.step = 11;
-    test.micro_batch = attributes.Has("micro_batches") ? 1 : 0;
+    test.micro_batch = attributes.random.micro_batches > 1 ? 1 : 0;
     test.slack = 2e-5;  // A score's rounding error becomes a weight's relative error.
     return test;
   };
   const KernelCase forward = RunReference(
-      place(cases.Add("attention", {q, k, v}, {Output(result), Output(rows)}, attributes)));
-  place(cases.Add("attention_backward",
+      place(cases.Add(ops::kAttention(with_masks(3)), {q, k, v}, {Output(result), Output(rows)})));
+  place(cases.Add(ops::kAttentionBackward(with_masks(6)),
                   {cases.Floats(result), q, k, v, forward.outputs[0], forward.outputs[1]},
-                  {Output(q.shape), Output(k.shape), Output(v.shape)}, attributes));
+                  {Output(q.shape), Output(k.shape), Output(v.shape)}));
 }
 
 // Rows of [2, keys] in which each value repeats `run` times. The second row is shifted.
@@ -181,8 +197,8 @@ TestTensor Runs(int64_t keys, int64_t run, int64_t distinct, DType dtype) {
   return Tensor({2, keys}, values, dtype);
 }
 
-void AddMaskedAttentions(CaseList& cases, int causal) {
-  const Attributes plain = {{"causal", causal}, {"scale", 0.3}};
+void AddMaskedAttentions(CaseList& cases, bool causal) {
+  const ops::Attention plain = {.causal = causal, .scale = 0.3};
   const TestTensor q = cases.Floats({2, 2, 150, 8});
   const TestTensor padding = Runs(150, 70, 2, kBool);  // Hides whole tiles, the first too.
   const TestTensor holes = cases.Values({2, 150}, kBool);
@@ -190,32 +206,33 @@ void AddMaskedAttentions(CaseList& cases, int causal) {
   AddAttention(cases, q, 2, 150, 5, plain, {Runs(150, 150, 2, kBool)});  // Hides a whole sample.
   AddAttention(cases, q, 2, 150, 5, plain, {Runs(150, 41, 9, kI32)});
   AddAttention(cases, q, 1, 150, 5, plain, {holes, cases.Integers({2, 150}, kI64, -1, 2)});
-  AddAttention(cases, q, 1, 150, 5, WithRandomness(plain, 0).Set("dropout", 0.25),
+  AddAttention(cases, q, 1, 150, 5,
+               {.causal = causal, .scale = 0.3, .dropout = 0.25, .random = InMicroBatches(0)},
                {padding, Runs(150, 41, 9, kI64)});
   // Decoding.
   for (const TestTensor& mask : {padding, holes, Runs(150, 150, 2, kBool)}) {
-    AddAttention(cases, cases.Floats({2, 4, 1, 35}), 2, 150, 35, {{"scale", 0.3}}, {mask});
+    AddAttention(cases, cases.Floats({2, 4, 1, 35}), 2, 150, 35, {.scale = 0.3}, {mask});
   }
   AddAttention(cases, cases.Floats({2, 2, 3, 8}), 2, 3, 8, plain, {Runs(3, 2, 9, kI32)});
 }
 
 void AddAttentions(CaseList& cases) {
-  for (const int causal : {0, 1}) {
-    const Attributes plain = {{"causal", causal}, {"scale", 0.3}};
+  for (const bool causal : {false, true}) {
+    const ops::Attention plain = {.causal = causal, .scale = 0.3};
     AddAttention(cases, cases.Floats({2, 2, 64, 32}), 2, 64, 32, plain);
     AddAttention(cases, cases.Floats({1, 1, 163, 64}), 1, 163, 64, plain);
     AddAttention(cases, cases.Floats({2, 6, 37, 5}), 2, 70, 51, plain);
     AddAttention(cases, cases.Floats({1, 3, 70, 19}), 1, 9, 3, plain);
-    AddAttention(cases, cases.Floats({1, 1, 1, 130}), 1, 3, 130, {{"scale", 0.05}});
+    AddAttention(cases, cases.Floats({1, 1, 1, 130}), 1, 3, 130, {.scale = 0.05});
     AddAttention(cases, cases.Floats({1, 2, 9, 4}, -10, 10), 2, 150, 4,
-                 {{"causal", causal}, {"scale", 1.0}});
-    const Attributes dropping =
-        WithRandomness({{"causal", causal}, {"scale", 0.3}, {"dropout", 0.25}}, 0);
+                 {.causal = causal, .scale = 1.0});
+    const ops::Attention dropping = {
+        .causal = causal, .scale = 0.3, .dropout = 0.25, .random = InMicroBatches(0)};
     AddAttention(cases, cases.Floats({2, 2, 75, 8}).Within({5, 6, 75, 8}, {3, 2, 0, 0}), 1, 75, 12,
                  dropping);
     AddMaskedAttentions(cases, causal);
   }
-  const Attributes plain = {{"causal", 1}, {"scale", 0.3}};
+  const ops::Attention plain = {.causal = true, .scale = 0.3};
   AddAttention(cases, cases.Floats({0, 2, 5, 4}), 2, 5, 4, plain);
   AddAttention(cases, cases.Floats({2, 0, 5, 4}), 0, 5, 4, plain);
   AddAttention(cases, cases.Floats({2, 0, 5, 4}), 1, 5, 4, plain);
@@ -234,7 +251,7 @@ void AddReductionCases(CaseList& cases) {
       {{{3, 1, 7}, {1}}}, {{{3, 5, 7}, {0, 1, 2}}}, {{{0, 5}, {0}}},
       {{{3, 0}, {1}}},    {{{0, 5}, {1}}},
   };
-  for (const char* kind : {"sum", "max"}) {
+  for (const auto kind : {ops::kSum, ops::kMax}) {
     for (const DType dtype : {kF32, kI32, kI64}) {
       for (const auto& [shape, axes] : forms) {
         AddReduction(cases, kind, cases.Values(shape, dtype), axes);
@@ -249,17 +266,17 @@ void AddReductionCases(CaseList& cases) {
       AddReduction(cases, kind, special, {axis});
     }
   }
-  AddReduction(cases, "sum", Tensor({3}, {0x1p30, 0x1p30, 5}, kI32), {0});
+  AddReduction(cases, ops::kSum, Tensor({3}, {0x1p30, 0x1p30, 5}, kI32), {0});
   // Adding these one after another in float is wrong in the fourth digit.
-  AddReduction(cases, "sum", Tensor({300'000}, std::vector<double>(300'000, 0.1)), {0});
-  AddReduction(cases, "sum", Tensor({150'000, 2}, std::vector<double>(300'000, 0.1)), {0});
+  AddReduction(cases, ops::kSum, Tensor({300'000}, std::vector<double>(300'000, 0.1)), {0});
+  AddReduction(cases, ops::kSum, Tensor({150'000, 2}, std::vector<double>(300'000, 0.1)), {0});
 
   const TestTensor special = Tensor({4, 2}, {-kInfinite, -kInfinite, -kInfinite, 1,  //
                                              kInfinite, 1, kNotANumber, 1});
   for (const TestTensor& x :
        {special, cases.Floats({3, 0}), cases.Floats({0, 3}), cases.Floats({5, 65}, 95, 105),
         cases.Floats({5, 3}, -205, -195), cases.Floats({3, 20'011}, -9, 9)}) {
-    AddReduction(cases, "log_sum_exp", x, {1});
+    AddReduction(cases, ops::kLogSumExp, x, {1});
   }
 }
 
@@ -275,9 +292,9 @@ void AddLayerCases(CaseList& cases) {
   AddSoftmax(cases, Tensor({2, 3}, {-kInfinite, 1, 2, -200, -201, -kInfinite}), 1);
   for (const TestTensor& x : {cases.Floats({7}), cases.Floats({2, 3, 37}), cases.Floats({0, 5}),
                               cases.Floats({4, 64}, 9, 11), cases.Floats({191, 261})}) {
-    AddNorm(cases, "layer_norm", x, 2);
-    AddNorm(cases, "layer_norm", x, 1);
-    AddNorm(cases, "rms_norm", x, 1);
+    AddNorm(cases, ops::kLayerNorm, x, 2);
+    AddNorm(cases, ops::kLayerNorm, x, 1);
+    AddNorm(cases, ops::kRmsNorm, x, 1);
   }
   AddEmbeddings(cases);
   AddAttentions(cases);

@@ -6,6 +6,8 @@
 #include <utility>
 #include <variant>
 
+#include "job/ops/serialize.h"
+
 namespace troupe {
 
 TestTensor TestTensor::Within(Shape whole, Shape position) const {
@@ -29,12 +31,11 @@ double RoundedToBF16(double value) {
 }
 
 KernelSpec KernelCase::Spec() const {
-  return {kind, attributes,     {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()},
-          kId,  workspace_bytes};
+  return {op, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}, kId, workspace_bytes};
 }
 
 std::string KernelCase::Name() const {
-  std::string name = kind;
+  std::string name = ToString(op);
   const auto describe = [&](const std::vector<TestTensor>& tensors) {
     for (const TestTensor& tensor : tensors) {
       absl::StrAppend(&name, " ", NameOf(tensor.dtype), ToString(tensor.shape));
@@ -44,18 +45,7 @@ std::string KernelCase::Name() const {
   describe(inputs);
   name += " ->";
   describe(outputs);
-  for (const auto& [key, value] : attributes.entries()) {
-    absl::StrAppend(&name, " ", key, "=");
-    std::visit(
-        [&]<typename T>(const T& setting) {
-          if constexpr (std::is_same_v<T, Shape>) {
-            name += ToString(setting);
-          } else {
-            absl::StrAppend(&name, setting);
-          }
-        },
-        value);
-  }
+
   return absl::StrCat(name, " step=", step, " micro_batch=", micro_batch);
 }
 

@@ -27,10 +27,10 @@ inline TestTensor Output(const Shape& shape, DType dtype = DType::kF32) {
 double RoundedToBF16(double value);
 
 struct KernelCase {
-  std::string kind;
+  Op op;
   std::vector<TestTensor> inputs;
   std::vector<TestTensor> outputs;
-  Attributes attributes;
+
   int64_t step = 0;
   int64_t micro_batch = 0;
   Fault fault;  // Before the run.

@@ -5,6 +5,8 @@
 
 #include "gmock/gmock.h"
 #include "gtest/gtest.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/products.h"
 #include "runtime/device/random.h"
 #include "runtime/kernels/broadcast.h"
 #include "runtime/kernels/dropout_mask.h"
@@ -18,18 +20,19 @@ using ::testing::ElementsAre;
 
 Operand Whole(const Shape& shape) { return {DType::kF32, shape, Shape(shape.size(), 0), shape}; }
 
-MatmulPlan Plan(const Shape& a, const Shape& b, const Shape& y, const Attributes& attributes = {}) {
-  return PlanMatmul({"matmul", attributes, {Whole(a), Whole(b)}, {Whole(y)}});
+MatmulPlan Plan(const Shape& a, const Shape& b, const Shape& y,
+                const ops::Matmul& attributes = {}) {
+  return PlanMatmul({ops::kMatmul(attributes), {Whole(a), Whole(b)}, {Whole(y)}});
 }
 
 TEST(MatmulPlan, ALinearLayerIsOneTallProduct) {
-  const MatmulPlan plan = Plan({6, 64, 128}, {512, 128}, {6, 64, 512}, {{"transpose_b", 1}});
+  const MatmulPlan plan = Plan({6, 64, 128}, {512, 128}, {6, 64, 512}, {.transpose_b = true});
   EXPECT_EQ(plan.calls.size(), 1);
   EXPECT_EQ(plan.gemm, (Gemm{.m = 384, .n = 512, .k = 128, .transpose_b = true}));
 }
 
 TEST(MatmulPlan, AWeightGradientIsOneDeepProduct) {
-  const MatmulPlan plan = Plan({6, 64, 512}, {6, 64, 128}, {512, 128}, {{"transpose_a", 1}});
+  const MatmulPlan plan = Plan({6, 64, 512}, {6, 64, 128}, {512, 128}, {.transpose_a = true});
   EXPECT_EQ(plan.calls.size(), 1);
   EXPECT_EQ(plan.gemm, (Gemm{.m = 512, .n = 128, .k = 384, .transpose_a = true}));
 }
@@ -50,7 +53,7 @@ TEST(MatmulPlan, ASummedAxisThatCannotFoldAccumulates) {
 
 TEST(BroadcastLoop, ABiasIsTwoAxes) {
   const StridedLoop<2> loop =
-      BroadcastLoop({"add", {}, {Whole({6, 1, 64, 128}), Whole({128})}, {Whole({6, 1, 64, 128})}});
+      BroadcastLoop({ops::kAdd, {Whole({6, 1, 64, 128}), Whole({128})}, {Whole({6, 1, 64, 128})}});
   EXPECT_EQ(loop.axes, 2);
   EXPECT_EQ(loop.inner_size(), 128);
   EXPECT_THAT(loop.At(300).of, ElementsAre(300, 44));
@@ -75,7 +78,7 @@ TEST(Philox, GivesThePublishedAnswers) {
 TEST(DropoutMask, NeverChanges) {
   const Operand shard = {DType::kF32, {2, 16}, {1, 5}, {3, 30}};
   const DropoutMask mask =
-      PlanDropoutMask(shard, 0.4, {{"key", 1234}, {"micro_batches", 2}, {"micro_batch_axis", 0}});
+      PlanDropoutMask(shard, 0.4, {.key = 1234, .micro_batches = 2, .micro_batch_axis = 0});
   std::string kept;
   for (int64_t i = 0; i < 32; ++i) kept += mask.Keeps(mask.LogicalIndex(i, 1), 7) ? '1' : '0';
   EXPECT_EQ(kept, "00011000000000110111111101001111");

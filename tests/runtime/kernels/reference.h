@@ -1,11 +1,13 @@
-// docs/kernels.md as plain loops in double precision. It shares no code with runtime/kernels.
+// The kinds in job/kinds/ as plain loops in double precision. It shares no code with
+// runtime/kernels.
 #pragma once
 
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <string>
+#include <utility>
 
+#include "job/kinds/elementwise.h"
 #include "tests/runtime/kernels/kernel_case.h"
 
 namespace troupe {
@@ -16,7 +18,8 @@ KernelCase RunReference(KernelCase test);
 namespace reference {
 
 // Each function finds outputs that came without values filled with zeros.
-using Table = std::map<std::string, std::function<void(KernelCase&)>>;
+using Function = std::function<void(KernelCase&)>;
+using Table = std::vector<std::pair<OpKind, Function>>;
 
 Table Movements();
 Table Indexing();
@@ -33,6 +36,11 @@ inline TestTensor SwapHeadsAndTime(const TestTensor& tensor) {
   return Permuted(tensor, {0, 2, 1, 3});
 }
 
+// That attribute of an image op, to be changed. Null for any other op.
+bool* ChannelsLastFlag(Op& op);
+// The attribute `axis` of any op that has one.
+int64_t AxisOf(const Op& op);
+
 // Runs a fused kernel as the plain ones that it stands for. False if the case is not fused.
 bool RunFused(KernelCase& test);
 
@@ -48,9 +56,10 @@ inline double& At(TestTensor& tensor, const Shape& position) {
 }
 
 // The random word of the element at `position` in `shard`.
-uint32_t RandomWord(const KernelCase& test, const Operand& shard, Shape position);
+uint32_t RandomWord(const KernelCase& test, const ops::Random& random, const Operand& shard,
+                    Shape position);
 // 0 or 1 / (1 - rate), for that element.
-double DropoutFactor(const KernelCase& test, double rate, const Operand& shard,
+double DropoutFactor(const KernelCase& test, const ops::Dropout& dropout, const Operand& shard,
                      const Shape& position);
 
 // Wraps an integer result to the range of `dtype`.

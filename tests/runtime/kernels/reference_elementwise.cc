@@ -4,6 +4,9 @@
 #include <cmath>
 #include <numbers>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/step.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
@@ -16,25 +19,25 @@ Shape Moved(Shape position, int64_t axis, int64_t distance) {
 
 // Fills the output from the input's positions that are `start` further along the axis.
 void Extract(KernelCase& test, int64_t start) {
-  const int64_t axis = test.attributes.Integer("axis");
+  const int64_t axis = AxisOf(test.op);
   ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
     At(test.outputs[0], at) = At(test.inputs[0], Moved(at, axis, start));
   });
 }
 
 void Insert(KernelCase& test, TestTensor& part, int64_t start) {
-  const int64_t axis = test.attributes.Integer("axis");
+  const int64_t axis = AxisOf(test.op);
   ForEachPosition(part.shape, [&](const Shape& at) {
     At(test.outputs[0], Moved(at, axis, start)) = At(part, at);
   });
 }
 
 int64_t Length(const KernelCase& test, const Operand& operand) {
-  return operand.shape[test.attributes.Integer("axis")];
+  return operand.shape[AxisOf(test.op)];
 }
 
 void Transpose(KernelCase& test) {
-  const Shape permutation = test.attributes.Integers("perm");
+  const Shape permutation = test.op.As<ops::Transpose>().perm;
   ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
     Shape from(at.size());
     for (size_t axis = 0; axis < at.size(); ++axis) from[permutation[axis]] = at[axis];
@@ -47,7 +50,7 @@ void ForEachOnDiagonal(const KernelCase& test, TestTensor& whole, TestTensor& di
                        const std::function<void(double&, double&)>& visit) {
   ForEachPosition(diagonal.shape, [&](const Shape& at) {
     Shape position;
-    for (const int64_t axis : test.attributes.Integers("axes")) position.push_back(at[axis]);
+    for (const int64_t axis : test.op.As<ops::Diagonal>().axes) position.push_back(at[axis]);
     visit(At(whole, position), At(diagonal, at));
   });
 }
@@ -69,17 +72,15 @@ void Concat(KernelCase& test) {
 }
 
 void CopyBoxes(KernelCase& test) {
-  const Shape boxes = test.attributes.Integers("boxes");
-  const int64_t axes = std::ssize(test.outputs[0].shape);
-  for (auto box = boxes.begin(); box != boxes.end(); box += 2 + 3 * axes) {
-    ForEachPosition(Shape(box + 2 + 2 * axes, box + 2 + 3 * axes), [&](const Shape& at) {
+  for (const ops::Box& box : test.op.As<ops::CopyBoxes>().boxes) {
+    ForEachPosition(box.shape, [&](const Shape& at) {
       Shape from = at;
       Shape to = at;
-      for (int64_t axis = 0; axis < axes; ++axis) {
-        from[axis] += box[2 + axis];
-        to[axis] += box[2 + axes + axis];
+      for (size_t axis = 0; axis < at.size(); ++axis) {
+        from[axis] += box.input_start[axis];
+        to[axis] += box.output_start[axis];
       }
-      At(test.outputs[box[1]], to) = At(test.inputs[box[0]], from);
+      At(test.outputs[box.output], to) = At(test.inputs[box.input], from);
     });
   }
 }
@@ -91,11 +92,11 @@ void Map(KernelCase& test, const std::function<double(double, double)>& function
   });
 }
 
-Table::mapped_type Unary(double (*function)(double)) {
+Function Unary(double (*function)(double)) {
   return [=](KernelCase& test) { Map(test, [=](double x, double) { return function(x); }); };
 }
 
-Table::mapped_type Binary(double (*function)(double, double)) {
+Function Binary(double (*function)(double, double)) {
   return [=](KernelCase& test) { Map(test, function); };
 }
 
@@ -123,7 +124,7 @@ double Convert(double x, DType dtype) {
 
 void Constant(KernelCase& test) {
   TestTensor& y = test.outputs[0];
-  std::ranges::fill(y.values, Convert(test.attributes.Real("value"), y.dtype));
+  std::ranges::fill(y.values, Convert(test.op.As<ops::Constant>().value, y.dtype));
 }
 
 void Cast(KernelCase& test) {
@@ -131,7 +132,7 @@ void Cast(KernelCase& test) {
 }
 
 void Scale(KernelCase& test) {
-  Map(test, [&](double x, double) { return x * test.attributes.Real("factor"); });
+  Map(test, [&](double x, double) { return x * test.op.As<ops::Scale>().factor; });
 }
 
 void Accumulate(KernelCase& test) {
@@ -147,7 +148,7 @@ void Accumulate(KernelCase& test) {
 void Dropout(KernelCase& test) {
   TestTensor& x = test.inputs[0];
   ForEachPosition(x.shape, [&](const Shape& at) {
-    const double factor = DropoutFactor(test, test.attributes.Real("rate"), x, at);
+    const double factor = DropoutFactor(test, test.op.As<ops::Dropout>(), x, at);
     At(test.outputs[0], at) = factor == 0 ? 0 : At(x, at) * factor;
   });
 }
@@ -162,7 +163,7 @@ struct Gate {
 
 Gate GeluGate(const KernelCase& test, double x) {
   const double root = std::sqrt(2 / std::numbers::pi);
-  if (!test.attributes.Flag("tanh")) {
+  if (!test.op.Is(ops::kTanhGelu, ops::kTanhGeluBackward)) {
     return {std::erfc(-x / std::numbers::sqrt2) / 2, root / 2 * std::exp(-x * x / 2)};
   }
   const double u = root * (x + 0.044715 * x * x * x);
@@ -184,56 +185,58 @@ void GeluBackward(KernelCase& test) {
 
 Table Movements() {
   return {
-      {"transpose", Transpose},
-      {"slice", [](KernelCase& test) { Extract(test, test.attributes.Integer("start")); }},
-      {"pad",
-       [](KernelCase& test) { Insert(test, test.inputs[0], test.attributes.Integer("start")); }},
-      {"concat", Concat},
-      {"expand", Unary([](double x) { return x; })},
-      {"diagonal", Diagonal},
-      {"diagonal_backward", DiagonalBackward},
-      {"take_micro_batch",
+      {ops::kTranspose, Transpose},
+      {ops::kSlice, [](KernelCase& test) { Extract(test, test.op.As<ops::Slice>().start); }},
+      {ops::kPad,
+       [](KernelCase& test) { Insert(test, test.inputs[0], test.op.As<ops::Pad>().before); }},
+      {ops::kConcat, Concat},
+      {ops::kExpand, Unary([](double x) { return x; })},
+      {ops::kDiagonal, Diagonal},
+      {ops::kDiagonalBackward, DiagonalBackward},
+      {ops::kTakeMicroBatch,
        [](KernelCase& test) { Extract(test, test.micro_batch * Length(test, test.outputs[0])); }},
-      {"collect_micro_batches",
+      {ops::kCollectMicroBatches,
        [](KernelCase& test) {
          Insert(test, test.inputs[0], test.micro_batch * Length(test, test.inputs[0]));
        }},
-      {"copy_boxes", CopyBoxes},
+      {ops::kCopyBoxes, CopyBoxes},
   };
 }
 
 Table Elementwise() {
   return {
-      {"constant", Constant},
-      {"cast", Cast},
-      {"add", Arithmetic<std::plus<>>},
-      {"sub", Arithmetic<std::minus<>>},
-      {"mul", Arithmetic<std::multiplies<>>},
-      {"neg", Arithmetic<Negation>},
-      {"div", Binary([](double a, double b) { return a / b; })},
-      {"less", Binary([](double a, double b) { return a < b ? 1.0 : 0.0; })},
-      {"equal", Binary([](double a, double b) { return a == b ? 1.0 : 0.0; })},
-      {"scale", Scale},
-      {"relu", Unary([](double x) { return x < 0 ? 0 : x; })},
-      {"silu", Unary([](double x) { return x * Sigmoid(x); })},
-      {"tanh", Unary([](double x) { return std::tanh(x); })},
-      {"sigmoid", Unary(Sigmoid)},
-      {"exp", Unary([](double x) { return std::exp(x); })},
-      {"log", Unary([](double x) { return std::log(x); })},
-      {"sqrt", Unary([](double x) { return std::sqrt(x); })},
-      {"rsqrt", Unary([](double x) { return 1 / std::sqrt(x); })},
-      {"sin", Unary([](double x) { return std::sin(x); })},
-      {"cos", Unary([](double x) { return std::cos(x); })},
-      {"pow", Binary([](double a, double b) { return std::pow(a, b); })},
-      {"gelu", Gelu},
-      {"relu_backward", Binary([](double dy, double y) { return y > 0 ? dy : 0; })},
-      {"tanh_backward", Binary([](double dy, double y) { return dy * (1 - y * y); })},
-      {"sigmoid_backward", Binary([](double dy, double y) { return dy * y * (1 - y); })},
-      {"silu_backward",
+      {ops::kConstant, Constant},
+      {ops::kCast, Cast},
+      {ops::kAdd, Arithmetic<std::plus<>>},
+      {ops::kSub, Arithmetic<std::minus<>>},
+      {ops::kMul, Arithmetic<std::multiplies<>>},
+      {ops::kNeg, Arithmetic<Negation>},
+      {ops::kDiv, Binary([](double a, double b) { return a / b; })},
+      {ops::kLess, Binary([](double a, double b) { return a < b ? 1.0 : 0.0; })},
+      {ops::kEqual, Binary([](double a, double b) { return a == b ? 1.0 : 0.0; })},
+      {ops::kScale, Scale},
+      {ops::kRelu, Unary([](double x) { return x < 0 ? 0 : x; })},
+      {ops::kSilu, Unary([](double x) { return x * Sigmoid(x); })},
+      {ops::kTanh, Unary([](double x) { return std::tanh(x); })},
+      {ops::kSigmoid, Unary(Sigmoid)},
+      {ops::kExp, Unary([](double x) { return std::exp(x); })},
+      {ops::kLog, Unary([](double x) { return std::log(x); })},
+      {ops::kSqrt, Unary([](double x) { return std::sqrt(x); })},
+      {ops::kRsqrt, Unary([](double x) { return 1 / std::sqrt(x); })},
+      {ops::kSin, Unary([](double x) { return std::sin(x); })},
+      {ops::kCos, Unary([](double x) { return std::cos(x); })},
+      {ops::kPow, Binary([](double a, double b) { return std::pow(a, b); })},
+      {ops::kGelu, Gelu},
+      {ops::kTanhGelu, Gelu},
+      {ops::kReluBackward, Binary([](double dy, double y) { return y > 0 ? dy : 0; })},
+      {ops::kTanhBackward, Binary([](double dy, double y) { return dy * (1 - y * y); })},
+      {ops::kSigmoidBackward, Binary([](double dy, double y) { return dy * y * (1 - y); })},
+      {ops::kSiluBackward,
        Binary([](double dy, double x) { return dy * Sigmoid(x) * (1 + x * Sigmoid(-x)); })},
-      {"gelu_backward", GeluBackward},
-      {"accumulate", Accumulate},
-      {"dropout", Dropout},
+      {ops::kGeluBackward, GeluBackward},
+      {ops::kTanhGeluBackward, GeluBackward},
+      {ops::kAccumulate, Accumulate},
+      {ops::kDropout, Dropout},
   };
 }
 

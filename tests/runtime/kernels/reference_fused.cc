@@ -4,58 +4,46 @@
 #include <array>
 #include <utility>
 
-#include "job/chain.h"
+#include "job/kinds/chain.h"
+#include "job/kinds/elementwise.h"
+#include "job/kinds/images.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/losses.h"
+#include "job/kinds/movement.h"
+#include "job/kinds/products.h"
+#include "job/kinds/reductions.h"
+#include "job/kinds/training.h"
+#include "job/ops/registry.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
 namespace {
 
-using Function = ChainStep::Function;
-
-Attributes Without(const Attributes& attributes, std::string_view name) {
-  Attributes rest;
-  for (const auto& [key, value] : attributes.entries()) {
-    if (key != name) rest.Set(key, value);
-  }
-  return rest;
-}
-
 // One plain kernel, at the step and micro-batch of `test`, into an F32 tensor placed as `like`.
-TestTensor Plain(const KernelCase& test, std::string kind, std::vector<TestTensor> inputs,
-                 const Operand& like, Attributes attributes = {}) {
-  return RunReference({std::move(kind),
+TestTensor Plain(const KernelCase& test, Op op, std::vector<TestTensor> inputs,
+                 const Operand& like) {
+  return RunReference({std::move(op),
                        std::move(inputs),
                        {Output(like.shape).Within(like.logical_shape, like.start)},
-                       std::move(attributes),
+
                        test.step,
                        test.micro_batch})
       .outputs[0];
 }
 
 TestTensor Step(const KernelCase& test, const ChainStep& step, std::vector<TestTensor> arguments) {
-  constexpr std::array kKinds = {"scale",         "neg",
-                                 "scale",         "dropout",
-                                 "relu",          "silu",
-                                 "tanh",          "sigmoid",
-                                 "gelu",          "gelu",
-                                 "exp",           "log",
-                                 "sqrt",          "rsqrt",
-                                 "add",           "sub",
-                                 "mul",           "div",
-                                 "relu_backward", "silu_backward",
-                                 "tanh_backward", "sigmoid_backward",
-                                 "gelu_backward", "gelu_backward"};
-  const bool tanh =
-      step.function == Function::kTanhGelu || step.function == Function::kTanhGeluBackward;
-  if (step.function < Function::kAdd) arguments.resize(1);
-  return Plain(
-      test, kKinds.at(static_cast<size_t>(step.function)), std::move(arguments), test.outputs[0],
-      Attributes(test.attributes).Set("factor", double{step.factor}).Set("tanh", tanh ? 1 : 0));
+  const ScalarFunctionRow& row = RowOf(step.function);
+  Op op = KindNamed(row.kind.name());
+  if (op.Is(ops::kIdentity, ops::kScale)) op = ops::kScale({step.factor});
+  if (op.Is(ops::kDropout)) op = ops::kDropout(test.op.As<ops::Chain>().dropout.value());
+  arguments.resize(row.arity);
+  return Plain(test, std::move(op), std::move(arguments), test.outputs[0]);
 }
 
 void Chain(KernelCase& test) {
-  TestTensor value = Plain(test, "expand", {test.inputs[0]}, test.outputs[0]);
-  for (const ChainStep& step : StepsOf(test.kind, test.attributes)) {
+  TestTensor value =
+      Plain(test, ops::kExpand({test.outputs[0].shape}), {test.inputs[0]}, test.outputs[0]);
+  for (const ChainStep& step : test.op.As<ops::Chain>().steps) {
     std::vector<TestTensor> arguments = {value, step.input < 0 ? value : test.inputs[step.input]};
     if (step.swapped) std::swap(arguments[0], arguments[1]);
     value = Step(test, step, std::move(arguments));
@@ -65,13 +53,13 @@ void Chain(KernelCase& test) {
 
 void ProductWithEpilogue(KernelCase& test) {
   const Operand& y = test.outputs[0];
-  TestTensor value = Plain(test, "matmul", {test.inputs[0], test.inputs[1]}, y,
-                           Without(test.attributes, "activation"));
-  if (test.inputs.size() > 2) value = Plain(test, "add", {value, test.inputs[2]}, y);
-  test.outputs.back().values = value.values;
-  if (!test.attributes.Has("activation")) return;
-  const auto activation = static_cast<Function>(test.attributes.Integer("activation"));
-  test.outputs[0].values = Step(test, {activation}, {value}).values;
+  const auto& matmul = test.op.As<ops::Matmul>();
+  TestTensor value = Plain(test, ops::kMatmul({matmul.transpose_a, matmul.transpose_b}),
+                           {test.inputs[0], test.inputs[1]}, y);
+  if (matmul.bias) value = Plain(test, ops::kAdd, {value, test.inputs[matmul.bias.index]}, y);
+  if (matmul.preactivation) test.outputs[matmul.preactivation.index].values = value.values;
+  if (matmul.activation) value = Step(test, {*matmul.activation}, {value});
+  test.outputs[0].values = value.values;
 }
 
 // Moves the results of a plain run of `inner` to the case.
@@ -82,14 +70,21 @@ void Finish(const KernelCase& inner, KernelCase& test) {
   }
 }
 
-void WithAddend(KernelCase& test) {
+template <typename Attributes>
+bool HasAddend(const Op& op) {
+  return op.If<Attributes>() != nullptr && op.As<Attributes>().addend;
+}
+
+template <typename Attributes>
+void WithAddend(KernelCase& test, bool relu = false) {
   KernelCase inner = test;
-  inner.attributes = Without(Without(test.attributes, "addend"), "relu");
-  const bool adds = test.attributes.Flag("addend");
+  inner.op.Edit<Attributes>().addend = {};
+  if (relu) inner.op.Edit<ops::BatchNormApply>().relu = false;
+  const bool adds = HasAddend<Attributes>(test.op);
   if (adds) inner.inputs.pop_back();
-  if (test.kind == "layer_norm" || test.kind == "rms_norm") {
+  if (test.op.Is(ops::kLayerNorm) || test.op.Is(ops::kRmsNorm)) {
     TestTensor& sum = test.outputs.back();
-    sum.values = Plain(test, "add", {test.inputs[0], test.inputs.back()}, sum).values;
+    sum.values = Plain(test, ops::kAdd, {test.inputs[0], test.inputs.back()}, sum).values;
     if (sum.dtype == DType::kBF16)
       std::ranges::transform(sum.values, sum.values.begin(), RoundedToBF16);
     inner.inputs[0] = sum;
@@ -98,47 +93,56 @@ void WithAddend(KernelCase& test) {
   }
   Finish(inner, test);
   TestTensor& y = test.outputs[0];
-  if (adds) y.values = Plain(test, "add", {y, test.inputs.back()}, y).values;
-  if (test.attributes.Flag("relu")) y.values = Plain(test, "relu", {y}, y).values;
+  if (adds) y.values = Plain(test, ops::kAdd, {y, test.inputs.back()}, y).values;
+  if (relu) y.values = Plain(test, ops::kRelu, {y}, y).values;
 }
 
 void CrossEntropyAndGradient(KernelCase& test) {
   const TestTensor& labels = test.inputs[2];
-  const Attributes last = {{"axis", std::ssize(labels.shape)}, {"start", 0}};
+  const int64_t last = std::ssize(labels.shape);
+  const auto& loss = test.op.As<ops::CrossEntropy>();
   Shape shape = test.inputs[1].shape;
-  shape.back() = test.attributes.Integer("classes", shape.back());
-  const TestTensor logits = Plain(test, "slice", {test.inputs[1]}, Output(shape), last);
+  const int64_t padding = shape.back() - loss.classes.value_or(shape.back());
+  shape.back() -= padding;
+  const TestTensor logits =
+      Plain(test, ops::kSlice({last, 0, shape.back()}), {test.inputs[1]}, Output(shape));
   shape.back() = 1;
-  const TestTensor total = Plain(test, "log_sum_exp", {logits}, Output(shape));
-  const KernelCase losses = RunReference({"cross_entropy_tokens",
+  const TestTensor total = Plain(test, ops::kLogSumExp({{last}}), {logits}, Output(shape));
+  const KernelCase losses = RunReference({ops::kCrossEntropyTokens(loss),
                                           {logits, labels, total},
                                           {test.outputs[1]},
-                                          test.attributes,
                                           0,
                                           0,
                                           test.fault});
-  const TestTensor gradient =
-      Plain(test, "cross_entropy_backward", {test.inputs[0], logits, labels, total}, logits,
-            test.attributes);
-  test.outputs[0].values = Plain(test, "pad", {gradient}, test.outputs[0], last).values;
+  const TestTensor gradient = Plain(test, ops::kCrossEntropyBackward(loss),
+                                    {test.inputs[0], logits, labels, total}, logits);
+  test.outputs[0].values =
+      Plain(test, ops::kPad({last, 0, padding}), {gradient}, test.outputs[0]).values;
   test.outputs[1].values = losses.outputs[0].values;
   test.fault = losses.fault;
 }
 
 void TimeMajor(KernelCase& test) {
   KernelCase inner = test;
-  inner.attributes = Without(Without(test.attributes, "time_major"), "packed_heads");
-  const bool backward = test.kind == "attention_backward";
-  const bool packed = test.attributes.Has("packed_heads");
+  std::optional<int64_t> packed;
+  if (test.op.Is(ops::kRotary)) {
+    inner.op.Edit<ops::Rotary>().time_major = false;
+  } else {
+    auto& attention = inner.op.Edit<ops::Attention>();
+    attention.time_major = false;
+    std::swap(packed, attention.packed_heads);
+  }
+  const bool backward = test.op.Is(ops::kAttentionBackward);
+
   if (packed) {
-    const int64_t heads = test.attributes.Integer("packed_heads");
+    const int64_t heads = *packed;
     const int64_t groups = (test.inputs[1].shape[2] - heads) / 2;
     if (backward) inner.outputs.resize(3);
     for (int64_t part = 0, start = 0; part < 3; start += part++ == 0 ? heads : groups) {
       TestTensor& input = inner.inputs[part + (backward ? 1 : 0)];
       TestTensor kept = input;
       kept.shape[2] = kept.logical_shape[2] = part == 0 ? heads : groups;
-      input = Plain(test, "slice", {input}, kept, {{"axis", 2}, {"start", start}});
+      input = Plain(test, ops::kSlice({2, start, kept.shape[2]}), {input}, kept);
       if (backward) inner.outputs[part] = Output(kept.shape);
     }
   }
@@ -150,7 +154,7 @@ void TimeMajor(KernelCase& test) {
   inner = RunReference(inner);
   swap(inner.outputs);
   if (packed && backward) {
-    inner.outputs = {Plain(test, "concat", inner.outputs, test.outputs[0], {{"axis", 2}})};
+    inner.outputs = {Plain(test, ops::kConcat({2}), inner.outputs, test.outputs[0])};
   }
   for (size_t index = 0; index < inner.outputs.size(); ++index) {
     test.outputs[index].values = inner.outputs[index].values;
@@ -159,7 +163,7 @@ void TimeMajor(KernelCase& test) {
 
 void ChannelsLast(KernelCase& test) {
   KernelCase inner = test;
-  inner.attributes = Without(test.attributes, "channels_last");
+  *ChannelsLastFlag(inner.op) = false;
   for (auto* tensors : {&inner.inputs, &inner.outputs}) {
     for (TestTensor& tensor : *tensors) tensor = Permuted(tensor, {0, 3, 1, 2});
   }
@@ -169,8 +173,10 @@ void ChannelsLast(KernelCase& test) {
   }
 }
 
+template <typename Attributes>
 void UpdateWithCopy(KernelCase& test) {
   KernelCase inner = test;
+  inner.op.Edit<Attributes>().bf16_copy = {};
   inner.outputs.pop_back();
   Finish(inner, test);
   const bool skips = test.inputs[0].values[2] != 0;
@@ -186,26 +192,35 @@ TestTensor Permuted(const TestTensor& tensor, const Shape& permutation) {
     for (size_t axis = 0; axis < 4; ++axis) (moved.*axes)[axis] = (tensor.*axes)[permutation[axis]];
   }
   if (tensor.values.empty()) return moved;
-  moved.values = Plain({}, "transpose", {tensor}, moved, {{"perm", permutation}}).values;
+  moved.values = Plain({}, ops::kTranspose({permutation}), {tensor}, moved).values;
   return moved;
 }
 
 bool RunFused(KernelCase& test) {
-  if (test.attributes.Flag("channels_last")) {
+  const Op& op = test.op;
+  if (const bool* channels_last = ChannelsLastFlag(test.op);
+      channels_last != nullptr && *channels_last) {
     ChannelsLast(test);
-  } else if (test.outputs.size() > 1 && test.outputs.back().dtype == DType::kBF16 &&
-             test.kind.ends_with("_update")) {
-    UpdateWithCopy(test);
-  } else if (test.kind == "chain") {
+  } else if (op.Is(ops::kSgdUpdate) && op.As<ops::Sgd>().bf16_copy) {
+    UpdateWithCopy<ops::Sgd>(test);
+  } else if (op.Is(ops::kAdamWUpdate) && op.As<ops::AdamW>().bf16_copy) {
+    UpdateWithCopy<ops::AdamW>(test);
+  } else if (op.Is(ops::kChain)) {
     Chain(test);
-  } else if (test.kind == "cross_entropy_and_gradient") {
+  } else if (op.Is(ops::kCrossEntropyAndGradient)) {
     CrossEntropyAndGradient(test);
-  } else if (test.kind == "matmul" &&
-             (test.inputs.size() > 2 || test.attributes.Has("activation"))) {
+  } else if (const auto* matmul = op.If<ops::Matmul>();
+             matmul != nullptr && (matmul->bias || matmul->activation)) {
     ProductWithEpilogue(test);
-  } else if (test.attributes.Flag("addend") || test.attributes.Flag("relu")) {
-    WithAddend(test);
-  } else if (test.attributes.Flag("time_major")) {
+  } else if (HasAddend<ops::Norm>(op)) {
+    WithAddend<ops::Norm>(test);
+  } else if (HasAddend<ops::NormBackward>(op)) {
+    WithAddend<ops::NormBackward>(test);
+  } else if (const auto* apply = op.If<ops::BatchNormApply>();
+             apply != nullptr && (apply->addend || apply->relu)) {
+    WithAddend<ops::BatchNormApply>(test, apply->relu);
+  } else if ((op.Is(ops::kRotary) && op.As<ops::Rotary>().time_major) ||
+             (op.If<ops::Attention>() != nullptr && op.As<ops::Attention>().time_major)) {
     TimeMajor(test);
   } else {
     return false;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "job/kinds/images.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
@@ -15,10 +16,8 @@ struct Tap {
 };
 
 // For each pixel of y, the elements of its window that are not padding, in row-major order.
-std::vector<std::vector<Tap>> Windows(const Attributes& attributes, const Shape& x, const Shape& y,
-                                      const Shape& window, const Shape& dilation) {
-  const Shape stride = attributes.Integers("stride");
-  const Shape padding = attributes.Integers("padding");
+std::vector<std::vector<Tap>> Windows(const ops::Window& sliding, const Shape& x, const Shape& y) {
+  const auto& [window, stride, padding, dilation] = sliding;
   std::vector<std::vector<Tap>> windows;
   ForEachPosition({y[2], y[3]}, [&](const Shape& pixel) {
     windows.emplace_back();
@@ -40,9 +39,7 @@ double* Plane(TestTensor& tensor, int64_t first, int64_t second) {
 template <typename Visit>
 void ForEachTerm(const KernelCase& test, TestTensor& x, TestTensor& weight, TestTensor& y,
                  Visit visit) {
-  const auto windows =
-      Windows(test.attributes, x.shape, y.shape, {weight.shape[2], weight.shape[3]},
-              test.attributes.Integers("dilation"));
+  const auto windows = Windows(test.op.As<ops::Convolution>().window, x.shape, y.shape);
   const int64_t channels = weight.shape[1];
   ForEachPosition({y.shape[0], y.shape[1], channels}, [&](const Shape& at) {
     const int64_t group = at[1] / (y.shape[1] / (x.shape[1] / channels));
@@ -75,13 +72,13 @@ void ConvolutionBackwardWeight(KernelCase& test) {
 // A pooling is a weighted sum: visit(index in x, index in y, weight) gets its terms.
 void ForEachPooled(const KernelCase& test, const TestTensor& x, const TestTensor& y,
                    const std::function<void(int64_t, int64_t, double)>& visit) {
-  const Shape window = test.attributes.Integers("kernel");
-  const auto windows = Windows(test.attributes, x.shape, y.shape, window, {1, 1});
+  const ops::Window& window = test.op.As<ops::Pooling>().window;
+  const auto windows = Windows(window, x.shape, y.shape);
   for (int64_t i = 0; i < std::ssize(y.values); ++i) {
     const int64_t plane = i / std::ssize(windows) * x.shape[2] * x.shape[3];
     const std::vector<Tap>& taps = windows[i % windows.size()];
-    if (test.kind.starts_with("avg")) {
-      const double share = 1 / static_cast<double>(ElementCount(window));
+    if (test.op.Is(ops::kAvgPool2d, ops::kAvgPool2dBackward)) {
+      const double share = 1 / static_cast<double>(ElementCount(window.size));
       for (const Tap& tap : taps) visit(plane + tap.in_plane, i, share);
       continue;
     }
@@ -162,9 +159,10 @@ struct Normalization {
 };
 
 // x is input `x`, and the mean and the variance are the inputs from `mean`.
+template <typename Attributes>
 Normalization Given(const KernelCase& test, size_t x, size_t mean) {
   return {test.inputs[x], test.inputs[mean].values, test.inputs[mean + 1].values,
-          test.attributes.Real("eps")};
+          test.op.As<Attributes>().eps};
 }
 
 double CountInChannel(const Operand& x) {
@@ -174,33 +172,35 @@ double CountInChannel(const Operand& x) {
 Normalization Local(const KernelCase& test, const TestTensor& x) {
   const Values mean = ChannelSums(x, 1 / CountInChannel(x), x.values);
   return {x, mean, ChannelSums(x, 1 / CountInChannel(x), Squares(x, mean)),
-          test.attributes.Real("eps")};
+          test.op.As<ops::BatchNorm>().eps};
 }
 
 void ChannelSum(KernelCase& test) {
   const TestTensor& x = test.inputs[0];
-  test.outputs[0].values =
-      ChannelSums(x, test.attributes.Real("factor"),
-                  test.inputs.size() > 1 ? Squares(x, test.inputs[1].values) : x.values);
+  const auto& sum = test.op.As<ops::ChannelSum>();
+  test.outputs[0].values = ChannelSums(
+      x, sum.factor, sum.mean ? Squares(x, test.inputs[sum.mean.index].values) : x.values);
 }
 
 void BatchNormApply(KernelCase& test) {
-  test.outputs[0].values = Given(test, 0, 3).Apply(test.inputs[1].values, test.inputs[2].values);
+  test.outputs[0].values =
+      Given<ops::BatchNormApply>(test, 0, 3).Apply(test.inputs[1].values, test.inputs[2].values);
 }
 
 void BatchNormSums(KernelCase& test) {
   const TestTensor& dy = test.inputs[0];
-  test.outputs[0].values = Given(test, 1, 2).WeightGradient(dy.values);
+  test.outputs[0].values = Given<ops::BatchNorm>(test, 1, 2).WeightGradient(dy.values);
   test.outputs[1].values = ChannelSums(dy, 1, dy.values);
 }
 
 void BatchNormInputGradient(KernelCase& test) {
-  const auto sums = [&](size_t input) {
-    return input < test.inputs.size() ? test.inputs[input].values : Values(test.inputs[0].shape[1]);
+  const auto& op = test.op.As<ops::BatchNormInputGradient>();
+  const auto sums = [&](ops::OptionalInput input) {
+    return input ? test.inputs[input.index].values : Values(test.inputs[0].shape[1]);
   };
-  test.outputs[0].values = Given(test, 1, 3)
+  test.outputs[0].values = Given<ops::BatchNormInputGradient>(test, 1, 3)
                                .InputGradient(test.inputs[0].values, test.inputs[2].values,
-                                              test.attributes.Real("factor"), sums(5), sums(6));
+                                              op.factor, sums(op.dweight), sums(op.dbias));
 }
 
 void LocalBatchNorm(KernelCase& test) {
@@ -224,10 +224,10 @@ void LocalBatchNormBackward(KernelCase& test) {
 }
 
 void MovingAverage(KernelCase& test) {
-  const double momentum = test.attributes.Real("momentum");
+  const double momentum = test.op.As<ops::MovingAverage>().momentum;
   Values& average = test.outputs[0].values;
   for (size_t i = 0; i < average.size(); ++i) {
-    const double x = test.attributes.Real("factor") * test.inputs[0].values[i];
+    const double x = test.op.As<ops::MovingAverage>().factor * test.inputs[0].values[i];
     if (std::isfinite(x)) average[i] = std::lerp(average[i], x, momentum);
   }
 }
@@ -236,20 +236,20 @@ void MovingAverage(KernelCase& test) {
 
 Table Images() {
   return {
-      {"conv2d", Convolution},
-      {"conv2d_backward_input", ConvolutionBackwardInput},
-      {"conv2d_backward_weight", ConvolutionBackwardWeight},
-      {"max_pool2d", Pool},
-      {"max_pool2d_backward", PoolBackward},
-      {"avg_pool2d", Pool},
-      {"avg_pool2d_backward", PoolBackward},
-      {"channel_sum", ChannelSum},
-      {"batch_norm_apply", BatchNormApply},
-      {"batch_norm_sums", BatchNormSums},
-      {"batch_norm_input_gradient", BatchNormInputGradient},
-      {"local_batch_norm", LocalBatchNorm},
-      {"local_batch_norm_backward", LocalBatchNormBackward},
-      {"moving_average", MovingAverage},
+      {ops::kConv2d, Convolution},
+      {ops::kConv2dBackwardInput, ConvolutionBackwardInput},
+      {ops::kConv2dBackwardWeight, ConvolutionBackwardWeight},
+      {ops::kMaxPool2d, Pool},
+      {ops::kMaxPool2dBackward, PoolBackward},
+      {ops::kAvgPool2d, Pool},
+      {ops::kAvgPool2dBackward, PoolBackward},
+      {ops::kChannelSum, ChannelSum},
+      {ops::kBatchNormApply, BatchNormApply},
+      {ops::kBatchNormSums, BatchNormSums},
+      {ops::kBatchNormInputGradient, BatchNormInputGradient},
+      {ops::kLocalBatchNorm, LocalBatchNorm},
+      {ops::kLocalBatchNormBackward, LocalBatchNormBackward},
+      {ops::kMovingAverage, MovingAverage},
   };
 }
 

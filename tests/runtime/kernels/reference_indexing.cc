@@ -6,12 +6,13 @@
 #include <limits>
 #include <vector>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/indexing.h"
+#include "job/kinds/reductions.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
 namespace {
-
-int64_t Axis(const KernelCase& test) { return test.attributes.Integer("axis"); }
 
 // Clamps an index to [0, highest], and records the first that was not there.
 int64_t Checked(KernelCase& test, double value, int64_t highest) {
@@ -26,7 +27,7 @@ using PairVisitor = std::function<void(double& in_part, double& in_whole)>;
 
 void ForEachInWindow(KernelCase& test, TestTensor& part, TestTensor& whole,
                      const PairVisitor& visit) {
-  const int64_t axis = Axis(test);
+  const int64_t axis = AxisOf(test.op);
   const int64_t start =
       Checked(test, test.inputs.back().values[0], whole.shape[axis] - part.shape[axis]);
   ForEachPosition(part.shape, [&](const Shape& at) {
@@ -49,7 +50,8 @@ void ForEachGathered(KernelCase& test, TestTensor& part, TestTensor& whole,
                      const PairVisitor& visit) {
   ForEachPosition(part.shape, [&](const Shape& at) {
     Shape source = at;
-    source[Axis(test)] = Checked(test, At(test.inputs[1], at), whole.shape[Axis(test)] - 1);
+    source[AxisOf(test.op)] =
+        Checked(test, At(test.inputs[1], at), whole.shape[AxisOf(test.op)] - 1);
     visit(At(part, at), At(whole, source));
   });
 }
@@ -65,8 +67,8 @@ void GatherBackward(KernelCase& test) {
 void Arange(KernelCase& test) {
   TestTensor& y = test.outputs[0];
   for (int64_t i = 0; i < y.shape[0]; ++i) {
-    y.values[i] = test.attributes.Real("start") +
-                  test.attributes.Real("step") * static_cast<double>(y.start[0] + i);
+    y.values[i] = test.op.As<ops::Arange>().start +
+                  test.op.As<ops::Arange>().step * static_cast<double>(y.start[0] + i);
   }
 }
 
@@ -93,14 +95,14 @@ double FirstLargest(const std::vector<double>& values) {
 
 void Argmax(KernelCase& test) {
   ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
-    At(test.outputs[0], at) = FirstLargest(Line(test.inputs[0], at, Axis(test)));
+    At(test.outputs[0], at) = FirstLargest(Line(test.inputs[0], at, AxisOf(test.op)));
   });
 }
 
 void CumulativeSum(KernelCase& test) {
   TestTensor& y = test.outputs[0];
-  const int64_t axis = Axis(test);
-  const bool reverse = test.attributes.Flag("reverse");
+  const int64_t axis = AxisOf(test.op);
+  const bool reverse = test.op.As<ops::Cumsum>().reverse;
   Shape lines = y.shape;
   lines[axis] = 1;
   ForEachPosition(lines, [&](Shape at) {
@@ -116,18 +118,19 @@ void CumulativeSum(KernelCase& test) {
 void Sample(KernelCase& test) {
   TestTensor& logits = test.inputs[0];
   const int64_t classes = logits.shape.back();
-  const int64_t top_k = test.attributes.Integer("top_k");
+  const int64_t top_k = test.op.As<ops::Sample>().top_k;
   ForEachPosition(test.outputs[0].shape, [&](Shape at) {
     std::vector<double> scores = Line(logits, at, std::ssize(at) - 1);
     std::vector<double> sorted = scores;
     std::ranges::sort(sorted, std::greater());
     const double least = sorted[(top_k == 0 ? classes : std::min(top_k, classes)) - 1];
     for (at.back() = 0; at.back() < classes; ++at.back()) {
-      const double uniform = ((RandomWord(test, logits, at) >> 9U) + 0.5) * 0x1p-23;
+      const double uniform =
+          ((RandomWord(test, test.op.As<ops::Sample>().random, logits, at) >> 9U) + 0.5) * 0x1p-23;
       double& score = scores[at.back()];
       score = score < least
                   ? -std::numeric_limits<double>::infinity()
-                  : score / test.attributes.Real("temperature") - std::log(-std::log(uniform));
+                  : score / test.op.As<ops::Sample>().temperature - std::log(-std::log(uniform));
     }
     At(test.outputs[0], at) = FirstLargest(scores);
   });
@@ -137,15 +140,15 @@ void Sample(KernelCase& test) {
 
 Table Indexing() {
   return {
-      {"dynamic_slice", DynamicSlice},
-      {"dynamic_update", DynamicUpdate},
-      {"gather", Gather},
-      {"gather_backward", GatherBackward},
-      {"arange", Arange},
-      {"where", Where},
-      {"argmax", Argmax},
-      {"cumsum", CumulativeSum},
-      {"sample", Sample},
+      {ops::kDynamicSlice, DynamicSlice},
+      {ops::kDynamicUpdate, DynamicUpdate},
+      {ops::kGather, Gather},
+      {ops::kGatherBackward, GatherBackward},
+      {ops::kArange, Arange},
+      {ops::kWhere, Where},
+      {ops::kArgmax, Argmax},
+      {ops::kCumsum, CumulativeSum},
+      {ops::kSample, Sample},
   };
 }
 

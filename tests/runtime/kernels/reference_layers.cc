@@ -8,6 +8,10 @@
 #include <span>
 #include <vector>
 
+#include "job/kinds/indexing.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/products.h"
+#include "job/kinds/reductions.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
@@ -66,8 +70,8 @@ void Matmul(KernelCase& test) {
   TestTensor& a = test.inputs[0];
   TestTensor& b = test.inputs[1];
   TestTensor& y = test.outputs[0];
-  const bool transpose_a = test.attributes.Flag("transpose_a");
-  const bool transpose_b = test.attributes.Flag("transpose_b");
+  const bool transpose_a = test.op.As<ops::Matmul>().transpose_a;
+  const bool transpose_b = test.op.As<ops::Matmul>().transpose_b;
   const int64_t m = y.shape[y.shape.size() - 2];
   const int64_t n = y.shape.back();
   const int64_t depth = a.shape[a.shape.size() - (transpose_a ? 2 : 1)];
@@ -96,10 +100,7 @@ void Matmul(KernelCase& test) {
 void Contract(KernelCase& test) {
   TestTensor& a = test.inputs[0];
   TestTensor& b = test.inputs[1];
-  const bool transpose_a = test.attributes.Flag("transpose_a");
-  const bool transpose_b = test.attributes.Flag("transpose_b");
-  const int64_t batch = test.attributes.Integer("batch_axes");
-  const int64_t depth = test.attributes.Integer("depth_axes");
+  const auto& [batch, depth, transpose_a, transpose_b, mode] = test.op.As<ops::Contract>();
   const int64_t rows = std::ssize(a.shape) - batch - depth;
   const auto depths = a.shape.begin() + batch + (transpose_a ? 0 : rows);
   ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
@@ -117,7 +118,7 @@ void Contract(KernelCase& test) {
 void Rotary(KernelCase& test) {
   TestTensor& x = test.inputs[0];
   const int64_t pairs = x.shape[3] / 2;
-  const bool interleaved = test.attributes.Flag("interleaved");
+  const bool interleaved = test.op.As<ops::Rotary>().interleaved;
   ForEachPosition({x.shape[0], x.shape[1], x.shape[2], pairs}, [&](const Shape& at) {
     Shape first = at;
     Shape second = at;
@@ -125,10 +126,10 @@ void Rotary(KernelCase& test) {
     second[3] = first[3] + (interleaved ? 1 : pairs);
     const double exponent = -static_cast<double>(at[3]) / static_cast<double>(pairs);
     const double angle =
-        At(test.inputs[1], {at[0], at[2]}) * std::pow(test.attributes.Real("base"), exponent);
+        At(test.inputs[1], {at[0], at[2]}) * std::pow(test.op.As<ops::Rotary>().base, exponent);
     const std::complex<double> turned =
         std::complex(At(x, first), At(x, second)) *
-        std::polar(1.0, test.attributes.Flag("inverse") ? -angle : angle);
+        std::polar(1.0, test.op.As<ops::Rotary>().inverse ? -angle : angle);
     At(test.outputs[0], first) = turned.real();
     At(test.outputs[0], second) = turned.imag();
   });
@@ -137,7 +138,7 @@ void Rotary(KernelCase& test) {
 // Sums term(position) along the case's axis.
 TestTensor SumAlongAxis(const KernelCase& test, const std::function<double(const Shape&)>& term) {
   Shape shape = test.inputs[0].shape;
-  shape[test.attributes.Integer("axis")] = 1;
+  shape[test.op.As<ops::Axis>().axis] = 1;
   TestTensor sums = Tensor(shape, std::vector<double>(ElementCount(shape)));
   ForEachPosition(test.inputs[0].shape, [&](const Shape& at) { At(sums, at) += term(at); });
   return sums;
@@ -160,16 +161,17 @@ void SoftmaxBackward(KernelCase& test) {
 }
 
 void Normalize(KernelCase& test) {
-  const bool centred = test.kind == "layer_norm";
+  const auto& norm = test.op.As<ops::Norm>();
+  const bool centred = test.op.Is(ops::kLayerNorm);
   for (int64_t row = 0; row < Rows(test.inputs[0]); ++row) {
     const std::span<double> x = Row(test.inputs[0], row);
     const auto width = static_cast<double>(x.size());
     const double mean = centred ? std::accumulate(x.begin(), x.end(), 0.0) / width : 0;
     double variance = 0;
     for (const double value : x) variance += (value - mean) * (value - mean) / width;
-    const double inverse = 1 / std::sqrt(variance + test.attributes.Real("eps"));
+    const double inverse = 1 / std::sqrt(variance + norm.eps);
     for (size_t i = 0; i < x.size(); ++i) {
-      const double bias = test.inputs.size() > 2 ? test.inputs[2].values[i] : 0;
+      const double bias = norm.bias ? test.inputs[norm.bias.index].values[i] : 0;
       Row(test.outputs[0], row)[i] = (x[i] - mean) * inverse * test.inputs[1].values[i] + bias;
     }
     if (centred) test.outputs[1].values[row] = mean;
@@ -178,7 +180,8 @@ void Normalize(KernelCase& test) {
 }
 
 void NormalizeBackward(KernelCase& test) {
-  const bool centred = test.kind == "layer_norm_backward";
+  const ops::OptionalOutput dbias = test.op.As<ops::NormBackward>().dbias;
+  const bool centred = test.op.Is(ops::kLayerNormBackward);
   const std::vector<double>& weight = test.inputs[2].values;
   const auto width = static_cast<double>(weight.size());
   for (int64_t row = 0; row < Rows(test.inputs[0]); ++row) {
@@ -192,7 +195,7 @@ void NormalizeBackward(KernelCase& test) {
       if (centred) mean_gradient -= dy[i] * weight[i] * inverse;
       variance_gradient -= dy[i] * weight[i] * (x[i] - mean) * inverse * inverse * inverse / 2;
       test.outputs[1].values[i] += dy[i] * (x[i] - mean) * inverse;
-      if (test.outputs.size() > 2) test.outputs[2].values[i] += dy[i];
+      if (dbias) test.outputs[dbias.index].values[i] += dy[i];
     }
     for (size_t i = 0; i < x.size(); ++i) {
       Row(test.outputs[0], row)[i] =
@@ -226,7 +229,7 @@ void Embedding(KernelCase& test) {
 
 void EmbeddingBackward(KernelCase& test) {
   ForEachLookup(test.outputs[0], test.inputs[1], [&](int64_t i, int64_t row) {
-    if (row + test.outputs[0].start[0] == test.attributes.Integer("padding_index", -1)) return;
+    if (row + test.outputs[0].start[0] == test.op.As<ops::Embedding>().padding_index) return;
     AddScaled(Row(test.inputs[0], i), 1, Row(test.outputs[0], row));
   });
 }
@@ -242,10 +245,11 @@ struct Query {
 
 // Whether the optional operands hide a key from the query at logical position `query`.
 bool IsHidden(KernelCase& test, int64_t sample, int64_t query, int64_t key) {
-  size_t input = test.kind == "attention" ? 3 : 6;
-  if (test.attributes.Flag("key_mask") && At(test.inputs[input++], {sample, key}) == 0) return true;
-  return test.attributes.Flag("segment_ids") &&
-         At(test.inputs[input], {sample, key}) != At(test.inputs[input], {sample, query});
+  const ops::OptionalInput mask = test.op.As<ops::Attention>().key_mask;
+  const ops::OptionalInput ids = test.op.As<ops::Attention>().segment_ids;
+  if (mask && At(test.inputs[mask.index], {sample, key}) == 0) return true;
+  return ids &&
+         At(test.inputs[ids.index], {sample, key}) != At(test.inputs[ids.index], {sample, query});
 }
 
 void ForEachQuery(KernelCase& test, TestTensor& q, TestTensor& k,
@@ -257,15 +261,17 @@ void ForEachQuery(KernelCase& test, TestTensor& q, TestTensor& k,
   ForEachPosition({q.shape[0], q.shape[1], q.shape[2]}, [&](const Shape& at) {
     const int64_t group = at[1] / (q.shape[1] / k.shape[1]);
     Query query = {row++, (at[0] * k.shape[1] + group) * keys};
-    const double rate = test.attributes.Real("dropout");
-    const int64_t last_key = test.attributes.Flag("causal") ? q.start[2] + at[2] : keys;
+    const double rate = test.op.As<ops::Attention>().dropout;
+    const int64_t last_key = test.op.As<ops::Attention>().causal ? q.start[2] + at[2] : keys;
     for (int64_t key = 0; key < keys && key <= last_key; ++key) {
-      const double score =
-          test.attributes.Real("scale") * Dot(Row(q, query.row), Row(k, query.first_key_row + key));
+      const double score = test.op.As<ops::Attention>().scale *
+                           Dot(Row(q, query.row), Row(k, query.first_key_row + key));
       const bool hidden = IsHidden(test, at[0], q.start[2] + at[2], key);
       query.probabilities.push_back(hidden ? -kInfinity : score);
-      query.dropout.push_back(
-          rate == 0 ? 1 : DropoutFactor(test, rate, scores, {at[0], at[1], at[2], key}));
+      query.dropout.push_back(rate == 0
+                                  ? 1
+                                  : DropoutFactor(test, {rate, test.op.As<ops::Attention>().random},
+                                                  scores, {at[0], at[1], at[2], key}));
     }
     query.log_sum_exp = LogSumExp(query.probabilities);
     for (double& score : query.probabilities) {
@@ -289,7 +295,7 @@ void Attention(KernelCase& test) {
 void AttentionBackward(KernelCase& test) {
   TestTensor& q = test.inputs[1];
   TestTensor& k = test.inputs[2];
-  const double scale = test.attributes.Real("scale");
+  const double scale = test.op.As<ops::Attention>().scale;
   ForEachQuery(test, q, k, [&](const Query& query) {
     const std::span<double> dy = Row(test.inputs[0], query.row);
     std::vector<double> gradients = query.dropout;
@@ -309,23 +315,25 @@ void AttentionBackward(KernelCase& test) {
 
 }  // namespace
 
-Table Reductions() { return {{"sum", Sum}, {"max", Max}, {"log_sum_exp", LogSumExpOfRows}}; }
+Table Reductions() {
+  return {{ops::kSum, Sum}, {ops::kMax, Max}, {ops::kLogSumExp, LogSumExpOfRows}};
+}
 
 Table Layers() {
   return {
-      {"matmul", Matmul},
-      {"contract", Contract},
-      {"rotary", Rotary},
-      {"softmax", Softmax},
-      {"softmax_backward", SoftmaxBackward},
-      {"layer_norm", Normalize},
-      {"layer_norm_backward", NormalizeBackward},
-      {"rms_norm", Normalize},
-      {"rms_norm_backward", NormalizeBackward},
-      {"embedding", Embedding},
-      {"embedding_backward", EmbeddingBackward},
-      {"attention", Attention},
-      {"attention_backward", AttentionBackward},
+      {ops::kMatmul, Matmul},
+      {ops::kContract, Contract},
+      {ops::kRotary, Rotary},
+      {ops::kSoftmax, Softmax},
+      {ops::kSoftmaxBackward, SoftmaxBackward},
+      {ops::kLayerNorm, Normalize},
+      {ops::kLayerNormBackward, NormalizeBackward},
+      {ops::kRmsNorm, Normalize},
+      {ops::kRmsNormBackward, NormalizeBackward},
+      {ops::kEmbedding, Embedding},
+      {ops::kEmbeddingBackward, EmbeddingBackward},
+      {ops::kAttention, Attention},
+      {ops::kAttentionBackward, AttentionBackward},
   };
 }
 

@@ -5,6 +5,9 @@
 #include <numbers>
 #include <vector>
 
+#include "job/kinds/losses.h"
+#include "job/kinds/step.h"
+#include "job/kinds/training.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
@@ -16,13 +19,13 @@ void ForEachLabel(const KernelCase& test, size_t input,
   const std::vector<double>& labels = test.inputs[input].values;
   for (int64_t row = 0; row < std::ssize(labels); ++row) {
     const auto label = static_cast<int64_t>(labels[row]);
-    if (label != test.attributes.Integer("ignore_index")) visit(row, label);
+    if (label != test.op.As<ops::CrossEntropy>().ignore_index) visit(row, label);
   }
 }
 
 // The probability that a row with `label` should give to the shard's class `column`.
 double Target(const KernelCase& test, const Operand& logits, int64_t label, int64_t column) {
-  const double smoothing = test.attributes.Real("label_smoothing");
+  const double smoothing = test.op.As<ops::CrossEntropy>().label_smoothing;
   const double floor = smoothing / static_cast<double>(logits.logical_shape.back());
   return floor + (column + logits.start.back() == label ? 1 - smoothing : 0);
 }
@@ -35,7 +38,7 @@ void CrossEntropy(KernelCase& test) {
       if (test.fault.kernel == 0) test.fault = {KernelCase::kId, label};
       return;
     }
-    double& loss = test.outputs[0].values[test.kind == "cross_entropy_sum" ? 0 : row];
+    double& loss = test.outputs[0].values[test.op.Is(ops::kCrossEntropySum) ? 0 : row];
     for (int64_t column = 0; column < classes; ++column) {
       const double target = Target(test, logits, label, column);
       if (target == 0) continue;
@@ -83,76 +86,75 @@ void SquaredNorm(KernelCase& test) {
 }
 
 void Factors(KernelCase& test) {
-  const Attributes& settings = test.attributes;
+  const auto& settings = test.op.As<ops::UpdateSchedule>();
+  using Decay = ops::UpdateSchedule::Decay;
   const auto s = static_cast<double>(test.step + 1);
-  const auto warmup = static_cast<double>(settings.Integer("warmup_steps"));
-  const auto last = static_cast<double>(settings.Integer("decay_steps"));
-  double rate = settings.Real("lr");
+  const auto warmup = static_cast<double>(settings.warmup_steps);
+  const auto last = static_cast<double>(settings.decay_steps);
+  double rate = settings.learning_rate;
   if (s <= warmup) {
     rate *= s / warmup;
-  } else if (settings.Integer("decay") != 0) {
+  } else if (settings.decay != Decay::kNone) {
     double done = std::min(1.0, (s - warmup) / (last - warmup));
-    if (settings.Integer("decay") == 1) done = (1 - std::cos(std::numbers::pi * done)) / 2;
-    rate = std::lerp(rate, settings.Real("final_lr"), done);
+    if (settings.decay == Decay::kCosine) done = (1 - std::cos(std::numbers::pi * done)) / 2;
+    rate = std::lerp(rate, settings.final_learning_rate, done);
   }
   const double norm = std::sqrt(test.inputs[0].values[0]);
   test.outputs[0].values = {
-      rate,
-      settings.Has("clip_norm") ? std::min(1.0, settings.Real("clip_norm") / (norm + 1e-6)) : 1,
+      rate, settings.clip_norm > 0 ? std::min(1.0, settings.clip_norm / (norm + 1e-6)) : 1,
       test.inputs[1].values[0] != 0 || !std::isfinite(norm) ? 1.0 : 0.0,
-      1 - std::pow(settings.Real("beta1"), s), 1 - std::pow(settings.Real("beta2"), s)};
+      1 - std::pow(settings.beta1, s), 1 - std::pow(settings.beta2, s)};
 }
 
 void Sgd(KernelCase& test) {
-  const Attributes& settings = test.attributes;
+  const auto& settings = test.op.As<ops::Sgd>();
   const std::vector<double>& factors = test.inputs[0].values;
   if (factors[2] != 0) return;
   for (size_t i = 0; i < test.inputs[1].values.size(); ++i) {
     double& variable = test.outputs[0].values[i];
-    double change =
-        factors[1] * test.inputs[1].values[i] + settings.Real("weight_decay") * variable;
-    if (test.outputs.size() > 1) {
-      change += settings.Real("momentum") * test.outputs[1].values[i];
+    double change = factors[1] * test.inputs[1].values[i] + settings.weight_decay * variable;
+    if (settings.velocity) {
+      change += settings.momentum * test.outputs[1].values[i];
       test.outputs[1].values[i] = change;
     }
-    variable -= factors[0] * settings.Real("lr_scale") * change;
+    variable -= factors[0] * settings.lr_scale * change;
   }
 }
 
 void AdamW(KernelCase& test) {
-  const Attributes& settings = test.attributes;
+  const auto& settings = test.op.As<ops::AdamW>();
   const std::vector<double>& factors = test.inputs[0].values;
   if (factors[2] != 0) return;
-  const double rate = factors[0] * settings.Real("lr_scale");
+  const double rate = factors[0] * settings.lr_scale;
   for (size_t i = 0; i < test.inputs[1].values.size(); ++i) {
     const double gradient = factors[1] * test.inputs[1].values[i];
     double& variable = test.outputs[0].values[i];
     double& first = test.outputs[1].values[i];
     double& second = test.outputs[2].values[i];
-    first = std::lerp(gradient, first, settings.Real("beta1"));
-    second = std::lerp(gradient * gradient, second, settings.Real("beta2"));
-    variable *= 1 - rate * settings.Real("weight_decay");
-    variable -= rate * first / factors[3] / (std::sqrt(second / factors[4]) + settings.Real("eps"));
+    first = std::lerp(gradient, first, settings.beta1);
+    second = std::lerp(gradient * gradient, second, settings.beta2);
+    variable *= 1 - rate * settings.weight_decay;
+    variable -= rate * first / factors[3] / (std::sqrt(second / factors[4]) + settings.eps);
   }
 }
 
 }  // namespace
 
 Table Losses() {
-  return {{"cross_entropy_sum", CrossEntropy},
-          {"cross_entropy_tokens", CrossEntropy},
-          {"cross_entropy_backward", CrossEntropyBackward},
-          {"count_labels", CountLabels},
-          {"count_correct", CountCorrect},
-          {"mean_divisor", MeanDivisor}};
+  return {{ops::kCrossEntropySum, CrossEntropy},
+          {ops::kCrossEntropyTokens, CrossEntropy},
+          {ops::kCrossEntropyBackward, CrossEntropyBackward},
+          {ops::kCountLabels, CountLabels},
+          {ops::kCountCorrect, CountCorrect},
+          {ops::kMeanDivisor, MeanDivisor}};
 }
 
 Table Training() {
-  return {{"read_fault", ReadFault},
-          {"squared_norm", SquaredNorm},
-          {"update_factors", Factors},
-          {"sgd_update", Sgd},
-          {"adamw_update", AdamW}};
+  return {{ops::kReadFault, ReadFault},
+          {ops::kSquaredNorm, SquaredNorm},
+          {ops::kUpdateFactors, Factors},
+          {ops::kSgdUpdate, Sgd},
+          {ops::kAdamWUpdate, AdamW}};
 }
 
 }  // namespace troupe::reference

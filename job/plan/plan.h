@@ -8,8 +8,8 @@
 #include "actor/program.h"
 #include "base/dtype.h"
 #include "base/shape.h"
-#include "job/attributes.h"
-#include "job/plan.pb.h"
+#include "job/kinds/op.h"
+#include "job/plan/plan.pb.h"
 
 namespace troupe {
 
@@ -58,7 +58,8 @@ int64_t BytesOf(const proto::Operand& operand);
 // As in "all_reduce".
 std::string KindName(const proto::Collective& collective);
 
-void WriteAttributes(const Attributes& attributes, proto::KernelCall& kernel);
-Attributes ReadAttributes(const proto::KernelCall& kernel);
+void WriteOp(const Op& op, proto::KernelCall& kernel);
+// No op if the call is empty.
+Op ReadOp(const proto::KernelCall& kernel);
 
 }  // namespace troupe

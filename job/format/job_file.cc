@@ -1,4 +1,4 @@
-#include "job/job_file.h"
+#include "job/format/job_file.h"
 
 #include <algorithm>
 #include <cerrno>
@@ -13,7 +13,7 @@
 #include "google/protobuf/json/json.h"
 #include "google/protobuf/text_format.h"
 #include "google/protobuf/unknown_field_set.h"
-#include "job/job_outline.h"
+#include "job/format/job_outline.h"
 
 namespace troupe {
 namespace {

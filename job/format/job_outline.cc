@@ -1,4 +1,4 @@
-#include "job/job_outline.h"
+#include "job/format/job_outline.h"
 
 #include <algorithm>
 #include <utility>

@@ -1,8 +1,9 @@
-#include "job/plan.h"
+#include "job/plan/plan.h"
 
-#include <variant>
+#include <utility>
 
 #include "absl/strings/ascii.h"
+#include "job/ops/serialize.h"
 
 namespace troupe {
 
@@ -53,37 +54,12 @@ std::string KindName(const proto::Collective& collective) {
   return absl::AsciiStrToLower(proto::Collective::Kind_Name(collective.kind()));
 }
 
-void WriteAttributes(const Attributes& attributes, proto::KernelCall& kernel) {
-  for (const auto& [name, value] : attributes.entries()) {
-    proto::Attribute& attribute = *kernel.add_attribute();
-    attribute.set_name(name);
-    if (const auto* integer = std::get_if<int64_t>(&value)) {
-      attribute.set_integer(*integer);
-    } else if (const auto* real = std::get_if<double>(&value)) {
-      attribute.set_real(*real);
-    } else if (const auto* integers = std::get_if<Shape>(&value)) {
-      attribute.mutable_integers()->mutable_value()->Assign(integers->begin(), integers->end());
-    } else {
-      attribute.set_text(std::get<std::string>(value));
-    }
-  }
+void WriteOp(const Op& op, proto::KernelCall& kernel) {
+  kernel.set_kind(op.name());
+  if (std::string bytes = EncodeAttributes(op); !bytes.empty())
+    kernel.set_attributes(std::move(bytes));
 }
 
-Attributes ReadAttributes(const proto::KernelCall& kernel) {
-  Attributes attributes;
-  for (const proto::Attribute& attribute : kernel.attribute()) {
-    if (attribute.has_integer()) {
-      attributes.Set(attribute.name(), attribute.integer());
-    } else if (attribute.has_real()) {
-      attributes.Set(attribute.name(), attribute.real());
-    } else if (attribute.has_integers()) {
-      const auto& values = attribute.integers().value();
-      attributes.Set(attribute.name(), Shape(values.begin(), values.end()));
-    } else {
-      attributes.Set(attribute.name(), attribute.text());
-    }
-  }
-  return attributes;
-}
+Op ReadOp(const proto::KernelCall& kernel) { return DecodeOp(kernel.kind(), kernel.attributes()); }
 
 }  // namespace troupe

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 
 namespace troupe {
 

@@ -1,4 +1,4 @@
-#include "job/gpu_workspace.h"
+#include "job/kinds/gpu_workspace.h"
 
 #include <algorithm>
 

@@ -1,0 +1,71 @@
+// The layers of a transformer.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "job/kinds/op.h"
+
+namespace troupe::ops {
+
+// x -> y.
+inline constexpr Kind<Axis> kSoftmax("softmax");
+// dy, y -> dx.
+inline constexpr Kind<Axis> kSoftmaxBackward("softmax_backward");
+
+// Norms work over the last axis. Their statistics have x's shape without it.
+struct Norm {
+  double eps = 0;
+  OptionalInput bias;
+  // Fusion adds both of these. The op then normalises x plus the addend, and keeps that sum.
+  OptionalInput addend;
+  OptionalOutput sum;
+};
+// x, weight, [bias], [addend] -> y, mean, inverse deviation, [sum].
+inline constexpr Kind<Norm> kLayerNorm("layer_norm");
+// x, weight, [addend] -> y, inverse deviation, [sum].
+inline constexpr Kind<Norm> kRmsNorm("rms_norm");
+
+struct NormBackward {
+  OptionalInput addend;  // Fusion adds this, to be added to dx.
+  OptionalOutput dbias;
+};
+// dy, x, weight, mean, inverse deviation, [addend] -> dx, dweight, [dbias].
+inline constexpr Kind<NormBackward> kLayerNormBackward("layer_norm_backward");
+// dy, x, weight, inverse deviation, [addend] -> dx, dweight.
+inline constexpr Kind<NormBackward> kRmsNormBackward("rms_norm_backward");
+
+struct Rotary {
+  double base = 10000;
+  bool interleaved = false;  // Pair i is elements 2i and 2i + 1, rather than i and i + width / 2.
+  bool inverse = false;      // Turn back.
+  bool time_major = false;   // x and y are [batch, time, heads, width].
+};
+// x, positions -> y: turns pair i by `position * base^(-2i / width)`. x is [batch, heads, time,
+// width], and the integer positions are [time] or [batch, time].
+inline constexpr Kind<Rotary> kRotary("rotary");
+
+// q is [batch, heads, queries, width], k is [batch, groups, keys, width], v and y may have another
+// width, and log-sum-exp is [batch, heads, queries]. Head h uses group `h / (heads / groups)`. A
+// query that sees no key gives zeros, a log-sum-exp of minus infinity and no gradient.
+struct Attention {
+  bool causal = false;  // Query i sees keys 0 to i.
+  double scale = 1;
+  double dropout = 0;  // It indexes the logical [batch, heads, queries, keys].
+  Random random;
+  OptionalInput key_mask;     // BOOL [batch, keys], and true for the keys that count.
+  OptionalInput segment_ids;  // Integers, [batch, time]. A query sees only its segment's keys.
+  MathMode mode;
+
+  // Fusion sets these. With the first, tensors of four axes are [batch, time, heads, width]. With
+  // the second too, q, k and v are the same tensor, which has this many heads of q and then those
+  // of k and of v. So is the one gradient.
+  bool time_major = false;
+  std::optional<int64_t> packed_heads;
+};
+// q, k, v, [key_mask], [segment_ids] -> y, log-sum-exp. The scores are never stored whole.
+inline constexpr Kind<Attention> kAttention("attention");
+// dy, q, k, v, y, log-sum-exp, [key_mask], [segment_ids] -> dq, dk, dv.
+inline constexpr Kind<Attention> kAttentionBackward("attention_backward");
+
+}  // namespace troupe::ops
