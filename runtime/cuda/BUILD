@@ -199,7 +199,7 @@ cc_library(
         ":launch",
         ":stream",
         "//base:byte_size",
-        "//job:attributes",
+        "//job/kinds",
         "//runtime/kernels",
     ],
 )

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "job/kinds/reductions.h"
 #include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/lines.cuh"
@@ -86,7 +87,7 @@ __global__ void Sample(Teams teams, Sampler sampler, int64_t step, int64_t micro
 template <typename T>
 KernelOrError NewArgmaxOf(const KernelSpec& spec) {
   const GpuFunction argmax(Argmax<T>);
-  const Lines lines = LinesOf(spec.inputs[0], spec.attributes);
+  const Lines lines = LinesOf(spec.inputs[0], spec.op.As<ops::Axis>().axis);
   const Teams teams = lines.teams();
   return KernelFrom([=](const Launch& launch) {
     return argmax.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<T>(0),
@@ -112,8 +113,8 @@ KernelOrError NewSample(const KernelSpec& spec) {
 }  // namespace
 
 void AddArgmaxKernels(KernelTable& table) {
-  table.Add("argmax", {{kNumbers}, {Only(DType::kI64)}}, NewArgmax);
-  table.Add("sample", {{kFloats}, {Only(DType::kI64)}}, NewSample);
+  table.Add(ops::kArgmax, {{kNumbers}, {Only(DType::kI64)}}, NewArgmax);
+  table.Add(ops::kSample, {{kFloats}, {Only(DType::kI64)}}, NewSample);
 }
 
 }  // namespace troupe::cuda

@@ -5,13 +5,14 @@
 #include <utility>
 #include <vector>
 
-#include "job/gpu_workspace.h"
+#include "job/kinds/gpu_workspace.h"
+#include "job/kinds/layers.h"
 #include "runtime/cuda/cuda_memory.h"
 #include "runtime/cuda/cudnn_attention.h"
 #include "runtime/cuda/cudnn_library.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/plan_cache.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
 namespace {
@@ -27,8 +28,8 @@ constexpr int64_t kKeyTile = 128;
 absl::Status CheckSuitsCudnn(const AttentionGeometry& geometry) {
   constexpr int64_t kAlignedElements = kVectorAlignment / SizeOf(DType::kBF16);
   if (geometry.dropout.threshold != 0) return absl::UnimplementedError("it has dropout");
-  if (geometry.key_mask_input >= 0) return absl::UnimplementedError("it has a key mask");
-  if (geometry.segment_ids_input >= 0) return absl::UnimplementedError("it has segment ids");
+  if (geometry.key_mask) return absl::UnimplementedError("it has a key mask");
+  if (geometry.segment_ids) return absl::UnimplementedError("it has segment ids");
   if (geometry.first_query != 0) return absl::UnimplementedError("its queries are split");
   if ((geometry.width | geometry.value_width | geometry.queries) % kAlignedElements != 0) {
     return absl::UnimplementedError("its width or its number of queries is no multiple of 8");
@@ -63,7 +64,7 @@ struct Slices {
   Pointers PointersOf(const Launch& launch, int64_t group) const {
     const int64_t head = group * whole.heads_per_group;
     const auto at = [](void* operand, const HeadRows& rows, int64_t index) {
-      return (Reals{operand, true} + rows.At(index, 0)).data;
+      return (FloatPointer{operand, true} + rows.At(index, 0)).data;
     };
     const auto inputs = launch.inputs.subspan(backward ? 1 : 0);
     const auto results = backward ? inputs.subspan(3) : launch.outputs;
@@ -138,7 +139,7 @@ class AttentionFactory {
     TROUPE_RETURN_IF_ERROR(library_->Start());
     Problem problem = Problem::For(whole);
     problem.backward = backward;
-    problem.deterministic = !spec.attributes.Flag("nondeterministic");
+    problem.deterministic = !spec.op.As<ops::Attention>().mode.nondeterministic;
     // Up to cuDNN 9.15.0 the backward pass needs lengths for a last tile that is not full. Given
     // none, the frontend copies its own from a temporary on the host, which a CUDA graph would read
     // after it is freed.
@@ -208,7 +209,7 @@ class AttentionFactory {
 void AddAttentionKernels(KernelTable& table, const std::shared_ptr<CudnnLibrary>& library) {
   const auto factory = std::make_shared<AttentionFactory>(library);
   AddAttentionKinds(
-      table, kReals, [=](const KernelSpec& spec) { return factory->NewKernel(spec, false); },
+      table, kF32OrBF16, [=](const KernelSpec& spec) { return factory->NewKernel(spec, false); },
       [=](const KernelSpec& spec) { return factory->NewKernel(spec, true); });
 }
 

@@ -5,6 +5,7 @@
 #include <cmath>
 #include <vector>
 
+#include "job/kinds/images.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/packet.cuh"
 #include "runtime/cuda/reducer.cuh"
@@ -49,7 +50,7 @@ struct Channels : AxisSplit {
 struct Moments {
   using Value = float;
   Channels channels;
-  Reals x;
+  FloatPointer x;
   const float* mean;
   float factor;
 
@@ -64,7 +65,7 @@ struct Moments {
 struct Normal {
   Channels channels;
   float epsilon;
-  Reals x;
+  FloatPointer x;
   const float* mean;
   const float* variance;
 
@@ -80,7 +81,7 @@ struct Normal {
 struct WeightTerms {
   using Value = float;
   Normal normal;
-  Reals dy;
+  FloatPointer dy;
 
   __device__ float operator()(int64_t channel, int64_t term) const {
     const int64_t element = normal.channels.At(channel, term);
@@ -90,12 +91,12 @@ struct WeightTerms {
 
 // What follows the norm in the same kernel. `addend` may be null.
 struct Epilogue {
-  Reals addend;
+  FloatPointer addend;
   bool relu = false;
 };
 
 __global__ void Apply(Normal normal, const float* __restrict__ weight,
-                      const float* __restrict__ bias, Epilogue epilogue, Reals y) {
+                      const float* __restrict__ bias, Epilogue epilogue, FloatPointer y) {
   ForEachPacket(normal.channels.elements(), [&](const Lanes& lanes) {
     Packet values = lanes.Load(normal.x);
     const Packet addend = epilogue.addend ? lanes.Load(epilogue.addend) : Packet();
@@ -115,8 +116,8 @@ struct Feedback {
   float factor;
 };
 
-__global__ void InputGradient(Normal normal, Feedback feedback, Reals dy,
-                              const float* __restrict__ weight, Reals dx) {
+__global__ void InputGradient(Normal normal, Feedback feedback, FloatPointer dy,
+                              const float* __restrict__ weight, FloatPointer dx) {
   ForEachPacket(normal.channels.elements(), [&](const Lanes& lanes) {
     Packet gradients = lanes.Load(dy);
     const Packet x = feedback.dweight != nullptr ? lanes.Load(normal.x) : Packet();
@@ -145,30 +146,32 @@ __global__ void Blend(int64_t count, float kept, float added, const float* __res
 // The pieces, for one shape of x.
 class BatchNorm {
  public:
-  BatchNorm(const KernelSpec& spec, size_t x_input)
-      : reals_(spec),
-        channels_(spec.inputs[x_input], spec.attributes.Flag("channels_last")),
-        epsilon_(static_cast<float>(spec.attributes.Real("eps"))),
+  BatchNorm(const KernelSpec& spec, size_t x_input, const ops::BatchNorm& settings)
+      : float_operands_(spec),
+        channels_(spec.inputs[x_input], settings.channels_last),
+        epsilon_(static_cast<float>(settings.eps)),
         moments_(channels_.Summer<Moments>()),
         weight_terms_(channels_.Summer<WeightTerms>()) {}
 
   const Channels& channels() const { return channels_; }
-  Reals Input(const Launch& launch, size_t index) const { return reals_.Input(launch, index); }
+  FloatPointer Input(const Launch& launch, size_t index) const {
+    return float_operands_.Input(launch, index);
+  }
   // Turns a sum over the shard into a mean.
   float MeanFactor() const {
     return 1 / static_cast<float>(std::max<int64_t>(channels_.terms(), 1));
   }
-  Normal NormalOf(Reals x, const float* mean, const float* variance) const {
+  Normal NormalOf(FloatPointer x, const float* mean, const float* variance) const {
     return {channels_, epsilon_, x, mean, variance};
   }
 
-  absl::Status Sum(const Launch& launch, Reals x, const float* mean, float factor,
+  absl::Status Sum(const Launch& launch, FloatPointer x, const float* mean, float factor,
                    float* sums) const {
     return moments_.Run(*launch.stream, launch.workspace, {channels_, x, mean, factor}, sums);
   }
 
   // The variance is that of centred values, which keeps its precision.
-  absl::StatusOr<Normal> Measure(const Launch& launch, Reals x, float* mean,
+  absl::StatusOr<Normal> Measure(const Launch& launch, FloatPointer x, float* mean,
                                  float* variance) const {
     TROUPE_RETURN_IF_ERROR(Sum(launch, x, nullptr, MeanFactor(), mean));
     TROUPE_RETURN_IF_ERROR(Sum(launch, x, mean, MeanFactor(), variance));
@@ -179,13 +182,13 @@ class BatchNorm {
   absl::Status Normalize(const Launch& launch, const Normal& normal, Epilogue epilogue = {}) const {
     return apply_.Start(*launch.stream, BlocksForPackets(channels_.elements()), normal,
                         launch.Input<float>(1), launch.Input<float>(2), epilogue,
-                        reals_.Output(launch, 0));
+                        float_operands_.Output(launch, 0));
   }
 
   // dy is input 0.
   absl::Status SumGradients(const Launch& launch, const Normal& normal, float* dweight,
                             float* dbias) const {
-    const Reals dy = Input(launch, 0);
+    const FloatPointer dy = Input(launch, 0);
     TROUPE_RETURN_IF_ERROR(Sum(launch, dy, nullptr, 1, dbias));
     return weight_terms_.Run(*launch.stream, launch.workspace, {normal, dy}, dweight);
   }
@@ -195,62 +198,66 @@ class BatchNorm {
                             const Feedback& feedback) const {
     return input_gradient_.Start(*launch.stream, BlocksForPackets(channels_.elements()), normal,
                                  feedback, Input(launch, 0), launch.Input<float>(2),
-                                 reals_.Output(launch, 0));
+                                 float_operands_.Output(launch, 0));
   }
 
  private:
-  RealOperands reals_;
+  FloatOperands float_operands_;
   Channels channels_;
   float epsilon_;
   Reducer<Plus, Moments> moments_;
   Reducer<Plus, WeightTerms> weight_terms_;
-  GpuFunction<Normal, const float*, const float*, Epilogue, Reals> apply_{Apply};
-  GpuFunction<Normal, Feedback, Reals, const float*, Reals> input_gradient_{InputGradient};
+  GpuFunction<Normal, const float*, const float*, Epilogue, FloatPointer> apply_{Apply};
+  GpuFunction<Normal, Feedback, FloatPointer, const float*, FloatPointer> input_gradient_{
+      InputGradient};
 };
 
-const float* OptionalInput(const Launch& launch, size_t index) {
-  return index < launch.inputs.size() ? launch.Input<float>(index) : nullptr;
-}
-
 KernelOrError NewChannelSum(const KernelSpec& spec) {
-  const auto factor = static_cast<float>(spec.attributes.Real("factor"));
-  return KernelFrom([=, norm = BatchNorm(spec, 0)](const Launch& launch) {
-    return norm.Sum(launch, norm.Input(launch, 0), OptionalInput(launch, 1), factor,
-                    launch.Output<float>(0));
-  });
+  const auto op = spec.op.As<ops::ChannelSum>();
+  const auto factor = static_cast<float>(op.factor);
+  return KernelFrom(
+      [=, norm = BatchNorm(spec, 0, {.channels_last = op.channels_last})](const Launch& launch) {
+        return norm.Sum(launch, norm.Input(launch, 0), launch.Input<float>(op.mean), factor,
+                        launch.Output<float>(0));
+      });
 }
 
 KernelOrError NewApply(const KernelSpec& spec) {
-  const bool adds = spec.attributes.Flag("addend");
-  const bool relu = spec.attributes.Flag("relu");
-  return KernelFrom([=, norm = BatchNorm(spec, 0)](const Launch& launch) {
-    const Normal normal =
-        norm.NormalOf(norm.Input(launch, 0), launch.Input<float>(3), launch.Input<float>(4));
-    return norm.Normalize(launch, normal, {adds ? norm.Input(launch, 5) : Reals(), relu});
-  });
+  const auto op = spec.op.As<ops::BatchNormApply>();
+  return KernelFrom(
+      [=, norm = BatchNorm(spec, 0, {op.eps, op.channels_last})](const Launch& launch) {
+        const Normal normal =
+            norm.NormalOf(norm.Input(launch, 0), launch.Input<float>(3), launch.Input<float>(4));
+        return norm.Normalize(
+            launch, normal,
+            {op.addend ? norm.Input(launch, op.addend.index) : FloatPointer(), op.relu});
+      });
 }
 
 KernelOrError NewSums(const KernelSpec& spec) {
-  return KernelFrom([norm = BatchNorm(spec, 1)](const Launch& launch) {
-    const Normal normal =
-        norm.NormalOf(norm.Input(launch, 1), launch.Input<float>(2), launch.Input<float>(3));
-    return norm.SumGradients(launch, normal, launch.Output<float>(0), launch.Output<float>(1));
-  });
+  return KernelFrom(
+      [norm = BatchNorm(spec, 1, spec.op.As<ops::BatchNorm>())](const Launch& launch) {
+        const Normal normal =
+            norm.NormalOf(norm.Input(launch, 1), launch.Input<float>(2), launch.Input<float>(3));
+        return norm.SumGradients(launch, normal, launch.Output<float>(0), launch.Output<float>(1));
+      });
 }
 
 KernelOrError NewInputGradient(const KernelSpec& spec) {
-  const auto factor = static_cast<float>(spec.attributes.Real("factor"));
-  return KernelFrom([=, norm = BatchNorm(spec, 1)](const Launch& launch) {
+  const auto op = spec.op.As<ops::BatchNormInputGradient>();
+  const auto factor = static_cast<float>(op.factor);
+  return KernelFrom([=,
+                     norm = BatchNorm(spec, 1, {op.eps, op.channels_last})](const Launch& launch) {
     const Normal normal =
         norm.NormalOf(norm.Input(launch, 1), launch.Input<float>(3), launch.Input<float>(4));
-    return norm.PassGradient(launch, normal,
-                             {OptionalInput(launch, 5), OptionalInput(launch, 6), factor});
+    return norm.PassGradient(
+        launch, normal, {launch.Input<float>(op.dweight), launch.Input<float>(op.dbias), factor});
   });
 }
 
 KernelOrError NewLocal(const KernelSpec& spec) {
   const GpuFunction blend(Blend);
-  const BatchNorm norm(spec, 0);
+  const BatchNorm norm(spec, 0, spec.op.As<ops::BatchNorm>());
   const int64_t count = norm.channels().size;
   const auto terms = static_cast<float>(norm.channels().terms());
   const float share = static_cast<float>(spec.inputs[0].shape[0]) /
@@ -269,7 +276,7 @@ KernelOrError NewLocal(const KernelSpec& spec) {
 }
 
 KernelOrError NewLocalBackward(const KernelSpec& spec) {
-  return KernelFrom([norm = BatchNorm(spec, 1)](Launch launch) {
+  return KernelFrom([norm = BatchNorm(spec, 1, spec.op.As<ops::BatchNorm>())](Launch launch) {
     const int64_t count = norm.channels().size;
     TROUPE_ASSIGN_OR_RETURN(void* scratch,
                             TakeScratch(launch.workspace, 2 * count * sizeof(float)));
@@ -286,9 +293,9 @@ KernelOrError NewLocalBackward(const KernelSpec& spec) {
 KernelOrError NewMovingAverage(const KernelSpec& spec) {
   const GpuFunction blend(Blend);
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const double momentum = spec.attributes.Real("momentum");
+  const double momentum = spec.op.As<ops::MovingAverage>().momentum;
   const auto kept = static_cast<float>(1 - momentum);
-  const auto added = static_cast<float>(momentum * spec.attributes.Real("factor"));
+  const auto added = static_cast<float>(momentum * spec.op.As<ops::MovingAverage>().factor);
   return KernelFrom([=](const Launch& launch) {
     return blend.Start(*launch.stream, BlocksForElements(count), count, kept, added,
                        launch.Input<float>(0), launch.Output<float>(0));
@@ -298,16 +305,16 @@ KernelOrError NewMovingAverage(const KernelSpec& spec) {
 }  // namespace
 
 void AddBatchNormKernels(KernelTable& table) {
-  const std::vector<DTypeSet> one_image = {kReals, kFloats};
-  const std::vector<DTypeSet> two_images = {kReals, kReals, kFloats};
-  table.Add("channel_sum", {one_image}, NewChannelSum);
-  table.Add("batch_norm_apply", {{kReals, kFloats, kFloats, kFloats, kFloats, kReals}, one_image},
-            NewApply);
-  table.Add("batch_norm_sums", {two_images}, NewSums);
-  table.Add("batch_norm_input_gradient", {two_images, one_image}, NewInputGradient);
-  table.Add("local_batch_norm", {one_image, one_image}, NewLocal);
-  table.Add("local_batch_norm_backward", {two_images, one_image}, NewLocalBackward);
-  table.Add("moving_average", NewMovingAverage);
+  const std::vector<DTypeSet> one_image = {kF32OrBF16, kFloats};
+  const std::vector<DTypeSet> two_images = {kF32OrBF16, kF32OrBF16, kFloats};
+  table.Add(ops::kChannelSum, {one_image}, NewChannelSum);
+  table.Add(ops::kBatchNormApply,
+            {{kF32OrBF16, kFloats, kFloats, kFloats, kFloats, kF32OrBF16}, one_image}, NewApply);
+  table.Add(ops::kBatchNormSums, {two_images}, NewSums);
+  table.Add(ops::kBatchNormInputGradient, {two_images, one_image}, NewInputGradient);
+  table.Add(ops::kLocalBatchNorm, {one_image, one_image}, NewLocal);
+  table.Add(ops::kLocalBatchNormBackward, {two_images, one_image}, NewLocalBackward);
+  table.Add(ops::kMovingAverage, NewMovingAverage);
 }
 
 }  // namespace troupe::cuda

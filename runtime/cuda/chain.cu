@@ -1,6 +1,7 @@
 // Arithmetic on floats, element by element. A thread takes a packet through all of a chain's steps
 // in registers. All threads choose the same function at each step, so choosing costs little.
 
+#include "job/kinds/chain.h"
 #include "runtime/cuda/dropout.cuh"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/operations.cuh"
@@ -10,11 +11,9 @@
 namespace troupe::cuda {
 namespace {
 
-using Function = ChainStep::Function;
-
 struct Operands {
-  Reals inputs[kMostChainInputs];
-  Reals outputs[kMostChainSteps];
+  FloatPointer inputs[kMostChainInputs];
+  FloatPointer outputs[kMostChainSteps];
   int64_t step;
   int64_t micro_batch;
 };
@@ -36,7 +35,7 @@ __device__ __forceinline__ Packet Gather(const Lanes& lanes, Element element) {
   return packet;
 }
 
-__device__ __forceinline__ Packet Read(const StridedLoop<1>& walk, Reals input,
+__device__ __forceinline__ Packet Read(const StridedLoop<1>& walk, FloatPointer input,
                                        const Lanes& lanes) {
   if (!HoldsPackets(walk)) return Gather(lanes, [&](int64_t i) { return input[walk.At(i).of[0]]; });
   const int64_t offset = walk.At(lanes.first).of[0];
@@ -75,52 +74,52 @@ __device__ __forceinline__ void Map(Operation operation, Packet& a, const Packet
 // Leaves the result in `a`.
 __device__ __forceinline__ void Apply(const ChainStep& step, Packet& a, const Packet& b) {
   switch (step.function) {
-    case Function::kIdentity:
-    case Function::kDropout:
+    case ScalarFunction::kIdentity:
+    case ScalarFunction::kDropout:
       return;
-    case Function::kNeg:
+    case ScalarFunction::kNeg:
       return Map(Negate(), a, b);
-    case Function::kScale:
+    case ScalarFunction::kScale:
       return Map(Scale{step.factor}, a, b);
-    case Function::kRelu:
+    case ScalarFunction::kRelu:
       return Map(Relu(), a, b);
-    case Function::kSilu:
+    case ScalarFunction::kSilu:
       return Map(Silu(), a, b);
-    case Function::kTanh:
+    case ScalarFunction::kTanh:
       return Map(Tanh(), a, b);
-    case Function::kSigmoid:
+    case ScalarFunction::kSigmoid:
       return Map(Sigmoid(), a, b);
-    case Function::kGelu:
+    case ScalarFunction::kGelu:
       return Map(Gelu(), a, b);
-    case Function::kTanhGelu:
+    case ScalarFunction::kTanhGelu:
       return Map(TanhGelu(), a, b);
-    case Function::kExp:
+    case ScalarFunction::kExp:
       return Map(Exp(), a, b);
-    case Function::kLog:
+    case ScalarFunction::kLog:
       return Map(Log(), a, b);
-    case Function::kSqrt:
+    case ScalarFunction::kSqrt:
       return Map(Sqrt(), a, b);
-    case Function::kRsqrt:
+    case ScalarFunction::kRsqrt:
       return Map(InverseSqrt(), a, b);
-    case Function::kAdd:
+    case ScalarFunction::kAdd:
       return Map(Add(), a, b);
-    case Function::kSub:
+    case ScalarFunction::kSub:
       return Map(Subtract(), a, b);
-    case Function::kMul:
+    case ScalarFunction::kMul:
       return Map(Multiply(), a, b);
-    case Function::kDiv:
+    case ScalarFunction::kDiv:
       return Map(Divide(), a, b);
-    case Function::kReluBackward:
+    case ScalarFunction::kReluBackward:
       return Map(ReluBackward(), a, b);
-    case Function::kSiluBackward:
+    case ScalarFunction::kSiluBackward:
       return Map(SiluBackward(), a, b);
-    case Function::kTanhBackward:
+    case ScalarFunction::kTanhBackward:
       return Map(TanhBackward(), a, b);
-    case Function::kSigmoidBackward:
+    case ScalarFunction::kSigmoidBackward:
       return Map(SigmoidBackward(), a, b);
-    case Function::kGeluBackward:
+    case ScalarFunction::kGeluBackward:
       return Map(GeluBackward(), a, b);
-    case Function::kTanhGeluBackward:
+    case ScalarFunction::kTanhGeluBackward:
       return Map(TanhGeluBackward(), a, b);
   }
 }
@@ -141,7 +140,7 @@ __global__ void RunChain(const __grid_constant__ ChainPlan plan,
           value.at[i] = step.swapped ? read.at[i] : value.at[i];
         });
       }
-      if (step.function == Function::kDropout) {
+      if (step.function == ScalarFunction::kDropout) {
         const unsigned kept = KeptLanes(plan.dropout, operands, lanes);
         ForEachLane([&](int i) {
           value.at[i] = (kept >> i & 1) != 0 ? value.at[i] * plan.dropout.kept_scale : 0;
@@ -158,12 +157,12 @@ __global__ void RunChain(const __grid_constant__ ChainPlan plan,
 KernelOrError NewChain(const KernelSpec& spec) {
   const GpuFunction<ChainPlan, Operands> run(RunChain);
   return KernelFrom(
-      [run, plan = PlanChain(spec), reals = RealOperands(spec)](const Launch& launch) {
+      [run, plan = PlanChain(spec), float_operands = FloatOperands(spec)](const Launch& launch) {
         Operands operands = {.step = launch.step, .micro_batch = launch.micro_batch};
         for (size_t i = 0; i < launch.inputs.size(); ++i)
-          operands.inputs[i] = reals.Input(launch, i);
+          operands.inputs[i] = float_operands.Input(launch, i);
         for (size_t i = 0; i < launch.outputs.size(); ++i)
-          operands.outputs[i] = reals.Output(launch, i);
+          operands.outputs[i] = float_operands.Output(launch, i);
         return run.Start(*launch.stream, BlocksForPackets(plan.count), plan, operands);
       });
 }

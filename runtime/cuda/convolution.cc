@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/images.h"
 #include "runtime/cuda/cudnn_convolution.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/launch.h"
@@ -50,8 +51,9 @@ class ConvolutionFactory {
       : library_(std::move(library)) {}
 
   KernelOrError NewKernel(const KernelSpec& spec, Result result) {
-    Convolution whole = {PlanConvolution(spec), result, spec.outputs[0].dtype,
-                         spec.attributes.Flag("tf32"), spec.attributes.Flag("nondeterministic")};
+    const ops::MathMode mode = spec.op.As<ops::Convolution>().mode;
+    Convolution whole = {PlanConvolution(spec), result, spec.outputs[0].dtype, mode.tf32,
+                         mode.nondeterministic};
     if (whole.empty()) return NewZeros(spec.outputs[0]);
     whole.workspace_limit = WorkspaceOf(spec);
     const std::scoped_lock lock(library_->mutex);
@@ -140,13 +142,13 @@ class ConvolutionFactory {
 
 void AddConvolutionKernels(KernelTable& table, const std::shared_ptr<CudnnLibrary>& library) {
   const auto factory = std::make_shared<ConvolutionFactory>(library);
-  const auto add = [&](const char* kind, Result result) {
-    table.Add(kind, {{kReals}, {kReals}},
+  const auto add = [&](OpKind kind, Result result) {
+    table.Add(kind, {{kF32OrBF16}, {kF32OrBF16}},
               [=](const KernelSpec& spec) { return factory->NewKernel(spec, result); });
   };
-  add("conv2d", Result::kY);
-  add("conv2d_backward_input", Result::kX);
-  add("conv2d_backward_weight", Result::kWeight);
+  add(ops::kConv2d, Result::kY);
+  add(ops::kConv2dBackwardInput, Result::kX);
+  add(ops::kConv2dBackwardWeight, Result::kWeight);
 }
 
 }  // namespace troupe::cuda

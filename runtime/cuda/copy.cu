@@ -84,7 +84,7 @@ std::optional<Transposition> AsTransposition(const Loop& loop) {
 }
 
 // The same copy with `factor` neighbours as one element, if they always move together.
-std::optional<Loop> Widen(Loop loop, int64_t factor) {
+std::optional<Loop> FromBF16(Loop loop, int64_t factor) {
   if (loop.inner_size() % factor != 0) return std::nullopt;
   for (const int side : {kFrom, kTo}) {
     if (loop.inner_stride(side) != 1) return std::nullopt;
@@ -106,7 +106,7 @@ std::unique_ptr<Kernel> NewOneCopy(const StridedCopy& copy) {
   const GpuFunction copy_tiles(CopyTiles<T>);
   const Loop& loop = copy.loop;
   const bool dense = loop.axes == 1 && loop.inner_stride(kFrom) == 1 && loop.inner_stride(kTo) == 1;
-  const std::optional<Loop> vectors = Widen(loop, sizeof(uint4) / sizeof(T));
+  const std::optional<Loop> vectors = FromBF16(loop, sizeof(uint4) / sizeof(T));
   const std::optional<Transposition> tiles = AsTransposition(loop);
   return KernelFrom([=](const Launch& launch) {
     Stream& stream = *launch.stream;

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "job/kinds/reductions.h"
 #include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/lines.cuh"
@@ -44,9 +45,9 @@ __global__ void Cumsum(Teams teams, Lines lines, bool reverse, const T* __restri
 template <typename T>
 KernelOrError NewCumsumOf(const KernelSpec& spec) {
   const GpuFunction cumsum(Cumsum<T>);
-  const Lines lines = LinesOf(spec.inputs[0], spec.attributes);
+  const Lines lines = LinesOf(spec.inputs[0], spec.op.As<ops::Cumsum>().axis);
   const Teams teams = lines.teams();
-  const bool reverse = spec.attributes.Flag("reverse");
+  const bool reverse = spec.op.As<ops::Cumsum>().reverse;
   return KernelFrom([=](const Launch& launch) {
     return cumsum.Start(*launch.stream, teams.blocks(), teams, lines, reverse, launch.Input<T>(0),
                         launch.Output<T>(0));
@@ -61,7 +62,7 @@ KernelOrError NewCumsum(const KernelSpec& spec) {
 }  // namespace
 
 void AddCumsumKernel(KernelTable& table) {
-  table.Add("cumsum", {{kNumbers}, {kNumbers}}, NewCumsum);
+  table.Add(ops::kCumsum, {{kNumbers}, {kNumbers}}, NewCumsum);
 }
 
 }  // namespace troupe::cuda

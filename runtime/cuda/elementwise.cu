@@ -1,12 +1,14 @@
 #include <type_traits>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/step.h"
 #include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
 #include "runtime/cuda/operations.cuh"
 #include "runtime/kernels/broadcast.h"
 #include "runtime/kernels/chain_plan.h"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
 namespace {
@@ -92,9 +94,9 @@ KernelOrError WithCastType(DType dtype, Make make) {
 // Unsigned, so that it wraps.
 template <typename T>
 KernelOrError NewArithmeticOf(const KernelSpec& spec) {
-  if (spec.kind == "neg") return NewMap<T>(spec, Negate());
-  if (spec.kind == "add") return NewBroadcast<Add, T>(spec);
-  return spec.kind == "sub" ? NewBroadcast<Subtract, T>(spec) : NewBroadcast<Multiply, T>(spec);
+  if (spec.op.Is(ops::kNeg)) return NewMap<T>(spec, Negate());
+  if (spec.op.Is(ops::kAdd)) return NewBroadcast<Add, T>(spec);
+  return spec.op.Is(ops::kSub) ? NewBroadcast<Subtract, T>(spec) : NewBroadcast<Multiply, T>(spec);
 }
 
 KernelOrError NewIntegerArithmetic(const KernelSpec& spec) {
@@ -125,9 +127,9 @@ KernelOrError NewFill(const KernelSpec& spec, T value) {
 }
 
 KernelOrError NewConstant(const KernelSpec& spec) {
-  const double value = spec.attributes.Real("value");
+  const double value = spec.op.As<ops::Constant>().value;
   const DType dtype = spec.outputs[0].dtype;
-  if (dtype == DType::kBF16) return NewFill(spec, Narrow(static_cast<float>(value)));
+  if (dtype == DType::kBF16) return NewFill(spec, ToBF16(static_cast<float>(value)));
   return WithCastType(dtype,
                       [&](auto out) { return NewFill(spec, CastTo<decltype(out)>()(value)); });
 }
@@ -151,8 +153,8 @@ KernelOrError NewArangeOf(const KernelSpec& spec) {
   const GpuFunction function(Count<T>);
   const int64_t count = spec.outputs[0].shape[0];
   const int64_t first = spec.outputs[0].start[0];
-  const double start = spec.attributes.Real("start");
-  const double step = spec.attributes.Real("step");
+  const double start = spec.op.As<ops::Arange>().start;
+  const double step = spec.op.As<ops::Arange>().step;
   return KernelFrom([=](const Launch& launch) {
     return function.Start(*launch.stream, BlocksForElements(count), count, first, start, step,
                           launch.Output<T>(0));
@@ -188,17 +190,17 @@ void AddElementwiseKernels(KernelTable& table) {
   constexpr DTypeSet kCastable = kNumbers | Only(DType::kBool);
   const OperandTypes arithmetic = {{kNumbers}, {kNumbers}};
   const OperandTypes comparison = {{kNumbers}, {Only(DType::kBool)}};
-  table.Add("constant", {.outputs = {kAnyDType}}, NewConstant);
-  table.Add("arange", {.outputs = {kNumbers}}, NewArange);
-  table.Add("cast", {{kCastable}, {kCastable}}, NewCast);
+  table.Add(ops::kConstant, {.outputs = {kAnyDType}}, NewConstant);
+  table.Add(ops::kArange, {.outputs = {kNumbers}}, NewArange);
+  table.Add(ops::kCast, {{kCastable}, {kCastable}}, NewCast);
   AddChainKinds(table, NewChain, NewIntegerArithmetic);
-  table.Add("pow", NewBroadcast<Power, float>);
-  table.Add("less", comparison, NewComparison<Less>);
-  table.Add("equal", comparison, NewComparison<Equal>);
-  table.Add("where", {{Only(DType::kBool), kAnyDType}, {kAnyDType}}, NewWhere);
-  table.Add("sin", NewFloatMap<Sin>);
-  table.Add("cos", NewFloatMap<Cos>);
-  table.Add("accumulate", arithmetic, NewAccumulate);
+  table.Add(ops::kPow, NewBroadcast<Power, float>);
+  table.Add(ops::kLess, comparison, NewComparison<Less>);
+  table.Add(ops::kEqual, comparison, NewComparison<Equal>);
+  table.Add(ops::kWhere, {{Only(DType::kBool), kAnyDType}, {kAnyDType}}, NewWhere);
+  table.Add(ops::kSin, NewFloatMap<Sin>);
+  table.Add(ops::kCos, NewFloatMap<Cos>);
+  table.Add(ops::kAccumulate, arithmetic, NewAccumulate);
 }
 
 }  // namespace troupe::cuda

@@ -1,14 +1,15 @@
 #include <algorithm>
 
+#include "job/kinds/indexing.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/ids.cuh"
 #include "runtime/cuda/team.cuh"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
 namespace {
 
-__global__ void LookUp(Teams teams, IdRange rows, int64_t width, Reals table, Ids ids,
+__global__ void LookUp(Teams teams, IdRange rows, int64_t width, FloatPointer table, Ids ids,
                        float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t id = ids[team.task];
@@ -108,10 +109,11 @@ KernelOrError NewEmbedding(const KernelSpec& spec) {
   const DType id_dtype = spec.inputs[1].dtype;
   const Teams teams = Teams::ForRows(ElementCount(spec.inputs[1].shape), width);
   const IdCheck check(spec, 1, table.logical_shape[0]);
-  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
+  return KernelFrom([=, float_operands = FloatOperands(spec)](const Launch& launch) {
     TROUPE_RETURN_IF_ERROR(check.Run(launch));
-    return look_up.Start(*launch.stream, teams.blocks(), teams, rows, width, reals.Input(launch, 0),
-                         {launch.inputs[1], id_dtype}, launch.Output<float>(0));
+    return look_up.Start(*launch.stream, teams.blocks(), teams, rows, width,
+                         float_operands.Input(launch, 0), {launch.inputs[1], id_dtype},
+                         launch.Output<float>(0));
   });
 }
 
@@ -120,11 +122,11 @@ KernelOrError NewEmbeddingBackward(const KernelSpec& spec) {
   constexpr int64_t kEnoughPatches = 512;
   const GpuFunction table_gradient(TableGradient);
   const Operand& table = spec.outputs[0];
-  const Patches patches = {
-      {table.start[0], table.shape[0]},
-      table.shape[1],
-      std::clamp<int64_t>(table.shape[0] / kEnoughPatches, 1, kMostPatchRows),
-      {spec.attributes.Integer("padding_index"), spec.attributes.Has("padding_index") ? 1 : 0}};
+  const Patches patches = {{table.start[0], table.shape[0]},
+                           table.shape[1],
+                           std::clamp<int64_t>(table.shape[0] / kEnoughPatches, 1, kMostPatchRows),
+                           {spec.op.As<ops::Embedding>().padding_index.value_or(0),
+                            spec.op.As<ops::Embedding>().padding_index ? 1 : 0}};
   const int64_t tokens = ElementCount(spec.inputs[1].shape);
   const DType id_dtype = spec.inputs[1].dtype;
   return KernelFrom([=](const Launch& launch) {
@@ -137,8 +139,8 @@ KernelOrError NewEmbeddingBackward(const KernelSpec& spec) {
 }  // namespace
 
 void AddEmbeddingKernels(KernelTable& table) {
-  table.Add("embedding", {.inputs = {kReals, kIntegers}}, NewEmbedding);
-  table.Add("embedding_backward", {.inputs = {kFloats, kIntegers}}, NewEmbeddingBackward);
+  table.Add(ops::kEmbedding, {.inputs = {kF32OrBF16, kIntegers}}, NewEmbedding);
+  table.Add(ops::kEmbeddingBackward, {.inputs = {kFloats, kIntegers}}, NewEmbeddingBackward);
 }
 
 }  // namespace troupe::cuda

@@ -30,7 +30,7 @@ struct Exponentials {
   }
 };
 
-__device__ __forceinline__ float LogSumExpOf(const Team& team, Reals row, int64_t length) {
+__device__ __forceinline__ float LogSumExpOf(const Team& team, FloatPointer row, int64_t length) {
   Exponentials own;
   ForEachPacket(team, length, [&](Lanes lanes) {
     const Packet values = lanes.Load(row, -INFINITY);

@@ -1,9 +1,9 @@
-// Each function adds the CUDA kernels of one source file. docs/kernels.md says what they compute.
+// Each function adds the CUDA kernels of one source file. job/kinds/ says what they compute.
 #pragma once
 
 #include <cstdint>
 
-#include "job/device_kind.h"
+#include "job/kinds/device_kind.h"
 #include "runtime/kernels/kernel_table.h"
 
 namespace troupe::cuda {

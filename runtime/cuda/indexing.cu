@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "job/kinds/indexing.h"
 #include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/ids.cuh"
@@ -21,10 +22,14 @@ struct Selection {
   By by;
   Ids indices;
 
+  static int64_t AxisOf(const Op& op, By by) {
+    return by == By::kStart ? op.As<ops::DynamicSlice>().axis : op.As<ops::Gather>().axis;
+  }
+
   // The indices are the kernel's last input.
   Selection(const KernelSpec& spec, const Operand& whole, const Operand& part, By by)
-      : whole(LinesOf(whole, spec.attributes)),
-        part(LinesOf(part, spec.attributes)),
+      : whole(LinesOf(whole, AxisOf(spec.op, by))),
+        part(LinesOf(part, AxisOf(spec.op, by))),
         by(by),
         indices{nullptr, spec.inputs.back().dtype} {}
 
@@ -128,10 +133,11 @@ KernelOrError NewGatherBackward(const KernelSpec& spec) {
 
 void AddIndexingKernels(KernelTable& table) {
   const OperandTypes reading = {{kAnyDType, kIntegers}, {kAnyDType}};
-  table.Add("dynamic_slice", reading, NewRead<Selection::By::kStart>);
-  table.Add("dynamic_update", {{kAnyDType, kAnyDType, kIntegers}, {kAnyDType}}, NewDynamicUpdate);
-  table.Add("gather", reading, NewRead<Selection::By::kIndices>);
-  table.Add("gather_backward", {.inputs = {kFloats, kIntegers}}, NewGatherBackward);
+  table.Add(ops::kDynamicSlice, reading, NewRead<Selection::By::kStart>);
+  table.Add(ops::kDynamicUpdate, {{kAnyDType, kAnyDType, kIntegers}, {kAnyDType}},
+            NewDynamicUpdate);
+  table.Add(ops::kGather, reading, NewRead<Selection::By::kIndices>);
+  table.Add(ops::kGatherBackward, {.inputs = {kFloats, kIntegers}}, NewGatherBackward);
 }
 
 }  // namespace troupe::cuda

@@ -22,8 +22,8 @@ struct Lines : AxisSplit {
   }
 };
 
-inline Lines LinesOf(const Operand& tensor, const Attributes& attributes) {
-  return {SplitAtAxis(tensor.shape, attributes.Integer("axis"))};
+inline Lines LinesOf(const Operand& tensor, int64_t axis) {
+  return {SplitAtAxis(tensor.shape, axis)};
 }
 
 }  // namespace troupe::cuda

@@ -1,5 +1,6 @@
 #include <algorithm>
 
+#include "job/kinds/losses.h"
 #include "runtime/cuda/exponentials.cuh"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/ids.cuh"
@@ -9,7 +10,7 @@ namespace troupe::cuda {
 namespace {
 
 int64_t IgnoredLabel(const KernelSpec& spec) {
-  return spec.attributes.Integer("ignore_index", -100);
+  return spec.op.As<ops::CrossEntropy>().ignore_index;
 }
 
 // A shard of logits with its labels. Bind adds a launch's pointers.
@@ -21,17 +22,18 @@ struct LabelledLogits {
   int64_t ignored;
   float smoothing;
   Ids labels;
-  Reals logits;
+  FloatPointer logits;
 
   // The labels are the input after the logits.
   LabelledLogits(const KernelSpec& spec, size_t input)
       : classes{spec.inputs[input].start.back(),
-                spec.attributes.Integer("classes", spec.inputs[input].shape.back())},
-        all_classes{0, spec.attributes.Integer("classes", spec.inputs[input].logical_shape.back())},
+                spec.op.As<ops::CrossEntropy>().classes.value_or(spec.inputs[input].shape.back())},
+        all_classes{0, spec.op.As<ops::CrossEntropy>().classes.value_or(
+                           spec.inputs[input].logical_shape.back())},
         row_length(spec.inputs[input].shape.back()),
         rows(ElementCount(spec.inputs[input + 1].shape)),
         ignored(IgnoredLabel(spec)),
-        smoothing(static_cast<float>(spec.attributes.Real("label_smoothing"))),
+        smoothing(static_cast<float>(spec.op.As<ops::CrossEntropy>().label_smoothing)),
         labels{nullptr, spec.inputs[input + 1].dtype},
         logits{nullptr, spec.inputs[input].dtype == DType::kBF16} {}
 
@@ -42,7 +44,7 @@ struct LabelledLogits {
     return bound;
   }
 
-  __device__ Reals Row(int64_t row) const { return logits + row * row_length; }
+  __device__ FloatPointer Row(int64_t row) const { return logits + row * row_length; }
   __device__ bool Holds(int64_t label) const { return label != ignored && classes.Holds(label); }
   __device__ bool Counts(int64_t label) const {
     return label != ignored && all_classes.Holds(label);
@@ -104,7 +106,7 @@ __global__ void TokenLosses(Teams teams, LabelledLogits in, const float* __restr
 struct Gradient {
   const float* dy = nullptr;
   int64_t dy_stride;  // 0 for a scalar.
-  Reals dlogits;
+  FloatPointer dlogits;
 
   explicit Gradient(const KernelSpec& spec)
       : dy_stride(spec.inputs[0].shape.empty() ? 0 : 1),
@@ -163,7 +165,7 @@ __device__ bool Beats(float logit, float other, bool is_earlier) {
 __global__ void AddCorrectRows(Teams teams, LabelledLogits in, unsigned long long* total) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t label = in.labels[team.task];
-    const Reals logits = in.Row(team.task);
+    const FloatPointer logits = in.Row(team.task);
     int beaten = in.Holds(label) ? 0 : 1;
     if (beaten == 0) {
       const float chosen = logits[label];
@@ -256,16 +258,17 @@ KernelOrError NewMeanDivisor(const KernelSpec& /*spec*/) {
 
 void AddLossKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
-  table.Add("cross_entropy_sum", {.inputs = {kReals, kIntegers, kFloats}}, NewCrossEntropySum);
-  table.Add("cross_entropy_tokens", {.inputs = {kReals, kIntegers, kFloats}},
+  table.Add(ops::kCrossEntropySum, {.inputs = {kF32OrBF16, kIntegers, kFloats}},
+            NewCrossEntropySum);
+  table.Add(ops::kCrossEntropyTokens, {.inputs = {kF32OrBF16, kIntegers, kFloats}},
             NewCrossEntropyTokens);
-  table.Add("cross_entropy_backward", {{kFloats, kReals, kIntegers, kFloats}, {kReals}},
+  table.Add(ops::kCrossEntropyBackward, {{kFloats, kF32OrBF16, kIntegers, kFloats}, {kF32OrBF16}},
             NewCrossEntropyBackward);
-  table.Add("cross_entropy_and_gradient", {{kFloats, kReals, kIntegers}, {kReals, kFloats}},
-            NewCrossEntropyAndGradient);
-  table.Add("count_labels", {{kIntegers}, {kCount}}, NewCountLabels);
-  table.Add("count_correct", {{kReals, kIntegers}, {kCount}}, NewCountCorrect);
-  table.Add("mean_divisor", {.inputs = {kCount}}, NewMeanDivisor);
+  table.Add(ops::kCrossEntropyAndGradient,
+            {{kFloats, kF32OrBF16, kIntegers}, {kF32OrBF16, kFloats}}, NewCrossEntropyAndGradient);
+  table.Add(ops::kCountLabels, {{kIntegers}, {kCount}}, NewCountLabels);
+  table.Add(ops::kCountCorrect, {{kF32OrBF16, kIntegers}, {kCount}}, NewCountCorrect);
+  table.Add(ops::kMeanDivisor, {.inputs = {kCount}}, NewMeanDivisor);
 }
 
 }  // namespace troupe::cuda

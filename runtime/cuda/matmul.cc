@@ -4,14 +4,16 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/chain.h"
+#include "job/kinds/products.h"
 #include "runtime/cuda/cublas_gemm.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/library_call.h"
 #include "runtime/cuda/plan_cache.h"
 #include "runtime/kernels/chain_plan.h"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/matmul_plan.h"
-#include "runtime/kernels/reals.h"
 
 namespace troupe::cuda {
 namespace {
@@ -52,11 +54,12 @@ struct Series {
   bool on_tensor_cores = false;
   std::vector<GemmCall> calls;
 
-  absl::Status Run(const Launch& launch, const RealOperands& reals, Fallbacks& fallbacks) const {
+  absl::Status Run(const Launch& launch, const FloatOperands& float_operands,
+                   Fallbacks& fallbacks) const {
     for (const GemmCall& call : calls) {
-      const void* a = (reals.Input(launch, 0) + call.a_offset).data;
-      const void* b = (reals.Input(launch, 1) + call.b_offset).data;
-      void* y = (reals.Output(launch, 0) + call.y_offset).data;
+      const void* a = (float_operands.Input(launch, 0) + call.a_offset).data;
+      const void* b = (float_operands.Input(launch, 1) + call.b_offset).data;
+      void* y = (float_operands.Output(launch, 0) + call.y_offset).data;
       const bool is_aligned = aligned.ok() && AreVectorAligned({a, b, y});
       const absl::StatusOr<CublasGemm>& gemm = is_aligned ? aligned : unaligned;
       TROUPE_RETURN_IF_ERROR(gemm.status());
@@ -78,7 +81,7 @@ absl::StatusOr<Series> PrepareSlice(Library& library, const KernelSpec& spec,
                                     const MatmulPlan& plan, int64_t first, int64_t length) {
   Gemm gemm = plan.gemm;
   gemm.batch = length;
-  const bool tf32 = spec.attributes.Flag("tf32");
+  const bool tf32 = spec.op.As<ops::Matmul>().mode.tf32;
   Series series;
   series.on_tensor_cores = tf32 || gemm.factor_dtype == DType::kBF16;
   series.calls = plan.calls;
@@ -106,23 +109,23 @@ KernelOrError NewProduct(const std::shared_ptr<Library>& library, const KernelSp
     TROUPE_ASSIGN_OR_RETURN(Series slice, PrepareSlice(*library, spec, plan, first, length));
     slices.push_back(std::move(slice));
   }
-  return KernelFrom(
-      [library, slices = std::move(slices), reals = RealOperands(spec)](const Launch& launch) {
-        const std::scoped_lock lock(library->mutex);
-        for (const Series& slice : slices) {
-          TROUPE_RETURN_IF_ERROR(slice.Run(launch, reals, library->context->fallbacks()));
-        }
-        return absl::OkStatus();
-      });
+  return KernelFrom([library, slices = std::move(slices),
+                     float_operands = FloatOperands(spec)](const Launch& launch) {
+    const std::scoped_lock lock(library->mutex);
+    for (const Series& slice : slices) {
+      TROUPE_RETURN_IF_ERROR(slice.Run(launch, float_operands, library->context->fallbacks()));
+    }
+    return absl::OkStatus();
+  });
 }
 
 // For a matmul with a bias, an activation or both. cuBLASLt's GELU is the tanh form.
 absl::StatusOr<cublasLtEpilogue_t> EpilogueOf(const KernelSpec& spec, const Gemm& gemm) {
-  if (!spec.attributes.Has("activation")) return CUBLASLT_EPILOGUE_BIAS;
-  const bool bias = spec.inputs.size() > 2;
-  const bool keeps_input = spec.outputs.size() > 1;
-  const auto activation = static_cast<ChainStep::Function>(spec.attributes.Integer("activation"));
-  if (activation != ChainStep::Function::kTanhGelu) {
+  const auto& matmul = spec.op.As<ops::Matmul>();
+  if (!matmul.activation) return CUBLASLT_EPILOGUE_BIAS;
+  const bool bias = static_cast<bool>(matmul.bias);
+  const bool keeps_input = static_cast<bool>(matmul.preactivation);
+  if (matmul.activation != ScalarFunction::kTanhGelu) {
     if (keeps_input) return absl::UnimplementedError("cuBLASLt's ReLU cannot keep its input");
     return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
   }
@@ -161,13 +164,13 @@ absl::StatusOr<FusedProduct> PrepareFused(Library& library, const KernelSpec& sp
     return absl::UnimplementedError("it is a batch of products");
   }
   TROUPE_ASSIGN_OR_RETURN(const cublasLtEpilogue_t epilogue, EpilogueOf(spec, gemm));
-  const bool has_bias = spec.inputs.size() > 2;
+  const bool has_bias = static_cast<bool>(spec.op.As<ops::Matmul>().bias);
   const int64_t bias_bytes = has_bias ? gemm.n * SizeOf(gemm.result_dtype) : 0;
   const int64_t room = WorkspaceOf(spec) - RoundUp(bias_bytes, kBufferAlignment);
   if (room < 0) return absl::UnimplementedError("the bias is larger than the workspace");
-  TROUPE_ASSIGN_OR_RETURN(
-      CublasGemm prepared,
-      library.Prepare(gemm, {spec.attributes.Flag("tf32"), kVectorAlignment, room, epilogue}));
+  TROUPE_ASSIGN_OR_RETURN(CublasGemm prepared,
+                          library.Prepare(gemm, {spec.op.As<ops::Matmul>().mode.tf32,
+                                                 kVectorAlignment, room, epilogue}));
   FusedProduct fused = {.gemm = std::move(prepared), .bias_bytes = bias_bytes};
   if (!has_bias) return fused;
   const ChainStep store = {.output = 0};
@@ -186,7 +189,8 @@ KernelOrError NewMatmul(const std::shared_ptr<Library>& library, const KernelSpe
   const auto product = [&](const KernelSpec& plain) { return NewProduct(library, plain); };
   KernelOrError apart = ProductThenChain(spec, product, NewChain);
   const MatmulPlan plan = PlanMatmul(spec);
-  const bool has_epilogue = spec.inputs.size() > 2 || spec.attributes.Has("activation");
+  const auto& matmul = spec.op.As<ops::Matmul>();
+  const bool has_epilogue = matmul.bias || matmul.activation;
   if (!has_epilogue || plan.calls.empty()) return apart;
   absl::StatusOr<FusedProduct> fused = PrepareFused(*library, spec, plan);
   if (!fused.ok()) {

@@ -1,5 +1,6 @@
 // RMS norm is layer norm with no mean, so a null `mean` selects it throughout.
 
+#include "job/kinds/layers.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/packet.cuh"
 #include "runtime/cuda/reducer.cuh"
@@ -13,7 +14,7 @@ namespace {
 __global__ void Normalize(Teams teams, int64_t width, float epsilon, NormOperands in) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t start = team.task * width;
-    Reals x = in.x + start;
+    FloatPointer x = in.x + start;
     if (in.addend) {
       ForEachPacket(team, width, [&](Lanes lanes) {
         Packet sum = lanes.Load(x);
@@ -108,7 +109,7 @@ KernelOrError NewNorm(const KernelSpec& spec) {
   const GpuFunction normalize(Normalize);
   const AxisSplit rows = SplitAtLastAxis(spec.inputs[0].shape);
   const Teams teams = Teams::ForRows(rows.outer, rows.size);
-  const auto epsilon = static_cast<float>(spec.attributes.Real("eps"));
+  const auto epsilon = static_cast<float>(spec.op.As<ops::Norm>().eps);
   return KernelFrom([=, binder = NormBinder(spec)](const Launch& launch) {
     return normalize.Start(*launch.stream, teams.blocks(), teams, rows.size, epsilon,
                            binder.Forward(launch));

@@ -1,5 +1,5 @@
-// Eight neighbouring reals in a thread's registers. That is one 16-byte access of BF16, without
-// which kernels that only stream memory would leave much of the bus idle.
+// Eight neighbouring float_operands in a thread's registers. That is one 16-byte access of BF16,
+// without which kernels that only stream memory would leave much of the bus idle.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -8,7 +8,7 @@
 #include <cstdint>
 
 #include "runtime/cuda/team.cuh"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
 
@@ -32,12 +32,12 @@ struct Lanes {
   int count;
 
   // Lanes past the end read as `filler`.
-  __device__ __forceinline__ Packet Load(Reals array, float filler = 0) const {
-    const Reals from = array + first;
+  __device__ __forceinline__ Packet Load(FloatPointer array, float filler = 0) const {
+    const FloatPointer from = array + first;
     Packet packet;
     if (!IsVector(from)) {
       ForEachLane([&](int i) { packet.at[i] = i < count ? from[i] : filler; });
-    } else if (from.narrow) {
+    } else if (from.is_bf16) {
       const uint4 pairs = *static_cast<const uint4*>(from.data);
       const uint32_t words[] = {pairs.x, pairs.y, pairs.z, pairs.w};
       ForEachLane([&](int i) {
@@ -51,17 +51,17 @@ struct Lanes {
     return packet;
   }
   __device__ __forceinline__ Packet Load(const float* array) const {
-    return Load(Reals{const_cast<float*>(array)});
+    return Load(FloatPointer{const_cast<float*>(array)});
   }
 
-  __device__ __forceinline__ void Store(const Packet& packet, Reals array) const {
-    const Reals to = array + first;
+  __device__ __forceinline__ void Store(const Packet& packet, FloatPointer array) const {
+    const FloatPointer to = array + first;
     const float* at = packet.at;
     if (!IsVector(to)) {
       ForEachLane([&](int i) {
         if (i < count) to.Set(i, at[i]);
       });
-    } else if (to.narrow) {
+    } else if (to.is_bf16) {
       *static_cast<uint4*>(to.data) = {Pair(at[0], at[1]), Pair(at[2], at[3]), Pair(at[4], at[5]),
                                        Pair(at[6], at[7])};
     } else {
@@ -71,7 +71,7 @@ struct Lanes {
   }
 
  private:
-  __device__ bool IsVector(Reals start) const {
+  __device__ bool IsVector(FloatPointer start) const {
     return count == kPacket && reinterpret_cast<uintptr_t>(start.data) % sizeof(uint4) == 0;
   }
   __device__ static uint32_t Pair(float low, float high) {

@@ -5,10 +5,11 @@
 #include <algorithm>
 #include <cmath>
 
+#include "job/kinds/images.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/image_geometry.h"
-#include "runtime/kernels/reals.h"
 
 namespace troupe::cuda {
 namespace {
@@ -86,7 +87,7 @@ struct Windows : ImageGeometry {
   }
 
   // The index in x of a window's first largest pixel, where NaN wins. -1 if it is all padding.
-  __device__ int64_t Winner(Reals x, const Pixel& output) const {
+  __device__ int64_t Winner(FloatPointer x, const Pixel& output) const {
     int64_t winner = -1;
     float largest = 0;
     ForEachInput(output, [&](const Pixel& input) {
@@ -103,14 +104,16 @@ struct Windows : ImageGeometry {
 // These give element `i` of a result from the kernel's inputs.
 
 struct Largest {
-  __device__ float operator()(const Windows& windows, int64_t i, Reals x, Reals /*none*/) const {
+  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer x,
+                              FloatPointer /*none*/) const {
     const int64_t winner = windows.Winner(x, windows.PixelOfY(i));
     return winner < 0 ? -INFINITY : x[winner];
   }
 };
 
 struct LargestGradient {
-  __device__ float operator()(const Windows& windows, int64_t i, Reals dy, Reals x) const {
+  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer dy,
+                              FloatPointer x) const {
     float sum = 0;
     windows.ForEachOutput(windows.PixelOfX(i), [&](const Pixel& output) {
       if (windows.Winner(x, output) == i) sum += dy[windows.IndexInY(output)];
@@ -120,7 +123,8 @@ struct LargestGradient {
 };
 
 struct Average {
-  __device__ float operator()(const Windows& windows, int64_t i, Reals x, Reals /*none*/) const {
+  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer x,
+                              FloatPointer /*none*/) const {
     float sum = 0;
     windows.ForEachInput(windows.PixelOfY(i),
                          [&](const Pixel& input) { sum += x[windows.IndexInX(input)]; });
@@ -129,7 +133,8 @@ struct Average {
 };
 
 struct AverageGradient {
-  __device__ float operator()(const Windows& windows, int64_t i, Reals dy, Reals /*none*/) const {
+  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer dy,
+                              FloatPointer /*none*/) const {
     float sum = 0;
     windows.ForEachOutput(windows.PixelOfX(i),
                           [&](const Pixel& output) { sum += dy[windows.IndexInY(output)]; });
@@ -138,7 +143,8 @@ struct AverageGradient {
 };
 
 template <typename Element>
-__global__ void Pool(Windows windows, int64_t count, Reals first, Reals second, Reals result) {
+__global__ void Pool(Windows windows, int64_t count, FloatPointer first, FloatPointer second,
+                     FloatPointer result) {
   ForEachElement(count, [&](int64_t i) { result.Set(i, Element()(windows, i, first, second)); });
 }
 
@@ -147,21 +153,22 @@ KernelOrError NewPooling(const KernelSpec& spec) {
   const GpuFunction pool(Pool<Element>);
   const Windows windows = {PlanPooling(spec)};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
-    const Reals second = launch.inputs.size() > 1 ? reals.Input(launch, 1) : Reals();
+  return KernelFrom([=, float_operands = FloatOperands(spec)](const Launch& launch) {
+    const FloatPointer second =
+        launch.inputs.size() > 1 ? float_operands.Input(launch, 1) : FloatPointer();
     return pool.Start(*launch.stream, BlocksForElements(count), windows, count,
-                      reals.Input(launch, 0), second, reals.Output(launch, 0));
+                      float_operands.Input(launch, 0), second, float_operands.Output(launch, 0));
   });
 }
 
 }  // namespace
 
 void AddPoolingKernels(KernelTable& table) {
-  const OperandTypes types = {{kReals}, {kReals}};
-  table.Add("max_pool2d", types, NewPooling<Largest>);
-  table.Add("max_pool2d_backward", types, NewPooling<LargestGradient>);
-  table.Add("avg_pool2d", types, NewPooling<Average>);
-  table.Add("avg_pool2d_backward", types, NewPooling<AverageGradient>);
+  const OperandTypes types = {{kF32OrBF16}, {kF32OrBF16}};
+  table.Add(ops::kMaxPool2d, types, NewPooling<Largest>);
+  table.Add(ops::kMaxPool2dBackward, types, NewPooling<LargestGradient>);
+  table.Add(ops::kAvgPool2d, types, NewPooling<Average>);
+  table.Add(ops::kAvgPool2dBackward, types, NewPooling<AverageGradient>);
 }
 
 }  // namespace troupe::cuda

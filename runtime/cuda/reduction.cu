@@ -1,8 +1,9 @@
 #include <type_traits>
 
+#include "job/kinds/reductions.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/reducer.cuh"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/reduction.h"
 
 namespace troupe::cuda {
@@ -11,7 +12,7 @@ namespace {
 template <typename T>
 struct StridedTerms {
   using Value = T;
-  std::conditional_t<std::is_floating_point_v<T>, Reals, const T*> data;
+  std::conditional_t<std::is_floating_point_v<T>, FloatPointer, const T*> data;
   Reduction geometry;
 
   __device__ T operator()(int64_t output, int64_t term) const {
@@ -21,14 +22,14 @@ struct StridedTerms {
 
 template <typename Combine, typename T>
 std::unique_ptr<Kernel> NewReduction(const KernelSpec& spec) {
-  const Reduction geometry = PlanReduction(spec.inputs[0].shape, spec.attributes.Integers("axes"));
+  const Reduction geometry = PlanReduction(spec.inputs[0].shape, spec.op.As<ops::Reduce>().axes);
   const Reducer<Combine, StridedTerms<T>> reducer(
       geometry.kept.count, geometry.reduced.count,
       geometry.ReducesInnermost() ? Adjacent::kTerms : Adjacent::kOutputs);
-  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
+  return KernelFrom([=, float_operands = FloatOperands(spec)](const Launch& launch) {
     StridedTerms<T> terms = {.geometry = geometry};
     if constexpr (std::is_floating_point_v<T>) {
-      terms.data = reals.Input(launch, 0);
+      terms.data = float_operands.Input(launch, 0);
     } else {
       terms.data = launch.Input<T>(0);
     }
@@ -47,9 +48,9 @@ KernelOrError NewNumberReduction(const KernelSpec& spec) {
 
 void AddReductionKernels(KernelTable& table) {
   // Unsigned sums wrap.
-  table.Add("sum", {{kReals | kIntegers}, {kNumbers}},
+  table.Add(ops::kSum, {{kF32OrBF16 | kIntegers}, {kNumbers}},
             NewNumberReduction<Plus, uint32_t, uint64_t>);
-  table.Add("max", {{kNumbers}, {kNumbers}}, NewNumberReduction<Larger, int32_t, int64_t>);
+  table.Add(ops::kMax, {{kNumbers}, {kNumbers}}, NewNumberReduction<Larger, int32_t, int64_t>);
 }
 
 }  // namespace troupe::cuda

@@ -1,9 +1,10 @@
 #include <cmath>
 
+#include "job/kinds/layers.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
 #include "runtime/cuda/ids.cuh"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/rotary_geometry.h"
 
 namespace troupe::cuda {
@@ -14,7 +15,7 @@ constexpr int64_t AngleCount(const RotaryGeometry& geometry) {
 }
 
 // An angle is worked out in double, which is slow, so a thread turns its pair in every head.
-__global__ void Rotate(RotaryGeometry geometry, Reals x, Ids positions, Reals y) {
+__global__ void Rotate(RotaryGeometry geometry, FloatPointer x, Ids positions, FloatPointer y) {
   ForEachElement(AngleCount(geometry), [&](int64_t i) {
     const int64_t pair = i % geometry.pairs;
     const int64_t time = i / geometry.pairs % geometry.time;
@@ -39,16 +40,17 @@ KernelOrError NewRotary(const KernelSpec& spec) {
   const GpuFunction rotate(Rotate);
   const RotaryGeometry geometry = PlanRotary(spec);
   const DType dtype = spec.inputs[1].dtype;
-  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
+  return KernelFrom([=, float_operands = FloatOperands(spec)](const Launch& launch) {
     return rotate.Start(*launch.stream, BlocksForElements(AngleCount(geometry)), geometry,
-                        reals.Input(launch, 0), {launch.inputs[1], dtype}, reals.Output(launch, 0));
+                        float_operands.Input(launch, 0), {launch.inputs[1], dtype},
+                        float_operands.Output(launch, 0));
   });
 }
 
 }  // namespace
 
 void AddRotaryKernel(KernelTable& table) {
-  table.Add("rotary", {{kReals, kIntegers}, {kReals}}, NewRotary);
+  table.Add(ops::kRotary, {{kF32OrBF16, kIntegers}, {kF32OrBF16}}, NewRotary);
 }
 
 }  // namespace troupe::cuda

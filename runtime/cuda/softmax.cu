@@ -1,3 +1,5 @@
+#include "job/kinds/layers.h"
+#include "job/kinds/reductions.h"
 #include "runtime/cuda/exponentials.cuh"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/lines.cuh"
@@ -5,7 +7,7 @@
 namespace troupe::cuda {
 namespace {
 
-__global__ void LogSumExp(Teams teams, int64_t length, Reals x, float* __restrict__ y) {
+__global__ void LogSumExp(Teams teams, int64_t length, FloatPointer x, float* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
     const float result = LogSumExpOf(team, x + team.task * length, length);
     if (team.leads()) y[team.task] = result;
@@ -52,15 +54,15 @@ KernelOrError NewLogSumExp(const KernelSpec& spec) {
   const GpuFunction function(LogSumExp);
   const AxisSplit rows = SplitAtLastAxis(spec.inputs[0].shape);
   const Teams teams = Teams::ForRows(rows.outer, rows.size);
-  return KernelFrom([=, reals = RealOperands(spec)](const Launch& launch) {
-    return function.Start(*launch.stream, teams.blocks(), teams, rows.size, reals.Input(launch, 0),
-                          launch.Output<float>(0));
+  return KernelFrom([=, float_operands = FloatOperands(spec)](const Launch& launch) {
+    return function.Start(*launch.stream, teams.blocks(), teams, rows.size,
+                          float_operands.Input(launch, 0), launch.Output<float>(0));
   });
 }
 
 KernelOrError NewSoftmax(const KernelSpec& spec) {
   const GpuFunction function(Softmax);
-  const Lines lines = LinesOf(spec.inputs[0], spec.attributes);
+  const Lines lines = LinesOf(spec.inputs[0], spec.op.As<ops::Axis>().axis);
   return KernelFrom([=, teams = lines.teams()](const Launch& launch) {
     return function.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<float>(0),
                           launch.Output<float>(0));
@@ -69,7 +71,7 @@ KernelOrError NewSoftmax(const KernelSpec& spec) {
 
 KernelOrError NewSoftmaxBackward(const KernelSpec& spec) {
   const GpuFunction function(SoftmaxBackward);
-  const Lines lines = LinesOf(spec.inputs[0], spec.attributes);
+  const Lines lines = LinesOf(spec.inputs[0], spec.op.As<ops::Axis>().axis);
   return KernelFrom([=, teams = lines.teams()](const Launch& launch) {
     return function.Start(*launch.stream, teams.blocks(), teams, lines, launch.Input<float>(0),
                           launch.Input<float>(1), launch.Output<float>(0));
@@ -79,9 +81,9 @@ KernelOrError NewSoftmaxBackward(const KernelSpec& spec) {
 }  // namespace
 
 void AddSoftmaxKernels(KernelTable& table) {
-  table.Add("log_sum_exp", {.inputs = {kReals}}, NewLogSumExp);
-  table.Add("softmax", NewSoftmax);
-  table.Add("softmax_backward", NewSoftmaxBackward);
+  table.Add(ops::kLogSumExp, {.inputs = {kF32OrBF16}}, NewLogSumExp);
+  table.Add(ops::kSoftmax, NewSoftmax);
+  table.Add(ops::kSoftmaxBackward, NewSoftmaxBackward);
 }
 
 }  // namespace troupe::cuda

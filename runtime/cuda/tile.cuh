@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "runtime/cuda/grid.cuh"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
 
@@ -39,13 +39,13 @@ struct Fragment {
 
 // Up to kTile rows of a matrix. Whatever lies outside it reads as zero.
 struct Rows {
-  Reals data;
+  FloatPointer data;
   int count;
   int64_t width;
   int64_t stride;
 
   // `left` rows of the matrix lie at `first` and after it.
-  __device__ Rows(Reals first, int64_t left, int64_t width, int64_t stride)
+  __device__ Rows(FloatPointer first, int64_t left, int64_t width, int64_t stride)
       : data(first),
         count(static_cast<int>(std::min(int64_t{kTile}, left))),
         width(width),

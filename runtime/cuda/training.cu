@@ -1,11 +1,12 @@
 #include <algorithm>
 #include <vector>
 
+#include "job/kinds/step.h"
+#include "job/kinds/training.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/reducer.cuh"
-#include "runtime/kernels/reals.h"
+#include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/update_factors.h"
-#include "runtime/kernels/update_outputs.h"
 
 namespace troupe::cuda {
 namespace {
@@ -83,7 +84,7 @@ __global__ void SgdUpdate(SgdSettings settings, int64_t count,
     }
     const float next = value - rate * direction;
     variable[i] = next;
-    if (copy != nullptr) copy[i] = Narrow(next);
+    if (copy != nullptr) copy[i] = ToBF16(next);
   });
 }
 
@@ -117,7 +118,7 @@ __global__ void AdamWUpdate(AdamWSettings settings, int64_t count,
     const float next = variable[i] * kept -
                        step_size * first / (sqrtf(second) * deviation_scale + settings.epsilon);
     variable[i] = next;
-    if (copy != nullptr) copy[i] = Narrow(next);
+    if (copy != nullptr) copy[i] = ToBF16(next);
   });
 }
 
@@ -163,7 +164,7 @@ KernelOrError NewSquaredNorm(const KernelSpec& spec) {
 
 KernelOrError NewUpdateFactors(const KernelSpec& spec) {
   const GpuFunction compute(ComputeFactors);
-  return KernelFrom([=, rule = UpdateRule::From(spec.attributes)](const Launch& launch) {
+  return KernelFrom([=, rule = UpdateRule::From(spec.op)](const Launch& launch) {
     return compute.Start(*launch.stream, 1, rule, launch.step, launch.Input<float>(0),
                          launch.Input<float>(1), launch.Output<UpdateFactors>(0));
   });
@@ -171,46 +172,46 @@ KernelOrError NewUpdateFactors(const KernelSpec& spec) {
 
 KernelOrError NewSgdUpdate(const KernelSpec& spec) {
   const GpuFunction update(SgdUpdate);
-  const Attributes& attributes = spec.attributes;
-  const SgdSettings settings = {static_cast<float>(attributes.Real("momentum")),
-                                static_cast<float>(attributes.Real("weight_decay")),
-                                static_cast<float>(attributes.Real("lr_scale", 1))};
+  const auto op = spec.op.As<ops::Sgd>();
+  const SgdSettings settings = {static_cast<float>(op.momentum),
+                                static_cast<float>(op.weight_decay),
+                                static_cast<float>(op.lr_scale)};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const UpdateOutputs outputs(spec);
+
   return KernelFrom([=](const Launch& launch) {
     return update.Start(*launch.stream, BlocksForElements(count), settings, count,
                         launch.Input<UpdateFactors>(0), launch.Input<float>(1),
-                        launch.Output<float>(0), outputs.Velocity(launch),
-                        outputs.Copy(launch).halves());
+                        launch.Output<float>(0), launch.Output<float>(op.velocity),
+                        launch.Output<uint16_t>(op.bf16_copy));
   });
 }
 
 KernelOrError NewAdamWUpdate(const KernelSpec& spec) {
   const GpuFunction update(AdamWUpdate);
-  const Attributes& attributes = spec.attributes;
-  const AdamWSettings settings = {static_cast<float>(1 - attributes.Real("beta1")),
-                                  static_cast<float>(1 - attributes.Real("beta2")),
-                                  static_cast<float>(attributes.Real("eps")),
-                                  static_cast<float>(attributes.Real("weight_decay")),
-                                  static_cast<float>(attributes.Real("lr_scale", 1))};
+  const auto op = spec.op.As<ops::AdamW>();
+  const AdamWSettings settings = {static_cast<float>(1 - op.beta1),
+                                  static_cast<float>(1 - op.beta2), static_cast<float>(op.eps),
+                                  static_cast<float>(op.weight_decay),
+                                  static_cast<float>(op.lr_scale)};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-  const UpdateOutputs outputs(spec);
+
   return KernelFrom([=](const Launch& launch) {
     return update.Start(*launch.stream, BlocksForElements(count), settings, count,
                         launch.Input<UpdateFactors>(0), launch.Input<float>(1),
                         launch.Output<float>(0), launch.Output<float>(1), launch.Output<float>(2),
-                        outputs.Copy(launch).halves());
+                        launch.Output<uint16_t>(op.bf16_copy));
   });
 }
 
 }  // namespace
 
 void AddTrainingKernels(KernelTable& table) {
-  table.Add("read_fault", NewReadFault);
-  table.Add("squared_norm", NewSquaredNorm);
-  table.Add("update_factors", NewUpdateFactors);
-  table.Add("sgd_update", {{kFloats}, {kFloats, kReals}}, NewSgdUpdate);
-  table.Add("adamw_update", {{kFloats}, {kFloats, kFloats, kFloats, kReals}}, NewAdamWUpdate);
+  table.Add(ops::kReadFault, NewReadFault);
+  table.Add(ops::kSquaredNorm, NewSquaredNorm);
+  table.Add(ops::kUpdateFactors, NewUpdateFactors);
+  table.Add(ops::kSgdUpdate, {{kFloats}, {kFloats, kF32OrBF16}}, NewSgdUpdate);
+  table.Add(ops::kAdamWUpdate, {{kFloats}, {kFloats, kFloats, kFloats, kF32OrBF16}},
+            NewAdamWUpdate);
 }
 
 }  // namespace troupe::cuda

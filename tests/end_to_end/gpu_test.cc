@@ -6,10 +6,11 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
-#include "job/plan.h"
+#include "job/plan/plan.h"
 #include "runtime/cpu/threads.h"
 #include "tests/comm/subprocess.h"
 #include "tests/support/models.h"
+#include "job/kinds/layers.h"
 
 namespace troupe {
 namespace {
@@ -31,7 +32,7 @@ proto::Plan PlanWithin(const TestJob& job, int64_t memory_limit) {
 }
 
 int64_t AttentionWorkspace(const proto::Plan& plan) {
-  return OwnWorkspaceBytes(plan, Kernels(plan, "attention_backward").at(0).kernel());
+  return OwnWorkspaceBytes(plan, Kernels(plan, ops::kAttentionBackward).at(0).kernel());
 }
 
 // `troupe run` on emulated GPUs. `prefix` may set variables, and start it under mpirun.

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/host_stream.h"
+#include "job/kinds/elementwise.h"
 #include "tests/runtime/cuda/gpu_test.h"
 
 namespace troupe {
@@ -106,7 +107,9 @@ TEST_F(CudaDeviceTest, IntegerSumsWrap) {
 TEST_F(CudaDeviceTest, RunsAKernelOnAThreadThatDidNotPrepareIt) {
   const auto last = backend_->NewDevice(backend_->device_count() - 1).value();
   const auto kernel =
-      last->NewKernel({"constant", {{"value", 2.5}}, {}, {{DType::kF32, {3}, {0}, {3}}}}).value();
+      last->NewKernel(
+              {ops::kConstant({{DType::kF32, {3}}, 2.5}), {}, {{DType::kF32, {3}, {0}, {3}}}})
+          .value();
   const auto stream = last->NewStream(Device::StreamRole::kCompute).value();
   const Buffer y = last->Allocate(3 * sizeof(float)).value();
   std::thread([&] {
@@ -118,7 +121,7 @@ TEST_F(CudaDeviceTest, RunsAKernelOnAThreadThatDidNotPrepareIt) {
 }
 
 TEST_F(CudaDeviceTest, RefusesAnUnknownKindByName) {
-  EXPECT_THAT(device_->NewKernel({"juggle"}).status().message(),
+  EXPECT_THAT(device_->NewKernel({ops::Kind<ops::Plain>("juggle")}).status().message(),
               HasSubstr("CUDA kernel for 'juggle'"));
 }
 

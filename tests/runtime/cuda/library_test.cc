@@ -8,6 +8,9 @@
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
+#include "job/kinds/images.h"
+#include "job/kinds/layers.h"
+#include "job/kinds/products.h"
 #include "tests/runtime/cuda/gpu_test.h"
 #include "tests/runtime/kernels/case_list.h"
 #include "tests/runtime/kernels/cases.h"
@@ -30,14 +33,15 @@ class CudaLibraryTest : public GpuTest {
   }
 
   // Five samples of three groups of two heads. Each group's backward pass needs 16.5 KiB.
-  KernelCase AttentionBackward(Attributes attributes = {}) {
-    attributes.Set("scale", 0.3).Set("causal", 1);
+  KernelCase AttentionBackward(double dropout = 0) {
+    const ops::Attention attributes = {
+        .causal = true, .scale = 0.3, .dropout = dropout, .random = {.key = 1}};
     const Shape q = {5, 6, 48, 8};
     const Shape k = {5, 3, 48, 8};
-    return AttentionInBF16(cases_.Add("attention_backward",
+    return AttentionInBF16(cases_.Add(ops::kAttentionBackward(attributes),
                                       {cases_.Floats(q), cases_.Floats(q), cases_.Floats(k),
                                        cases_.Floats(k), Output(q), Output({5, 6, 48})},
-                                      {Output(q), Output(k), Output(k)}, attributes));
+                                      {Output(q), Output(k), Output(k)}));
   }
 
   // Seven samples. Tensor cores need 4 KiB of workspace for each, and 1 KiB for the weight.
@@ -45,12 +49,12 @@ class CudaLibraryTest : public GpuTest {
     CaseList list;
     AddConvolution(list, {7, 4, 8, 8}, {12, 4, 1, 1}, {});
     std::vector<KernelCase> cases = list.Take();
-    for (KernelCase& test : cases) test.attributes.Set("tf32", 1);
+    for (KernelCase& test : cases) test.op.Edit<ops::Convolution>().mode.tf32 = true;
     return cases;
   }
 
   KernelCase ProductWithBias() {
-    return cases_.Add("matmul",
+    return cases_.Add(ops::kMatmul({.bias = {2}}),
                       {cases_.Floats({4, 8}), cases_.Floats({8, 12}), cases_.Floats({12})},
                       {Output({4, 12})});
   }
@@ -118,7 +122,7 @@ TEST_F(CudaLibraryTest, SaysEachFallbackOnceWithItsReason) {
   Emulate({.no_attention = true, .no_epilogues = true, .no_tensor_core_convolutions = true});
   const std::vector<std::pair<KernelCase, std::string>> expected = {
       {AttentionBackward(), "attention runs without tensor cores, because cuDNN says: no engine"},
-      {AttentionBackward({{"dropout", 0.1}, {"key", 1}}), "because it has dropout"},
+      {AttentionBackward(0.1), "because it has dropout"},
       {Convolutions()[0], "a convolution runs without tensor cores, because cuDNN has no engine"},
       {ProductWithBias(), "takes a second kernel, because cuBLASLt cannot choose an algorithm"}};
   for (const auto& [test, reason] : expected) {
@@ -140,7 +144,7 @@ TEST_F(CudaLibraryTest, CanForbidFallbacks) {
   const absl::Cleanup allow = [] { unsetenv("TROUPE_FORBID_FALLBACKS"); };
   const std::unique_ptr<Device> strict = backend_->NewDevice(0).value();
   EXPECT_EQ(strict->NewKernel(AttentionBackward().Spec()).status(), absl::OkStatus());
-  const KernelCase with_dropout = AttentionBackward({{"dropout", 0.1}, {"key", 1}});
+  const KernelCase with_dropout = AttentionBackward(0.1);
   EXPECT_THAT(strict->NewKernel(with_dropout.Spec()).status().message(),
               HasSubstr("it has dropout, and TROUPE_FORBID_FALLBACKS is set"));
 }
@@ -149,10 +153,12 @@ TEST_F(CudaLibraryTest, NeedsNoAlgorithmForAnAlignmentThatAProductDoesNotHave) {
   Emulate({.no_unaligned_products = true});
   KernelCase test = ProductWithBias();
   EXPECT_THAT(FallbacksOf(test), IsEmpty());
+  test.op = ops::kMatmul({});
   test.inputs.pop_back();
   EXPECT_THAT(FallbacksOf(test), IsEmpty());
   // The second matrix of this batch can only be unaligned.
-  const KernelCase odd = {"matmul", {Output({2, 3, 3}), Output({2, 3, 3})}, {Output({2, 3, 3})}};
+  const KernelCase odd = {
+      ops::kMatmul({}), {Output({2, 3, 3}), Output({2, 3, 3})}, {Output({2, 3, 3})}};
   EXPECT_THAT(device_->NewKernel(odd.Spec()).status().message(),
               HasSubstr("cuBLASLt cannot choose an algorithm"));
 }

@@ -51,7 +51,7 @@ cc_test(
         "SetStream",
     ]],
     deps = [
-        "//job:plan",
+        "//job/plan",
         "//runtime/cuda:cudnn_attention",
         "//runtime/cuda:cudnn_attention_header",
         "//runtime/cuda:device",

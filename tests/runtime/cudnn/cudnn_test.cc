@@ -8,7 +8,9 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
-#include "job/plan.h"
+#include "job/kinds/images.h"
+#include "job/kinds/layers.h"
+#include "job/plan/plan.h"
 #include "runtime/cuda/cuda_device.h"
 #include "runtime/cuda/cudnn_attention.h"
 #include "tests/comm/subprocess.h"
@@ -59,10 +61,11 @@ class RealCudnnTest : public testing::Test {
   // one call took.
   size_t Check(const proto::Plan& plan) {
     size_t most = 0;
-    for (const char* kind : {"attention", "attention_backward", "conv2d", "conv2d_backward_input",
-                             "conv2d_backward_weight"}) {
+    for (const OpKind kind :
+         std::initializer_list<OpKind>{ops::kAttention, ops::kAttentionBackward, ops::kConv2d,
+                                       ops::kConv2dBackwardInput, ops::kConv2dBackwardWeight}) {
       for (const proto::Instruction& instruction : Kernels(plan, kind)) {
-        SCOPED_TRACE(absl::StrCat(kind, " ", instruction.name()));
+        SCOPED_TRACE(absl::StrCat(kind.name(), " ", instruction.name()));
         most = std::max(most, Check(plan, instruction));
       }
     }
@@ -70,8 +73,8 @@ class RealCudnnTest : public testing::Test {
   }
 
   size_t Check(const proto::Plan& plan, const proto::Instruction& instruction) {
-    KernelSpec spec = {instruction.kernel().kind(), ReadAttributes(instruction.kernel()),
-                       OperandsOf(instruction.input()), OperandsOf(instruction.output())};
+    KernelSpec spec = {ReadOp(instruction.kernel()), OperandsOf(instruction.input()),
+                       OperandsOf(instruction.output())};
     const int64_t own = OwnWorkspaceBytes(plan, instruction.kernel());
     const int64_t planned = own > 0 ? own : plan.memory().workspace_bytes();
     spec.workspace_bytes = planned;

@@ -196,16 +196,22 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
 }
 
 KernelCase AttentionInBF16(const KernelCase& wide) {
-  const bool backward = wide.kind == "attention_backward";
-  KernelCase test = Narrowed(wide, backward ? "nnnnn>nnn" : "nnn>n");
+  const bool backward = wide.op.Is(ops::kAttentionBackward);
+  KernelCase test = WithBF16(wide, backward ? OperandPositions{{0, 1, 2, 3, 4}, {0, 1, 2}}
+                                            : OperandPositions{{0, 1, 2}, {0}});
   test.slack = 0x1p-7;  // cuDNN rounds the weights to BF16.
   if (!backward) return test;
   KernelCase forward = test;
-  forward.kind = "attention";
+  ops::Attention attention = wide.op.As<ops::Attention>();
+  for (ops::OptionalInput* mask : {&attention.key_mask, &attention.segment_ids}) {
+    if (*mask) mask->index -= 3;  // The forward pass lacks dy, y and the log-sum-exp.
+  }
+  forward.op = ops::kAttention(attention);
   forward.outputs = {Output(wide.inputs[4].shape), Output(wide.inputs[5].shape)};
   forward.inputs.erase(forward.inputs.begin() + 4, forward.inputs.begin() + 6);
   forward.inputs.erase(forward.inputs.begin());
-  std::ranges::copy(Narrowed(RunReference(forward), ">n").outputs, test.inputs.begin() + 4);
+  std::ranges::copy(WithBF16(RunReference(forward), {.outputs = {0}}).outputs,
+                    test.inputs.begin() + 4);
   return test;
 }
 
