@@ -6,6 +6,7 @@
 
 #include "api/creation.h"
 #include "api/internal/op.h"
+#include "api/internal/state.h"
 
 namespace troupe::api {
 namespace {

@@ -44,7 +44,7 @@ void Initialize(const proto::StoredTensor& variable, uint64_t seed, const Region
     wide.set_dtype(proto::F32);
     std::vector<float> values(ElementCount(region.shape));
     Initialize(wide, seed, region, std::as_writable_bytes(std::span(values)));
-    std::ranges::transform(values, reinterpret_cast<uint16_t*>(out.data()), Narrow);
+    std::ranges::transform(values, reinterpret_cast<uint16_t*>(out.data()), ToBF16);
   } else if (init.has_normal()) {
     DrawNormal(RandomKeyOf(seed, variable.name(0)), init.normal().std(),
                {variable.shape().begin(), variable.shape().end()}, region,

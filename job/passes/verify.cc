@@ -7,6 +7,7 @@
 
 #include "absl/strings/str_join.h"
 #include "job/graph/loop.h"
+#include "job/kinds/elementwise.h"
 #include "job/kinds/step.h"
 #include "job/ops/infer.h"
 #include "job/ops/registry.h"
@@ -200,6 +201,8 @@ class Verifier {
     if (!HasLayouts(node) || !definition.sharding ||
         (definition.is_fused != nullptr && definition.is_fused(node.op)))
       return {};
+    // Zeros are sound even as the terms of a sum, which no other constant is.
+    if (node.Is(ops::kConstant) && node.op.As<ops::Constant>().value == 0) return {};
     // Making the rule is most of the cost, and operands that are all broadcast need none.
     std::optional<ShardingRule> rule;
     OperandShapes operands;

@@ -29,11 +29,11 @@ KernelOrError NewPointwiseConvolution(const Convolution& convolution,
   const Operand weight = {.shape = {groups, outputs, channels}};
   const Operand y = {.shape = {convolution.samples, groups, outputs, convolution.input_pixels()}};
   if (convolution.result == kWeight) {
-    return NewMatmul({ops::kMatmul, {{"transpose_b", 1}}, {y, x}, {weight}}, engine, threads);
+    return NewMatmul({ops::kMatmul({.transpose_b = true}), {y, x}, {weight}}, engine, threads);
   }
   const KernelSpec spec = convolution.result == kY
-                              ? KernelSpec{ops::kMatmul, {}, {weight, x}, {y}}
-                              : KernelSpec{ops::kMatmul, {{"transpose_a", 1}}, {weight, y}, {x}};
+                              ? KernelSpec{ops::kMatmul({}), {weight, x}, {y}}
+                              : KernelSpec{ops::kMatmul({.transpose_a = true}), {weight, y}, {x}};
   TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> matmul, NewMatmul(spec, engine, threads));
   return KernelFrom([matmul = std::move(matmul)](Launch launch) {
     const std::array weight_first = {launch.inputs[1], launch.inputs[0]};

@@ -40,7 +40,7 @@ HWY_INLINE auto Splat(T value) {
 using HalfTag = hn::Rebind<uint16_t, FloatTag>;
 using WordTag = hn::RebindToUnsigned<FloatTag>;
 
-// As Widen and Narrow in runtime/kernels/float_pointer.h.
+// As FromBF16 and ToBF16 in runtime/kernels/float_pointer.h.
 HWY_INLINE Floats WidenLanes(hn::Vec<HalfTag> halves) {
   return hn::BitCast(FloatTag(), hn::ShiftLeft<16>(hn::PromoteTo(WordTag(), halves)));
 }

@@ -173,8 +173,8 @@ absl::StatusOr<FusedProduct> PrepareFused(Library& library, const KernelSpec& sp
                                                  kVectorAlignment, room, epilogue}));
   FusedProduct fused = {.gemm = std::move(prepared), .bias_bytes = bias_bytes};
   if (!has_bias) return fused;
-  const ChainStep store = {.output = 0};
-  KernelSpec copy = {"chain", WithSteps({}, {&store, 1}), {spec.inputs[2]}, {spec.inputs[2]}};
+
+  KernelSpec copy = {ConvertingChain(), {spec.inputs[2]}, {spec.inputs[2]}};
   copy.outputs[0].dtype = gemm.result_dtype;
   TROUPE_ASSIGN_OR_RETURN(fused.copy_bias, NewChain(copy));
   return fused;

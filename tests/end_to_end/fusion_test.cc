@@ -70,18 +70,19 @@ TEST(Fusion, JoinsElementwiseOpsToTheirNeighbours) {
 }
 
 TEST(Fusion, WritesTheGradientOverTheLogitsUnlessTheyAreNeeded) {
-  const auto overwrites = [](const proto::Plan& plan, const std::string& kind) {
+  const auto overwrites = [](const proto::Plan& plan, OpKind kind) {
     const proto::Instruction kernel = Kernels(plan, kind).at(0);
     return kernel.input(1).buffer() == kernel.output(0).buffer();
   };
-  EXPECT_TRUE(overwrites(PlanOf(Trained(Gpt(), "micro_batches: 2")), "cross_entropy_and_gradient"));
-  EXPECT_TRUE(overwrites(PlanOf(Trained(Gpt({.by_hand = true})), 2), "cross_entropy_backward"));
+  EXPECT_TRUE(
+      overwrites(PlanOf(Trained(Gpt(), "micro_batches: 2")), ops::kCrossEntropyAndGradient));
+  EXPECT_TRUE(overwrites(PlanOf(Trained(Gpt({.by_hand = true})), 2), ops::kCrossEntropyBackward));
 
   // A second loss reads the logits after the first one's gradient.
   TestJob job = Gpt();
   const std::string penalty = job.Op("mean {}", {job.Op("mul {}", {"logits", "logits"})});
   job.Train(job.Op("add {}", {penalty, job.Op("cross_entropy {}", {"logits", "labels"})}));
-  EXPECT_FALSE(overwrites(PlanOf(job), "cross_entropy_and_gradient"));
+  EXPECT_FALSE(overwrites(PlanOf(job), ops::kCrossEntropyAndGradient));
   EXPECT_EQ(Difference(RunJob(job, 1).value(), RunJob(job, 1, {.one_op_per_actor = true}).value()),
             "");
 }

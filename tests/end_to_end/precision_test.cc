@@ -128,7 +128,7 @@ TEST(MixedPrecision, KeepsImagesNarrowAndTheirChannelsLastOnAGpu) {
            ops::kConv2d, ops::kConv2dBackwardInput, ops::kConv2dBackwardWeight, ops::kChannelSum,
            ops::kBatchNormApply, ops::kBatchNormSums, ops::kBatchNormInputGradient}) {
     const std::vector<proto::Instruction> kernels = Kernels(plan, kind);
-    ASSERT_FALSE(kernels.empty()) << kind;
+    ASSERT_FALSE(kernels.empty()) << kind.name();
     EXPECT_EQ(Kernels(plan, kind, DefinitionOf(KindNamed(kind.name())).is_fused).size(),
               kernels.size())
         << kind.name();

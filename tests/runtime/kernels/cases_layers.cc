@@ -166,7 +166,7 @@ void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t 
   // The masks are the inputs from `first`.
   const auto with_masks = [&](int first) {
     for (const TestTensor& mask : masks)
-      (mask.dtype == kBool ? attributes.key_mask : attributes.segment_ids) = {first++};
+      (mask.dtype == kBool ? attributes.key_mask : attributes.segment_ids).index = first++;
     return attributes;
   };
   const auto shard_of_keys = [&](int64_t width) {
