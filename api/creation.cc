@@ -18,20 +18,22 @@ Tensor Finish(std::string_view what, absl::StatusOr<Tensor> made, const TensorOp
   return OrFailed(what, std::move(made));
 }
 
-absl::StatusOr<FormPointer> FormFrom(const TensorType& type, const TensorOptions& options) {
-  TROUPE_ASSIGN_OR_RETURN(const Site site, Site::From(options));
-  return ParseForm(type, site, options.sbp);
+absl::StatusOr<SpecPointer> SpecFrom(const TensorType& type, const TensorOptions& options) {
+  TROUPE_ASSIGN_OR_RETURN(const Location location, Location::From(options));
+  return ParseSpec(type, location, options.sbp);
 }
 
 Tensor Source(std::string_view what, proto::Op::KindCase kind,
               const google::protobuf::Message& attributes, const TensorOptions& options) {
-  const absl::StatusOr<Site> site = Site::From(options);
-  if (!site.ok()) return OrFailed(what, site.status());
+  const absl::StatusOr<Location> location = Location::From(options);
+  if (!location.ok()) return OrFailed(what, location.status());
 
-  return Finish(
-      what,
-      Apply({.kind = kind, .attributes = &attributes, .site = *site, .written_sbp = options.sbp}),
-      options);
+  return Finish(what,
+                Apply({.kind = kind,
+                       .attributes = &attributes,
+                       .location = *location,
+                       .written_sbp = options.sbp}),
+                options);
 }
 
 Tensor Constant(std::string_view what, const Shape& shape, double value,
@@ -52,43 +54,44 @@ absl::StatusOr<Tensor> Normal(const Shape& shape, const TensorOptions& options) 
   }
   if (options.dtype != DType::kF32)
     return Refusal("dtype must be F32, not ", NameOf(options.dtype));
-  TROUPE_ASSIGN_OR_RETURN(const FormPointer form, FormFrom({options.dtype, shape}, options));
-  const Tensor draws = Deferred(WithoutPartial(*form), Init::normal(1));
+  TROUPE_ASSIGN_OR_RETURN(const SpecPointer spec, SpecFrom({options.dtype, shape}, options));
+  const Tensor draws = Deferred(WithoutPartial(*spec), Init::normal(1));
   TROUPE_RETURN_IF_ERROR(DataOf(draws).status());
   // No name in a job gives these draws again.
   draws.state()->init.reset();
-  return Convert(draws, *form);
+  return Convert(draws, *spec);
 }
 
 absl::StatusOr<Tensor> FromLocal(const Tensor& local, const TensorOptions& options,
                                  const std::optional<Shape>& shape) {
   TROUPE_RETURN_IF_ERROR(DataOf(local).status());
-  if (local.is_global()) return Refusal("the tensor is already ", FormOf(local).site.description());
-  TROUPE_ASSIGN_OR_RETURN(FormPointer form,
-                          FormFrom({local.dtype(), shape.value_or(local.shape())}, options));
-  const troupe::Placement& mesh = *form->layout.placement;
+  if (local.is_global())
+    return Refusal("the tensor is already ", SpecOf(local).location.description());
+  TROUPE_ASSIGN_OR_RETURN(SpecPointer spec,
+                          SpecFrom({local.dtype(), shape.value_or(local.shape())}, options));
+  const troupe::Placement& mesh = *spec->layout.placement;
   if (!shape) {
     Shape whole = local.shape();
     for (int axis = 0; axis < mesh.axes(); ++axis) {
-      const Sbp& entry = form->layout.sbp[axis];
+      const Sbp& entry = spec->layout.sbp[axis];
       if (entry.is_split()) whole[entry.axis] *= mesh.mesh()[axis];
     }
-    TROUPE_ASSIGN_OR_RETURN(form, FormFrom({local.dtype(), whole}, options));
+    TROUPE_ASSIGN_OR_RETURN(spec, SpecFrom({local.dtype(), whole}, options));
   }
-  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(form->site));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(spec->location));
   const int rank = engine->rank().index();
-  if (const Shape shard = engine->ShardOf(*form).shape;
+  if (const Shape shard = engine->ShardOf(*spec).shape;
       mesh.Contains(rank) && shard != local.shape()) {
     return Refusal("rank ", rank, " must give shape ", ToString(shard), " of ",
-                   ToString(form->type.shape), " as ", ToString(form->layout.sbp), ", not ",
+                   ToString(spec->type.shape), " as ", ToString(spec->layout.sbp), ", not ",
                    ToString(local.shape()));
   }
-  return Reinterpret(local, form);
+  return Reinterpret(local, spec);
 }
 
 absl::StatusOr<Tensor> FromValues(const TensorType& type, std::span<const std::byte> values,
                                   const TensorOptions& options) {
-  TROUPE_ASSIGN_OR_RETURN(const FormPointer form, FormFrom(type, options));
+  TROUPE_ASSIGN_OR_RETURN(const SpecPointer spec, SpecFrom(type, options));
   const int64_t size = SizeOf(type.dtype);
   if (std::ssize(values) != type.bytes()) {
     return Refusal("shape ", ToString(type.shape), " needs ", ElementCount(type.shape),
@@ -98,8 +101,8 @@ absl::StatusOr<Tensor> FromValues(const TensorType& type, std::span<const std::b
       std::ranges::any_of(values, [](std::byte value) { return value > std::byte{1}; })) {
     return Refusal("a BOOL element must be the byte 0 or 1");
   }
-  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(form->site));
-  const FormPointer summed = WithoutPartial(*form);
+  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(spec->location));
+  const SpecPointer summed = WithoutPartial(*spec);
   std::vector<std::byte> shard;
   if (engine->ShardBytes(*summed) != type.bytes()) {
     ForEachRun(type.shape, engine->ShardOf(*summed), [&](int64_t first, int64_t count) {
@@ -109,7 +112,7 @@ absl::StatusOr<Tensor> FromValues(const TensorType& type, std::span<const std::b
     values = shard;
   }
   TROUPE_ASSIGN_OR_RETURN(const Tensor tensor, FromHost(summed, values.data()));
-  return Convert(tensor, *form);
+  return Convert(tensor, *spec);
 }
 
 }  // namespace

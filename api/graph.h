@@ -42,6 +42,25 @@ struct GraphOptions {
   bool shuffle = false;
   int64_t evaluate_every = 0;
   double held_out_fraction = 0;
+
+  // An update whose gradients are not finite is skipped, with a notice. A call fails if it makes
+  // this many in a row. 0: none does.
+  int most_skipped_steps = 0;
+  // Gets the notices, on rank 0: of skipped updates, resuming and slow paths. Unset: they are
+  // printed to the standard error stream.
+  std::function<void(const std::string& notice)> notify;
+};
+
+// As the flags of `troupe run` that start with --checkpoint.
+struct CheckpointOptions {
+  std::string dir;
+  int64_t every = 0;  // Steps between checkpoints. 0: only Graph::checkpoint writes one.
+  int keep = 3;
+};
+
+struct TraceOptions {
+  std::string path;
+  bool ops = false;  // Times each op, as --trace_ops does.
 };
 
 // Records `build` as a job and runs that job's plan. Tensors that `build` reads from outside become
@@ -65,6 +84,21 @@ class Graph {
   Tensor operator()(const Inputs&... inputs) {
     return First(run({inputs...}));
   }
+
+  // Of all gradients together and before clipping, in the last training call that succeeded.
+  std::optional<double> gradient_norm() const;
+
+  // Starts keeping checkpoints in a folder, and restores its newest if it has one: the variables,
+  // the optimiser's moments and its count of steps, which is the result. `inputs` only show the
+  // shapes and layouts to compile for.
+  absl::StatusOr<int64_t> resume(const CheckpointOptions& options, const Tensors& inputs);
+  // Writes a checkpoint of the present step, and waits until it is safe on disk.
+  absl::Status checkpoint();
+
+  // Records the calls between these two into a file for `troupe trace`. A trace is of one plan:
+  // that of the first of those calls.
+  absl::Status start_trace(const TraceOptions& options);
+  absl::Status finish_trace();
 
   // As last built. Before any call, it is built for GraphOptions::inputs, which needs no memory.
   absl::StatusOr<proto::Job> job();

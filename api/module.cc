@@ -23,12 +23,12 @@ void Collect(const ModuleState& module, const std::string& path, bool with_buffe
 }
 
 Tensor NewMember(const std::string& name, const Shape& shape, Init init) {
-  absl::StatusOr<FormPointer> form = ParseForm({DType::kF32, shape}, Site(), "");
-  if (form.ok() && init.is_normal && !(init.value >= 0 && std::isfinite(init.value))) {
-    form = Refusal("the deviation must be 0 or more, not ", init.value);
+  absl::StatusOr<SpecPointer> spec = ParseSpec({DType::kF32, shape}, Location(), "");
+  if (spec.ok() && init.is_normal && !(init.value >= 0 && std::isfinite(init.value))) {
+    spec = Refusal("the deviation must be 0 or more, not ", init.value);
   }
-  return form.ok() ? Deferred(*std::move(form), init)
-                   : Failed(Annotate(form.status(), absl::StrCat("parameter '", name, "'")));
+  return spec.ok() ? Deferred(*std::move(spec), init)
+                   : Failed(Annotate(spec.status(), absl::StrCat("parameter '", name, "'")));
 }
 
 template <typename Place>

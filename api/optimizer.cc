@@ -34,13 +34,15 @@ void WriteCommon(double clip_norm, const Schedule& schedule, proto::Train& train
 absl::StatusOr<troupe::Graph> UpdateGraph(const proto::Job& job,
                                           const std::vector<Parameter*>& parameters) {
   TROUPE_RETURN_IF_ERROR(CheckSettings(job));
-  const Site& site = FormOf(parameters[0]->tensor).site;
+  const Location& location = SpecOf(parameters[0]->tensor).location;
   troupe::Graph graph;
   graph.all_ranks =
-      (site.is_global() ? Site(Placement::all(site.is_cuda() ? "cuda" : "cpu")) : site).mesh();
-  for (const Parameter* parameter : parameters) AddVariable(graph, FormOf(parameter->tensor), "");
+      (location.is_global() ? Location(Placement::all(location.is_cuda() ? "cuda" : "cpu"))
+                            : location)
+          .mesh();
+  for (const Parameter* parameter : parameters) AddVariable(graph, SpecOf(parameter->tensor), "");
   for (int index = 0; index < parameters.size(); ++index) {
-    const ValueId gradient = AddVariable(graph, FormOf(parameters[index]->tensor), "");
+    const ValueId gradient = AddVariable(graph, SpecOf(parameters[index]->tensor), "");
     Variable& variable = graph.variables[index];
     variable.job_index = index;
     variable.trained = true;
@@ -73,26 +75,26 @@ absl::Status Step(OptimizerState& state) {
     if (!parameter.tensor.requires_grad() || !parameter.tensor.grad().defined()) continue;
     parameters.push_back(&parameter);
     *job.add_variable() = parameter.settings;
-    key += FormOf(parameter.tensor).key;
+    key += SpecOf(parameter.tensor).key;
   }
   if (parameters.empty()) return Refusal("no parameter has a gradient; call backward() first");
   key += job.SerializeAsString();
 
-  const Site site = FormOf(parameters[0]->tensor).site;
+  const Location location = SpecOf(parameters[0]->tensor).location;
   std::vector<const Data*> variables(2 * parameters.size());
   for (size_t index = 0; index < parameters.size(); ++index) {
     const Tensor& tensor = parameters[index]->tensor;
-    if (!FormOf(tensor).site.SharesEngineWith(site)) {
-      return Refusal("one parameter is ", site.description(), ", but another is ",
-                     FormOf(tensor).site.description());
+    if (!SpecOf(tensor).location.SharesEngineWith(location)) {
+      return Refusal("one parameter is ", location.description(), ", but another is ",
+                     SpecOf(tensor).location.description());
     }
     TROUPE_ASSIGN_OR_RETURN(variables[index], DataOf(tensor));
     TROUPE_ASSIGN_OR_RETURN(variables[parameters.size() + index], DataOf(tensor.grad()));
-    if (std::ranges::any_of(FormOf(tensor).layout.sbp, &Sbp::is_partial)) {
+    if (std::ranges::any_of(SpecOf(tensor).layout.sbp, &Sbp::is_partial)) {
       return Refusal("cannot update a parameter that is ", tensor.sbp());
     }
   }
-  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(site));
+  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(location));
   const auto compile = [&]() -> absl::StatusOr<std::shared_ptr<Program>> {
     TROUPE_ASSIGN_OR_RETURN(const troupe::Graph graph, UpdateGraph(job, parameters));
     return Program::Compile(*engine, graph, {});
@@ -102,13 +104,13 @@ absl::Status Step(OptimizerState& state) {
   for (Parameter* parameter : parameters) {
     for (size_t index = 0; index < moments; ++index) {
       TROUPE_ASSIGN_OR_RETURN(const Tensor moment,
-                              parameter->Moment(index, parameter->tensor.state()->data.form));
+                              parameter->Moment(index, parameter->tensor.state()->data.spec));
       TROUPE_ASSIGN_OR_RETURN(variables.emplace_back(), DataOf(moment));
     }
   }
-  TROUPE_RETURN_IF_ERROR(program->Run(*engine, variables, state.steps).status());
+  TROUPE_RETURN_IF_ERROR(program->Run(*engine, variables, {state.steps}).status());
   ++state.steps;
-  context.GeneratorFor(site).NextStep();
+  context.GeneratorFor(location).NextStep();
   return absl::OkStatus();
 }
 
@@ -122,12 +124,13 @@ absl::StatusOr<StateDict> StoredState(OptimizerState& state) {
   for (size_t place = 0; place < state.parameters.size(); ++place) {
     Parameter& parameter = state.parameters[place];
     for (size_t index = 0; index < moments; ++index) {
-      FormPointer form = WithoutPartial(FormOf(parameter.tensor));
+      SpecPointer spec = WithoutPartial(SpecOf(parameter.tensor));
       // A moment that ZeRO has split stays so.
-      if (index < parameter.moments.size() && FormOf(parameter.moments[index]).site == form->site) {
-        form = parameter.moments[index].state()->data.form;
+      if (index < parameter.moments.size() &&
+          SpecOf(parameter.moments[index]).location == spec->location) {
+        spec = parameter.moments[index].state()->data.spec;
       }
-      TROUPE_ASSIGN_OR_RETURN(Tensor moment, parameter.Moment(index, form));
+      TROUPE_ASSIGN_OR_RETURN(Tensor moment, parameter.Moment(index, spec));
       stored.emplace_back(absl::StrCat(place, ".moment", index + 1), std::move(moment));
     }
   }
@@ -148,9 +151,9 @@ absl::Status ChangeSettings(OptimizerState& state, const Tensor& tensor, Change 
 
 }  // namespace
 
-absl::StatusOr<Tensor> OptimizerState::Parameter::Moment(size_t index, const FormPointer& form) {
-  if (index == moments.size()) moments.push_back(Deferred(form, Init::constant(0)));
-  TROUPE_RETURN_IF_ERROR(Reform(moments[index], form));
+absl::StatusOr<Tensor> OptimizerState::Parameter::Moment(size_t index, const SpecPointer& spec) {
+  if (index == moments.size()) moments.push_back(Deferred(spec, Init::constant(0)));
+  TROUPE_RETURN_IF_ERROR(Redistribute(moments[index], spec));
   return moments[index];
 }
 
@@ -212,7 +215,7 @@ absl::Status Optimizer::load(const std::string& path) const {
   const Tensor& count = stored[0].second;
   TROUPE_ASSIGN_OR_RETURN(const std::vector<int64_t> steps, count.values<int64_t>());
   if (steps[0] < 0) return Refusal("load: ", path, " has ", steps[0], " steps");
-  Generator& generator = Context::Current().GeneratorFor(FormOf(count).site);
+  Generator& generator = Context::Current().GeneratorFor(SpecOf(count).location);
   generator.step = state_->steps = steps[0];
   generator.ops = {};
   return absl::OkStatus();

@@ -1,4 +1,4 @@
-// First values and files. Tensors stand in as a plan's variables, so that the runtime's own code
+// Initial values and files. Tensors stand in as a plan's variables, so that the runtime's own code
 // draws, reads and writes them.
 
 #include "api/state_dict.h"
@@ -12,8 +12,8 @@
 #include "api/internal/op.h"
 #include "api/internal/state.h"
 #include "comm/host_collectives.h"
-#include "runtime/first_values.h"
-#include "runtime/tensor_file.h"
+#include "runtime/session/initialize.h"
+#include "runtime/session/tensor_file.h"
 
 namespace troupe::api {
 namespace {
@@ -24,15 +24,18 @@ struct Entry {
   Data data;  // What is read or written in the tensor's name.
 };
 
+// A plan that has the entries as its variables, and nothing else.
 struct Variables {
   proto::Plan plan;
-  Arena arena;
+  std::vector<std::byte*> addresses;
+
+  StateView view() const { return {&plan, addresses}; }
 };
 
 Variables AsVariables(const Engine& engine, const std::vector<Entry>& entries) {
   troupe::Graph graph;
   for (const Entry& entry : entries) {
-    AddVariable(graph, *entry.data.form, entry.names[0]);
+    AddVariable(graph, *entry.data.spec, entry.names[0]);
     graph.variables.back().names = entry.names;
   }
   proto::Plan plan = engine.Lower(graph, engine.rank().index());
@@ -41,7 +44,7 @@ Variables AsVariables(const Engine& engine, const std::vector<Entry>& entries) {
     const proto::StoredTensor& variable = plan.variable(index);
     if (variable.has_shard()) addresses[variable.shard().buffer()] = entries[index].data.address();
   }
-  return {std::move(plan), Arena::Over(std::move(addresses))};
+  return {std::move(plan), std::move(addresses)};
 }
 
 // One for each distinct tensor.
@@ -53,10 +56,10 @@ absl::StatusOr<std::vector<Entry>> EntriesOf(const StateDict& tensors) {
   for (const auto& [name, tensor] : tensors) {
     TROUPE_RETURN_IF_ERROR(Annotate(tensor.status(), absl::StrCat("'", name, "'")));
     if (!names.insert(name).second) return Refusal("'", name, "' is listed twice");
-    const Site& first = FormOf(tensors[0].second).site;
-    if (!FormOf(tensor).site.SharesEngineWith(first)) {
+    const Location& first = SpecOf(tensors[0].second).location;
+    if (!SpecOf(tensor).location.SharesEngineWith(first)) {
       return Refusal("'", tensors[0].first, "' is ", first.description(), ", but '", name, "' is ",
-                     FormOf(tensor).site.description());
+                     SpecOf(tensor).location.description());
     }
     const auto [place, added] = places.emplace(tensor.state().get(), entries.size());
     if (added) entries.push_back({tensor});
@@ -66,9 +69,9 @@ absl::StatusOr<std::vector<Entry>> EntriesOf(const StateDict& tensors) {
 }
 
 absl::StatusOr<Engine*> EngineOf(const std::vector<Entry>& entries) {
-  absl::StatusOr<Engine*> engine = Context::Current().EngineFor(Site());
+  absl::StatusOr<Engine*> engine = Context::Current().EngineFor(Location());
   for (const Entry& entry : entries) {
-    engine = Context::Current().EngineFor(FormOf(entry.tensor).site);
+    engine = Context::Current().EngineFor(SpecOf(entry.tensor).location);
     if (!engine.ok()) break;
   }
   return engine;
@@ -81,7 +84,7 @@ std::string NameForDraws(const Tensor& tensor) {
       if (member.is(tensor)) return name;
     }
   }
-  return FormOf(tensor).site.is_global() ? "randn" : "local randn";
+  return SpecOf(tensor).location.is_global() ? "randn" : "local randn";
 }
 
 absl::Status Initialize(const Tensor& tensor) {
@@ -89,17 +92,17 @@ absl::Status Initialize(const Tensor& tensor) {
   const std::scoped_lock lock(state.deferred_mutex);
   if (!state.deferred) return absl::OkStatus();
   Context& context = Context::Current();
-  const Site& site = state.data.form->site;
-  Generator& generator = context.GeneratorFor(site);
-  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(site));
-  TROUPE_ASSIGN_OR_RETURN(const Data data, engine->Allocate(state.data.form));
+  const Location& location = state.data.spec->location;
+  Generator& generator = context.GeneratorFor(location);
+  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(location));
+  TROUPE_ASSIGN_OR_RETURN(const Data data, engine->Allocate(state.data.spec));
   const Init init = state.init.value_or(Init());
   const std::string name = init.is_normal ? generator.tensors.Take(NameForDraws(tensor)) : "";
-  auto [plan, arena] = AsVariables(*engine, {{tensor, {name}, data}});
-  proto::Init& written = *plan.mutable_variable(0)->mutable_init();
+  Variables variables = AsVariables(*engine, {{tensor, {name}, data}});
+  proto::Init& written = *variables.plan.mutable_variable(0)->mutable_init();
   init.is_normal ? written.mutable_normal()->set_std(init.value) : written.set_constant(init.value);
   TROUPE_RETURN_IF_ERROR(
-      SetFirstValues(plan, generator.seed, "", arena, engine->stream()).status());
+      InitializeVariables(variables.view(), generator.seed, "", engine->stream()).status());
   state.data.memory = data.memory;
   state.deferred = false;
   return absl::OkStatus();
@@ -111,14 +114,15 @@ absl::Status Save(const StateDict& tensors, const std::string& path) {
   const NoGrad untaped;
   for (Entry& entry : entries) {
     TROUPE_ASSIGN_OR_RETURN(const Tensor summed,
-                            Convert(entry.tensor, *WithoutPartial(FormOf(entry.tensor))));
+                            Convert(entry.tensor, *WithoutPartial(SpecOf(entry.tensor))));
     TROUPE_ASSIGN_OR_RETURN(const Data* data, DataOf(summed));
     entry.data = *data;
   }
-  const auto [plan, arena] = AsVariables(*engine, entries);
-  absl::StatusOr<TensorFile> file = TensorFile::Open(path, plan, plan.variable());
+  const Variables variables = AsVariables(*engine, entries);
+  absl::StatusOr<TensorFile> file =
+      TensorFile::Open(path, variables.plan, variables.plan.variable());
   TROUPE_RETURN_IF_ERROR(AgreeOn(*engine->rank().host, file.status()));
-  return file->Write(engine->rank(), arena);
+  return file->Write(engine->rank(), variables.view());
 }
 
 // Leaves the entries that the file has, with their values in new memory.
@@ -135,11 +139,11 @@ absl::Status Read(Engine& engine, const std::string& path, bool strict,
   }
   std::erase_if(entries, is_missing);
   for (Entry& entry : entries) {
-    TROUPE_ASSIGN_OR_RETURN(entry.data, engine.Allocate(WithoutPartial(FormOf(entry.tensor))));
+    TROUPE_ASSIGN_OR_RETURN(entry.data, engine.Allocate(WithoutPartial(SpecOf(entry.tensor))));
   }
-  const auto [plan, arena] = AsVariables(engine, entries);
+  const Variables variables = AsVariables(engine, entries);
   TROUPE_ASSIGN_OR_RETURN(const std::string unused,
-                          SetFirstValues(plan, 0, path, arena, engine.stream()));
+                          InitializeVariables(variables.view(), 0, path, engine.stream()));
   return strict && !unused.empty() ? Refusal(unused) : absl::OkStatus();
 }
 
@@ -175,7 +179,7 @@ absl::StatusOr<const Data*> DataOf(const Tensor& tensor) {
         state.recorder.expired() ? ", and its build has ended" : " while its graph is built",
         "; return it from the graph's build");
   }
-  if (!state.data.form->site.is_global()) return &state.data;
+  if (!state.data.spec->location.is_global()) return &state.data;
   const Memory& memory = *state.data.memory;
   const Transport& world = Context::Current().world();
   if (memory.rank == world.rank() && memory.ranks == world.size()) return &state.data;

@@ -15,46 +15,46 @@ namespace {
 
 absl::StatusOr<std::vector<std::byte>> ShardOnHost(const Tensor& tensor) {
   TROUPE_ASSIGN_OR_RETURN(const Data* data, DataOf(tensor));
-  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(data->form->site));
-  std::vector<std::byte> bytes(engine->ShardBytes(*data->form));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(data->spec->location));
+  std::vector<std::byte> bytes(engine->ShardBytes(*data->spec));
   TROUPE_RETURN_IF_ERROR(engine->Copy(bytes.data(), data->address(), std::ssize(bytes)));
   return bytes;
 }
 
-FormPointer BroadcastOn(const Site& site, const TensorType& type) {
-  return NewForm(type, site, std::vector<Sbp>(site.mesh()->axes()));
+SpecPointer BroadcastOn(const Location& location, const TensorType& type) {
+  return NewSpec(type, location, std::vector<Sbp>(location.mesh()->axes()));
 }
 
 absl::StatusOr<Tensor> ToLocal(const Tensor& tensor) {
   TROUPE_ASSIGN_OR_RETURN(const Data* data, DataOf(tensor));
   if (!tensor.is_global()) return tensor;
-  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(data->form->site));
-  const TensorType shard = {tensor.dtype(), engine->ShardOf(*data->form).shape};
-  return Reinterpret(tensor, BroadcastOn(Site(tensor.device()), shard));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(data->spec->location));
+  const TensorType shard = {tensor.dtype(), engine->ShardOf(*data->spec).shape};
+  return Reinterpret(tensor, BroadcastOn(Location(tensor.device()), shard));
 }
 
 absl::StatusOr<Tensor> Whole(const Tensor& tensor) {
   TROUPE_ASSIGN_OR_RETURN(const Data* data, DataOf(tensor));
   if (!tensor.is_global()) return tensor;
-  const Site& own = data->form->site;
-  const Site everywhere = own.mesh()->ranks().size() == world_size()
-                              ? own
-                              : Site(Placement::all(own.is_cuda() ? "cuda" : "cpu"));
+  const Location& own = data->spec->location;
+  const Location everywhere = own.mesh()->ranks().size() == world_size()
+                                  ? own
+                                  : Location(Placement::all(own.is_cuda() ? "cuda" : "cpu"));
   TROUPE_ASSIGN_OR_RETURN(const Tensor copies,
-                          Convert(tensor, *BroadcastOn(everywhere, data->form->type)));
+                          Convert(tensor, *BroadcastOn(everywhere, data->spec->type)));
   return ToLocal(copies);
 }
 
-// The logical value of `x` in `form`, from any site.
-absl::StatusOr<Tensor> Transfer(const Tensor& x, const FormPointer& form) {
-  const Site& to = form->site;
-  if (FormOf(x).site.SharesEngineWith(to)) return Convert(x, *form);
+// The logical value of `x` in `spec`, from any location.
+absl::StatusOr<Tensor> Transfer(const Tensor& x, const SpecPointer& spec) {
+  const Location& to = spec->location;
+  if (SpecOf(x).location.SharesEngineWith(to)) return Convert(x, *spec);
   TROUPE_ASSIGN_OR_RETURN(const Tensor local, Whole(x));
-  if (!to.is_global()) return Reinterpret(local, form);
+  if (!to.is_global()) return Reinterpret(local, spec);
   const Placement first(to.is_cuda() ? "cuda" : "cpu", {to.mesh()->ranks()[0]});
   TROUPE_ASSIGN_OR_RETURN(const Tensor given,
-                          Reinterpret(local, BroadcastOn(Site(first), form->type)));
-  return Convert(given, *form);
+                          Reinterpret(local, BroadcastOn(Location(first), spec->type)));
+  return Convert(given, *spec);
 }
 
 absl::Status CheckChangeable(const Tensor& tensor) {
@@ -74,21 +74,21 @@ absl::Status Assign(const Tensor& target, const Tensor& source) {
   }
   const NoGrad untaped;
   TROUPE_ASSIGN_OR_RETURN(const Data* to, DataOf(target));
-  TROUPE_ASSIGN_OR_RETURN(const Tensor moved, Transfer(source, to->form));
+  TROUPE_ASSIGN_OR_RETURN(const Tensor moved, Transfer(source, to->spec));
   TROUPE_ASSIGN_OR_RETURN(const Data* from, DataOf(moved));
-  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(to->form->site));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(to->spec->location));
   ++to->memory->version;
   target.state()->init.reset();
-  return engine->Copy(to->address(), from->address(), engine->ShardBytes(*to->form));
+  return engine->Copy(to->address(), from->address(), engine->ShardBytes(*to->spec));
 }
 
-absl::Status PlaceOn(const Tensor& tensor, const Site& site, std::string_view sbp) {
+absl::Status PlaceOn(const Tensor& tensor, const Location& location, std::string_view sbp) {
   TROUPE_RETURN_IF_ERROR(CheckChangeable(tensor));
   if (tensor.state()->producer != nullptr) {
     return Refusal("an op made this tensor, and keeps it for its gradient; use to_global or to");
   }
-  TROUPE_ASSIGN_OR_RETURN(const FormPointer form, ParseForm(FormOf(tensor).type, site, sbp));
-  return Reform(tensor, form);
+  TROUPE_ASSIGN_OR_RETURN(const SpecPointer spec, ParseSpec(SpecOf(tensor).type, location, sbp));
+  return Redistribute(tensor, spec);
 }
 
 double ElementAt(DType dtype, const std::byte* elements, int64_t index) {
@@ -132,20 +132,20 @@ void PrintElements(std::ostream& out, DType dtype, std::span<const int64_t> shap
 }
 
 absl::Status PrintShard(std::ostream& out, const Tensor& tensor) {
-  const Form& form = FormOf(tensor);
+  const TensorSpec& spec = SpecOf(tensor);
   // Making the value of a global tensor on one rank alone would put its draws out of step.
   if (tensor.is_lazy() || (tensor.is_global() && tensor.state()->deferred)) {
     out << (tensor.is_lazy() ? "lazy '" + tensor.state()->name + "'" : "not used yet");
     return absl::OkStatus();
   }
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::byte> elements, ShardOnHost(tensor));
-  if (tensor.is_global() && !form.layout.placement->Contains(rank())) {
+  if (tensor.is_global() && !spec.layout.placement->Contains(rank())) {
     out << "nothing on rank " << rank();
     return absl::OkStatus();
   }
-  const Region shard = ShardOf(tensor.shape(), form.layout, tensor.is_global() ? rank() : 0);
+  const Region shard = ShardOf(tensor.shape(), spec.layout, tensor.is_global() ? rank() : 0);
   if (tensor.is_global()) {
-    const bool partial = std::ranges::any_of(form.layout.sbp, &Sbp::is_partial);
+    const bool partial = std::ranges::any_of(spec.layout.sbp, &Sbp::is_partial);
     out << "rank " << rank() << (partial ? " has the term" : " has");
     if (shard.shape != tensor.shape()) out << " from " << ToString(shard.start) << ":";
     out << ' ';
@@ -173,30 +173,30 @@ Tensor OrFailed(std::string_view what, absl::StatusOr<Tensor> result) {
                      : Failed(Context::Current().Locate(what, result.status()));
 }
 
-Tensor Deferred(FormPointer form, Init init) {
-  Tensor tensor = NewTensor({std::move(form)});
+Tensor Deferred(SpecPointer spec, Init init) {
+  Tensor tensor = NewTensor({std::move(spec)});
   tensor.state()->init = init;
   tensor.state()->deferred = true;
   return tensor;
 }
 
-absl::StatusOr<Tensor> FromHost(const FormPointer& form, const void* from) {
-  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, Context::Current().EngineFor(form->site));
-  TROUPE_ASSIGN_OR_RETURN(Data data, engine->Allocate(form));
-  TROUPE_RETURN_IF_ERROR(engine->Copy(data.address(), from, engine->ShardBytes(*form)));
+absl::StatusOr<Tensor> FromHost(const SpecPointer& spec, const void* from) {
+  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, Context::Current().EngineFor(spec->location));
+  TROUPE_ASSIGN_OR_RETURN(Data data, engine->Allocate(spec));
+  TROUPE_RETURN_IF_ERROR(engine->Copy(data.address(), from, engine->ShardBytes(*spec)));
   return NewTensor(std::move(data));
 }
 
-absl::StatusOr<Tensor> Reinterpret(const Tensor& x, const FormPointer& form) {
+absl::StatusOr<Tensor> Reinterpret(const Tensor& x, const SpecPointer& spec) {
   Context& context = Context::Current();
   TROUPE_ASSIGN_OR_RETURN(const Data* from, DataOf(x));
-  TROUPE_ASSIGN_OR_RETURN(const Engine* source, context.EngineFor(from->form->site));
-  TROUPE_ASSIGN_OR_RETURN(Engine* const target, context.EngineFor(form->site));
-  TROUPE_ASSIGN_OR_RETURN(Data to, target->Allocate(form));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* source, context.EngineFor(from->spec->location));
+  TROUPE_ASSIGN_OR_RETURN(Engine* const target, context.EngineFor(spec->location));
+  TROUPE_ASSIGN_OR_RETURN(Data to, target->Allocate(spec));
   // Only one side can be outside its placement, and then the other is ignored or zero.
-  const int64_t bytes = target->ShardBytes(*form);
-  const std::vector<std::byte> zeros(source->ShardBytes(*from->form) < bytes ? bytes : 0);
-  const Engine& copier = form->site.is_cuda() ? *target : *source;
+  const int64_t bytes = target->ShardBytes(*spec);
+  const std::vector<std::byte> zeros(source->ShardBytes(*from->spec) < bytes ? bytes : 0);
+  const Engine& copier = spec->location.is_cuda() ? *target : *source;
   TROUPE_RETURN_IF_ERROR(source->stream().Synchronize());
   TROUPE_RETURN_IF_ERROR(
       copier.Copy(to.address(), zeros.empty() ? from->address() : zeros.data(), bytes));
@@ -206,8 +206,8 @@ absl::StatusOr<Tensor> Reinterpret(const Tensor& x, const FormPointer& form) {
   if (!context.gradients_enabled || !x.requires_grad()) return result;
   // Each term of a sum has the sum's whole gradient.
   Tape(result, {&x, 1},
-       [before = WithoutPartial(*from->form),
-        after = WithoutPartial(*form)](const Tensor& gradient) -> absl::StatusOr<Tensors> {
+       [before = WithoutPartial(*from->spec),
+        after = WithoutPartial(*spec)](const Tensor& gradient) -> absl::StatusOr<Tensors> {
          TROUPE_ASSIGN_OR_RETURN(const Tensor aligned, Convert(gradient, *after));
          TROUPE_ASSIGN_OR_RETURN(Tensor back, Reinterpret(aligned, before));
          return Tensors{std::move(back)};
@@ -215,19 +215,19 @@ absl::StatusOr<Tensor> Reinterpret(const Tensor& x, const FormPointer& form) {
   return result;
 }
 
-absl::Status Reform(const Tensor& tensor, const FormPointer& form) {
+absl::Status Redistribute(const Tensor& tensor, const SpecPointer& spec) {
   TensorState& state = *tensor.state();
-  if (state.data.form->key == form->key) return absl::OkStatus();
-  if (state.deferred && std::ranges::none_of(form->layout.sbp, &Sbp::is_partial)) {
-    state.data.form = form;
+  if (state.data.spec->key == spec->key) return absl::OkStatus();
+  if (state.deferred && std::ranges::none_of(spec->layout.sbp, &Sbp::is_partial)) {
+    state.data.spec = spec;
     return absl::OkStatus();
   }
   const NoGrad untaped;
-  TROUPE_ASSIGN_OR_RETURN(const Tensor moved, Transfer(tensor, form));
+  TROUPE_ASSIGN_OR_RETURN(const Tensor moved, Transfer(tensor, spec));
   // A copy, because a shard may be a view that keeps the whole tensor's memory alive.
-  TROUPE_ASSIGN_OR_RETURN(const Tensor own, Reinterpret(moved, form));
+  TROUPE_ASSIGN_OR_RETURN(const Tensor own, Reinterpret(moved, spec));
   if (state.grad.defined()) {
-    TROUPE_ASSIGN_OR_RETURN(state.grad, Transfer(state.grad, form));
+    TROUPE_ASSIGN_OR_RETURN(state.grad, Transfer(state.grad, spec));
   }
   ++state.data.memory->version;
   state.data = own.state()->data;
@@ -238,11 +238,11 @@ absl::Status Tensor::status() const {
   return defined() ? state_->status : Refusal("the tensor is not defined");
 }
 
-DType Tensor::dtype() const { return ok() ? FormOf(*this).type.dtype : DType::kF32; }
+DType Tensor::dtype() const { return ok() ? SpecOf(*this).type.dtype : DType::kF32; }
 
 const Shape& Tensor::shape() const {
   static const absl::NoDestructor<Shape> kNone;
-  return ok() ? FormOf(*this).type.shape : *kNone;
+  return ok() ? SpecOf(*this).type.shape : *kNone;
 }
 
 int64_t Tensor::size(int64_t axis) const {
@@ -252,14 +252,14 @@ int64_t Tensor::size(int64_t axis) const {
 bool Tensor::is_lazy() const { return defined() && !state_->name.empty(); }
 
 Device Tensor::device() const {
-  return ok() ? Context::Current().DeviceOf(FormOf(*this).site) : Device::cpu();
+  return ok() ? Context::Current().DeviceOf(SpecOf(*this).location) : Device::cpu();
 }
 
 std::optional<Placement> Tensor::placement() const {
-  return ok() ? FormOf(*this).site.placement() : std::nullopt;
+  return ok() ? SpecOf(*this).location.placement() : std::nullopt;
 }
 
-std::string Tensor::sbp() const { return is_global() ? ToString(FormOf(*this).layout.sbp) : ""; }
+std::string Tensor::sbp() const { return is_global() ? ToString(SpecOf(*this).layout.sbp) : ""; }
 
 TensorOptions Tensor::options(DType dtype) const {
   if (is_global()) return {.dtype = dtype, .placement = placement()};
@@ -268,23 +268,25 @@ TensorOptions Tensor::options(DType dtype) const {
 
 Tensor Tensor::to_global(const Placement& placement, std::string_view sbp) const {
   if (!is_global()) return from_local(*this, {.placement = placement, .sbp = std::string(sbp)});
-  const Site site(placement);
+  const Location location(placement);
   if (!placement.status().ok()) return OrFailed("to_global", placement.status());
-  const bool same_engine = FormOf(*this).site.SharesEngineWith(site);
+  const bool same_engine = SpecOf(*this).location.SharesEngineWith(location);
   if (same_engine && sbp.empty()) {
-    return Apply({.kind = proto::Op::kIdentity, .inputs = {this, 1}, .site = site});
+    return Apply({.kind = proto::Op::kIdentity, .inputs = {this, 1}, .location = location});
   }
-  const absl::StatusOr<FormPointer> form = ParseForm(FormOf(*this).type, site, sbp);
-  if (!form.ok()) return OrFailed("to_global", form.status());
+  const absl::StatusOr<SpecPointer> spec = ParseSpec(SpecOf(*this).type, location, sbp);
+  if (!spec.ok()) return OrFailed("to_global", spec.status());
   if (same_engine) {
-    return Apply(
-        {.kind = proto::Op::kIdentity, .inputs = {this, 1}, .site = site, .written_sbp = sbp});
+    return Apply({.kind = proto::Op::kIdentity,
+                  .inputs = {this, 1},
+                  .location = location,
+                  .written_sbp = sbp});
   }
   // Between the CPU and GPUs, each rank copies its own shard first.
-  const Site& own = FormOf(*this).site;
-  const Site beside(
-      Placement(site.is_cuda() ? "cuda" : "cpu", own.mesh()->ranks(), own.mesh()->mesh()));
-  const FormPointer copied = NewForm(FormOf(*this).type, beside, FormOf(*this).layout.sbp);
+  const Location& own = SpecOf(*this).location;
+  const Location beside(
+      Placement(location.is_cuda() ? "cuda" : "cpu", own.mesh()->ranks(), own.mesh()->mesh()));
+  const SpecPointer copied = NewSpec(SpecOf(*this).type, beside, SpecOf(*this).layout.sbp);
   return OrFailed("to_global", Reinterpret(*this, copied)).to_global(placement, sbp);
 }
 
@@ -297,12 +299,12 @@ Tensor Tensor::to_local() const { return ok() ? OrFailed("to_local", ToLocal(*th
 Tensor Tensor::whole() const { return ok() ? OrFailed("whole", Whole(*this)) : *this; }
 
 Tensor Tensor::to(Device device) const {
-  if (!ok() || FormOf(*this).site == Site(device)) return *this;
+  if (!ok() || SpecOf(*this).location == Location(device)) return *this;
   if (is_global()) {
-    return OrFailed("to", Refusal("the tensor is ", FormOf(*this).site.description(),
+    return OrFailed("to", Refusal("the tensor is ", SpecOf(*this).location.description(),
                                   "; use to_global or to_local"));
   }
-  return OrFailed("to", Reinterpret(*this, BroadcastOn(Site(device), FormOf(*this).type)));
+  return OrFailed("to", Reinterpret(*this, BroadcastOn(Location(device), SpecOf(*this).type)));
 }
 
 absl::Status Tensor::Read(DType dtype, void* out) const {
@@ -311,9 +313,10 @@ absl::Status Tensor::Read(DType dtype, void* out) const {
   proto::Cast to;
   to.set_to(static_cast<proto::DType>(dtype));
   const Op cast{proto::Op::kCast, {&local, 1}, &to};
-  TROUPE_ASSIGN_OR_RETURN(const Tensor typed, RunEagerly(cast, FormOf(local).site));
-  TROUPE_ASSIGN_OR_RETURN(const Engine* engine, Context::Current().EngineFor(FormOf(typed).site));
-  return engine->Copy(out, typed.state()->data.address(), FormOf(typed).type.bytes());
+  TROUPE_ASSIGN_OR_RETURN(const Tensor typed, RunEagerly(cast, SpecOf(local).location));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* engine,
+                          Context::Current().EngineFor(SpecOf(typed).location));
+  return engine->Copy(out, typed.state()->data.address(), SpecOf(typed).type.bytes());
 }
 
 absl::StatusOr<double> Tensor::item() const {
@@ -334,11 +337,11 @@ absl::Status Tensor::assign(const Tensor& source) const {
 }
 
 absl::Status Tensor::place(const Placement& placement, std::string_view sbp) const {
-  return Annotate(PlaceOn(*this, Site(placement), sbp), "place");
+  return Annotate(PlaceOn(*this, Location(placement), sbp), "place");
 }
 
 absl::Status Tensor::place(Device device) const {
-  return Annotate(PlaceOn(*this, Site(device), ""), "place");
+  return Annotate(PlaceOn(*this, Location(device), ""), "place");
 }
 
 bool Tensor::requires_grad() const { return defined() && state_->requires_grad; }

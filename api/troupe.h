@@ -1,6 +1,7 @@
 // Troupe's C++ API. docs/api.md is the guide.
 #pragma once
 
+#include "api/control_flow.h"
 #include "api/creation.h"
 #include "api/graph.h"
 #include "api/launch.h"

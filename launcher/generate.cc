@@ -1,6 +1,6 @@
 // `troupe generate`
 
-#include "runtime/generate.h"
+#include "runtime/drivers/generate.h"
 
 #include <gflags/gflags.h>
 
@@ -10,7 +10,7 @@
 
 #include "job/passes/import.h"
 #include "launcher/ranks.h"
-#include "runtime/tokenizer.h"
+#include "runtime/data/tokenizer.h"
 
 DEFINE_string(prompt, "", "the text to continue, or its ids for a job that reads token files");
 DEFINE_int64(tokens, 500, "how many tokens to draw");

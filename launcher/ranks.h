@@ -12,8 +12,8 @@
 #include "launcher/command.h"
 #include "launcher/job_flags.h"
 #include "launcher/world.h"
+#include "runtime/drivers/run.h"
 #include "runtime/options.pb.h"
-#include "runtime/run.h"
 
 namespace troupe {
 

@@ -18,7 +18,7 @@
 #include "comm/mpi_transport.h"
 #include "comm/thread_transport.h"
 #include "launcher/job_flags.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 
 DEFINE_double(stall_timeout, 60,
               "end the run when a rank has been silent for N seconds, by default 60; 0 never does");

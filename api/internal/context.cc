@@ -13,7 +13,7 @@
 #include "comm/control/control_plane.h"
 #include "comm/mpi_transport.h"
 #include "comm/thread_transport.h"
-#include "runtime/run.h"
+#include "runtime/execute/rank.h"
 
 namespace troupe::api {
 namespace {
@@ -97,6 +97,13 @@ std::string UniqueNames::Take(const std::string& name) {
   return unique;
 }
 
+OpNames OpNames::InBlock(const std::string& loop, std::string_view role) const {
+  OpNames inner;
+  inner.loops_ = FullName(loop) + "/";
+  inner.prefix_ = absl::StrCat(prefix_, role, "/");
+  return inner;
+}
+
 Context& Context::Current() {
   std::unique_ptr<Context>& context = OwnContext();
   if (context == nullptr) context = std::make_unique<Context>(Alone(), 0, ProcessCuda);
@@ -110,7 +117,7 @@ absl::Status Context::RunAsRank(Transport& world, int threads, const CudaSource&
       std::exchange(OwnContext(), std::make_unique<Context>(borrowed, threads, cuda));
   const absl::Cleanup restore = [&] { OwnContext() = std::move(outer); };
   // Ranks divide the cores among them now, so that no later call has to.
-  absl::Status status = Current().EngineFor(Site(Placement::all())).status();
+  absl::Status status = Current().EngineFor(Location(Placement::all())).status();
   if (status.ok()) status = main();
   if (!status.ok() && world.size() > 1) world.Abort(status);
   return status;
@@ -128,47 +135,47 @@ Context::~Context() {
   }
 }
 
-absl::StatusOr<Engine*> Context::EngineFor(const Site& site) {
-  if (site.is_global()) {
-    TROUPE_RETURN_IF_ERROR(site.placement()->status());
-    if (const int last = std::ranges::max(site.mesh()->ranks()); last >= world_->size()) {
-      return Refusal("placement ", site.placement()->name(), " names rank ", last,
+absl::StatusOr<Engine*> Context::EngineFor(const Location& location) {
+  if (location.is_global()) {
+    TROUPE_RETURN_IF_ERROR(location.placement()->status());
+    if (const int last = std::ranges::max(location.mesh()->ranks()); last >= world_->size()) {
+      return Refusal("placement ", location.placement()->name(), " names rank ", last,
                      ", but the launch has ", world_->size(),
                      world_->size() == 1 ? " rank" : " ranks");
     }
   }
   std::shared_ptr<Engine>& engine =
-      engines_[{site.is_global(), site.is_cuda(), site.device().index()}];
+      engines_[{location.is_global(), location.is_cuda(), location.device().index()}];
   if (engine == nullptr) {
-    TROUPE_ASSIGN_OR_RETURN(engine, Open(site));
+    TROUPE_ASSIGN_OR_RETURN(engine, Open(location));
   }
   return engine.get();
 }
 
-absl::StatusOr<std::shared_ptr<Engine>> Context::Open(const Site& site) {
+absl::StatusOr<std::shared_ptr<Engine>> Context::Open(const Location& location) {
   std::shared_ptr<CudaBackend> gpus;
-  if (site.is_cuda()) {
+  if (location.is_cuda()) {
     absl::StatusOr<std::shared_ptr<CudaBackend>> cuda = cuda_();
     if (!cuda.ok()) return Refusal("cannot use cuda: ", cuda.status().message());
     gpus = *std::move(cuda);
   }
-  if (site.is_global()) return Engine::Open(world_, std::move(gpus), threads_);
+  if (location.is_global()) return Engine::Open(world_, std::move(gpus), threads_);
   if (gpus != nullptr) {
-    const int index = site.device().index();
+    const int index = location.device().index();
     if (index < 0 || index >= gpus->device_count()) {
-      return Refusal("there is no ", site.device().name(), "; the GPUs are numbered 0 to ",
+      return Refusal("there is no ", location.device().name(), "; the GPUs are numbered 0 to ",
                      gpus->device_count() - 1);
     }
     gpus = std::make_shared<OneGpu>(std::move(gpus), index);
   }
-  TROUPE_ASSIGN_OR_RETURN(const Engine* cpu, EngineFor(Site(Placement::all())));
+  TROUPE_ASSIGN_OR_RETURN(const Engine* cpu, EngineFor(Location(Placement::all())));
   return Engine::Open(Alone(), std::move(gpus), cpu->rank().target.threads);
 }
 
-Device Context::DeviceOf(const Site& site) {
-  if (!site.is_global() || !site.is_cuda()) return site.device();
+Device Context::DeviceOf(const Location& location) {
+  if (!location.is_global() || !location.is_cuda()) return location.device();
   const absl::StatusOr<std::shared_ptr<CudaBackend>> cuda = cuda_();
-  const absl::StatusOr<Engine*> cpu = EngineFor(Site(Placement::all()));
+  const absl::StatusOr<Engine*> cpu = EngineFor(Location(Placement::all()));
   if (!cuda.ok() || !cpu.ok()) return Device::cuda();
   const std::vector<int>& neighbours = (*cpu)->rank().sharers;
   const auto place = std::ranges::find(neighbours, world_->rank()) - neighbours.begin();

@@ -27,12 +27,29 @@ class UniqueNames {
   std::unordered_map<std::string, int64_t> repeats_;
 };
 
+// Names the ops of a job, or of one block of a loop in it. A block sees the tensors around it by
+// name, so its own names start with its role, as in "body/add", and hide none of those.
+class OpNames {
+ public:
+  std::string Take(const std::string& name) { return prefix_ + unique_.Take(name); }
+  const std::string& prefix() const { return prefix_; }
+  // What the compiler calls the op of this name, as in "while_loop/body/add".
+  std::string FullName(const std::string& name) const { return loops_ + name; }
+  // For the "condition" or the "body" of the loop that has taken the name `loop` here.
+  OpNames InBlock(const std::string& loop, std::string_view role) const;
+
+ private:
+  std::string loops_;
+  std::string prefix_;
+  UniqueNames unique_;
+};
+
 // Random numbers are keyed as in a job, by seed, name and step. Eager code names its draws as a
 // graph of the same code would, and so gets the same numbers.
 struct Generator {
   uint64_t seed = 0;
   int64_t step = 0;
-  UniqueNames ops;      // In this step.
+  OpNames ops;          // In this step.
   UniqueNames tensors;  // Since the seed was set.
 
   void NextStep() {
@@ -60,14 +77,14 @@ class Context {
   ~Context();
 
   const Transport& world() const { return *world_; }
-  // For a global site on GPUs, the first call connects them, and so every rank must make it.
-  absl::StatusOr<Engine*> EngineFor(const Site& site);
-  // Where this rank has its shards of the site's tensors.
-  Device DeviceOf(const Site& site);
+  // For a global location on GPUs, the first call connects them, and so every rank must make it.
+  absl::StatusOr<Engine*> EngineFor(const Location& location);
+  // Where this rank has its shards of the location's tensors.
+  Device DeviceOf(const Location& location);
 
   // Local tensors count apart, so that what one rank does alone cannot change a global draw.
-  Generator& GeneratorFor(const Site& site) {
-    return site.is_global() ? global_draws : local_draws;
+  Generator& GeneratorFor(const Location& location) {
+    return location.is_global() ? global_draws : local_draws;
   }
 
   // As in "blocks.3.mlp.up", with `last` as one more part.
@@ -84,7 +101,7 @@ class Context {
   std::string key;  // Of the op that is being looked up. Kept for its capacity.
 
  private:
-  absl::StatusOr<std::shared_ptr<Engine>> Open(const Site& site);
+  absl::StatusOr<std::shared_ptr<Engine>> Open(const Location& location);
 
   std::shared_ptr<Transport> world_;
   int threads_;

@@ -23,16 +23,16 @@ void AppendText(std::string& key, std::string_view text) {
 }
 
 // All that the op's program depends on.
-void WriteKey(const Op& op, const Site& site, bool differentiates, std::string& key) {
+void WriteKey(const Op& op, const Location& location, bool differentiates, std::string& key) {
   key.clear();
   AppendBytes(key, op.kind);
-  site.AppendTo(key);
+  location.AppendTo(key);
   AppendText(key, op.written_sbp);
   AppendSbp(key, op.sbp);
   AppendBytes(key, differentiates);
   AppendBytes(key, static_cast<uint32_t>(op.inputs.size()));
   for (const Tensor& input : op.inputs) {
-    key += FormOf(input).key;
+    key += SpecOf(input).key;
     AppendBytes(key, input.state()->requires_grad);
   }
   // Its length keeps the message apart from what a random op appends.
@@ -41,30 +41,30 @@ void WriteKey(const Op& op, const Site& site, bool differentiates, std::string& 
 }
 
 absl::Status Mixed(const Op& op, size_t first, size_t second, std::string_view advice) {
-  return Refusal("input ", first, " is ", FormOf(op.inputs[first]).site.description(),
-                 ", but input ", second, " is ", FormOf(op.inputs[second]).site.description(), "; ",
-                 advice);
+  return Refusal("input ", first, " is ", SpecOf(op.inputs[first]).location.description(),
+                 ", but input ", second, " is ", SpecOf(op.inputs[second]).location.description(),
+                 "; ", advice);
 }
 
-absl::StatusOr<Site> SiteOf(const Op& op, const Context& context) {
-  std::optional<Site> site = op.site;
-  if (!site && !context.scopes.empty() && context.scopes.back().options.placement) {
-    site.emplace(*context.scopes.back().options.placement);
+absl::StatusOr<Location> LocationOf(const Op& op, const Context& context) {
+  std::optional<Location> location = op.location;
+  if (!location && !context.scopes.empty() && context.scopes.back().options.placement) {
+    location.emplace(*context.scopes.back().options.placement);
   }
-  if (site) {
-    if (site->is_global()) TROUPE_RETURN_IF_ERROR(site->placement()->status());
+  if (location) {
+    if (location->is_global()) TROUPE_RETURN_IF_ERROR(location->placement()->status());
     for (size_t index = 0; index < op.inputs.size(); ++index) {
-      const Site& own = FormOf(op.inputs[index]).site;
-      if (own.SharesEngineWith(*site)) continue;
+      const Location& own = SpecOf(op.inputs[index]).location;
+      if (own.SharesEngineWith(*location)) continue;
       return Refusal("input ", index, " is ", own.description(), ", but the op is ",
-                     site->description());
+                     location->description());
     }
-    return *site;
+    return *location;
   }
   if (op.inputs.empty()) return Refusal("needs an input");
-  const Site& first = FormOf(op.inputs[0]).site;
+  const Location& first = SpecOf(op.inputs[0]).location;
   for (size_t index = 1; index < op.inputs.size(); ++index) {
-    const Site& other = FormOf(op.inputs[index]).site;
+    const Location& other = SpecOf(op.inputs[index]).location;
     if (other == first) continue;
     return Mixed(
         op, 0, index,
@@ -91,15 +91,15 @@ struct Gradient {
     }
     TROUPE_ASSIGN_OR_RETURN(variables.emplace_back(), DataOf(gradient));
     TROUPE_ASSIGN_OR_RETURN(Engine* const engine,
-                            Context::Current().EngineFor(derivative->sites[0]));
+                            Context::Current().EngineFor(derivative->locations[0]));
     const std::string key =
-        absl::StrCat(from_data ? "data'" : "weights'", FormOf(gradient).key, derivative->key);
+        absl::StrCat(from_data ? "data'" : "weights'", SpecOf(gradient).key, derivative->key);
     const auto compile = [&] {
-      return Program::Compile(*engine, derivative->For(FormOf(gradient), from_data),
-                              derivative->sites);
+      return Program::Compile(*engine, derivative->For(SpecOf(gradient), from_data),
+                              derivative->locations);
     };
     TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<Program> program, engine->Cached(key, compile));
-    TROUPE_ASSIGN_OR_RETURN(DataList results, program->Run(*engine, variables, step));
+    TROUPE_ASSIGN_OR_RETURN(DataList results, program->Run(*engine, variables, {step}));
     Tensors gradients;
     for (Data& result : results) gradients.push_back(NewTensor(std::move(result)));
     return gradients;
@@ -112,7 +112,7 @@ absl::Status Accumulate(Tensor& total, const Tensor& term) {
     return absl::OkStatus();
   }
   const std::array terms = {total, term};
-  TROUPE_ASSIGN_OR_RETURN(total, RunEagerly({proto::Op::kAdd, terms}, FormOf(total).site));
+  TROUPE_ASSIGN_OR_RETURN(total, RunEagerly({proto::Op::kAdd, terms}, SpecOf(total).location));
   return absl::OkStatus();
 }
 
@@ -137,7 +137,7 @@ class BackwardPass {
     // All uses of a tensor have been added as they were, often as partial sums, so it has one
     // reduction however often it is used.
     for (auto& [leaf, total] : leaves_) {
-      TROUPE_ASSIGN_OR_RETURN(total, Convert(total, FormOf(leaf)));
+      TROUPE_ASSIGN_OR_RETURN(total, Convert(total, SpecOf(leaf)));
       if (leaf.grad().defined()) TROUPE_RETURN_IF_ERROR(Accumulate(total, leaf.grad()));
     }
     for (auto& [leaf, total] : leaves_) leaf.state()->grad = std::move(total);
@@ -172,14 +172,14 @@ absl::Status Backward(const Tensor& root, const Tensor& given) {
     return BackwardPass().Run(root, ones(root.shape(), root.options()));
   }
   TROUPE_RETURN_IF_ERROR(DataOf(given).status());
-  const Site& site = FormOf(root).site;
+  const Location& location = SpecOf(root).location;
   if (given.shape() != root.shape() || given.dtype() != root.dtype() ||
-      FormOf(given).site != site) {
+      SpecOf(given).location != location) {
     return Refusal("the gradient must be ", NameOf(root.dtype()), " ", ToString(root.shape()), ", ",
-                   site.description());
+                   location.description());
   }
   // A copy, so that no grad() is a view of the caller's tensor.
-  TROUPE_ASSIGN_OR_RETURN(const Tensor gradient, Reinterpret(given, given.state()->data.form));
+  TROUPE_ASSIGN_OR_RETURN(const Tensor gradient, Reinterpret(given, given.state()->data.spec));
   return BackwardPass().Run(root, gradient);
 }
 
@@ -191,13 +191,13 @@ Tensor Apply(const Op& op) {
     if (!input.defined()) return OrFailed(op.name(), input.status());
     if (!input.state()->status.ok()) return input;
   }
-  const absl::StatusOr<Site> site = SiteOf(op, context);
-  if (!site.ok()) return OrFailed(op.name(), site.status());
-  return OrFailed(op.name(), context.recorder != nullptr ? context.recorder->Record(op, *site)
-                                                         : RunEagerly(op, *site));
+  const absl::StatusOr<Location> location = LocationOf(op, context);
+  if (!location.ok()) return OrFailed(op.name(), location.status());
+  return OrFailed(op.name(), context.recorder != nullptr ? context.recorder->Record(op, *location)
+                                                         : RunEagerly(op, *location));
 }
 
-absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
+absl::StatusOr<Tensor> RunEagerly(const Op& op, const Location& location) {
   Context& context = Context::Current();
   DataPointers variables;
   bool differentiates = false;
@@ -207,27 +207,27 @@ absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
     differentiates |= context.gradients_enabled && input.state()->requires_grad;
     from_data |= input.state()->from_data;
   }
-  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(site));
-  Generator& generator = context.GeneratorFor(site);
-  WriteKey(op, site, differentiates, context.key);
+  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(location));
+  Generator& generator = context.GeneratorFor(location);
+  WriteKey(op, location, differentiates, context.key);
   std::string name;
   if (op.is_random) {
-    name = generator.ops.Take(context.Path(op.name()));
+    name = generator.ops.FullName(generator.ops.Take(context.Path(op.name())));
     AppendText(context.key, name);
     AppendBytes(context.key, generator.seed);
   }
   const auto compile = [&]() -> absl::StatusOr<std::shared_ptr<Program>> {
     TROUPE_ASSIGN_OR_RETURN(Inference inference,
-                            Infer(op, site, differentiates, name, generator.seed));
+                            Infer(op, location, differentiates, name, generator.seed));
     TROUPE_ASSIGN_OR_RETURN(std::shared_ptr<Program> program,
-                            Program::Compile(*engine, inference.graph, inference.sites));
+                            Program::Compile(*engine, inference.graph, inference.locations));
     if (inference.derivative != nullptr) inference.derivative->key = context.key;
     program->derivative = std::move(inference.derivative);
     return program;
   };
   TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<Program> program,
                           engine->Cached(context.key, compile));
-  TROUPE_ASSIGN_OR_RETURN(DataList outputs, program->Run(*engine, variables, generator.step));
+  TROUPE_ASSIGN_OR_RETURN(DataList outputs, program->Run(*engine, variables, {generator.step}));
 
   Tensor result = NewTensor(outputs[0]);
   result.state()->from_data = from_data;
@@ -244,15 +244,15 @@ absl::StatusOr<Tensor> RunEagerly(const Op& op, const Site& site) {
   return result;
 }
 
-absl::StatusOr<Tensor> Convert(const Tensor& x, const Form& form) {
+absl::StatusOr<Tensor> Convert(const Tensor& x, const TensorSpec& spec) {
   TROUPE_RETURN_IF_ERROR(x.status());
-  if (FormOf(x).key == form.key) return x;
-  if (!FormOf(x).site.SharesEngineWith(form.site)) {
-    return Refusal("a tensor that was ", FormOf(x).site.description(), " is now ",
-                   form.site.description());
+  if (SpecOf(x).key == spec.key) return x;
+  if (!SpecOf(x).location.SharesEngineWith(spec.location)) {
+    return Refusal("a tensor that was ", SpecOf(x).location.description(), " is now ",
+                   spec.location.description());
   }
-  return RunEagerly({.kind = proto::Op::kIdentity, .inputs = {&x, 1}, .sbp = form.layout.sbp},
-                    form.site);
+  return RunEagerly({.kind = proto::Op::kIdentity, .inputs = {&x, 1}, .sbp = spec.layout.sbp},
+                    spec.location);
 }
 
 void Tape(const Tensor& result, std::span<const Tensor> inputs,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <iostream>
 #include <new>
 #include <utility>
 
@@ -21,6 +22,10 @@ int64_t BlockBytes(int64_t bytes) {
 }
 
 }  // namespace
+
+void PrintNotice(const std::string& notice) {
+  std::cerr << absl::StrCat("troupe: note: ", notice, "\n");
+}
 
 Memory::~Memory() {
   if (engine == nullptr) {
@@ -42,24 +47,18 @@ absl::StatusOr<std::shared_ptr<Engine>> Engine::Open(std::shared_ptr<Transport> 
   TROUPE_ASSIGN_OR_RETURN(engine->rank_, Rank::Open(*engine->host_, engine->cuda_.get(), options));
   troupe::Device& device = *engine->rank_->device;
   TROUPE_ASSIGN_OR_RETURN(engine->workspace_, device.Allocate(device.workspace_bytes()));
-  TROUPE_ASSIGN_OR_RETURN(engine->fault_, device.Allocate(sizeof(Fault)));
+  engine->workspace_bytes_ = device.workspace_bytes();
+  TROUPE_ASSIGN_OR_RETURN(engine->faults_, FaultWatch::Create(device));
   return engine;
 }
 
-Launch Engine::NewLaunch(int64_t step) const {
-  return {.stream = &stream(),
-          .workspace = {workspace_.get(), static_cast<size_t>(rank_->device->workspace_bytes())},
-          .fault = reinterpret_cast<Fault*>(fault_.get()),
-          .step = step};
+Region Engine::ShardOf(const TensorSpec& spec) const {
+  if (!spec.layout.placement->Contains(rank_->index())) return Region::Whole({0});
+  return troupe::ShardOf(spec.type.shape, spec.layout, rank_->index());
 }
 
-Region Engine::ShardOf(const Form& form) const {
-  if (!form.layout.placement->Contains(rank_->index())) return Region::Whole({0});
-  return troupe::ShardOf(form.type.shape, form.layout, rank_->index());
-}
-
-int64_t Engine::ShardBytes(const Form& form) const {
-  return ElementCount(ShardOf(form).shape) * SizeOf(form.type.dtype);
+int64_t Engine::ShardBytes(const TensorSpec& spec) const {
+  return ElementCount(ShardOf(spec).shape) * SizeOf(spec.type.dtype);
 }
 
 absl::StatusOr<std::shared_ptr<Memory>> Engine::Allocate(int64_t bytes) {
@@ -79,9 +78,9 @@ absl::StatusOr<std::shared_ptr<Memory>> Engine::Allocate(int64_t bytes) {
       absl::StrCat("cannot allocate ", FormatBytes(bytes), " of host memory"));
 }
 
-absl::StatusOr<Data> Engine::Allocate(const FormPointer& form) {
-  TROUPE_ASSIGN_OR_RETURN(std::shared_ptr<Memory> memory, Allocate(ShardBytes(*form)));
-  return Data{form, std::move(memory)};
+absl::StatusOr<Data> Engine::Allocate(const SpecPointer& spec) {
+  TROUPE_ASSIGN_OR_RETURN(std::shared_ptr<Memory> memory, Allocate(ShardBytes(*spec)));
+  return Data{spec, std::move(memory)};
 }
 
 absl::StatusOr<Buffer> Engine::TakeBlock(int64_t bytes) {
@@ -99,14 +98,14 @@ absl::Status Engine::Copy(void* to, const void* from, int64_t bytes) const {
   return stream().Synchronize();
 }
 
-proto::Plan Engine::Lower(const troupe::Graph& graph, int rank,
-                          std::vector<proto::Instruction>* instructions) const {
+proto::Plan Engine::Lower(const troupe::Graph& graph, int rank, Instructions* instructions) const {
   proto::Job job;
   for (size_t index = 0; index < graph.variables.size(); ++index) job.add_variable();
   proto::Plan plan;
   plan.set_rank(rank);
   for (Task& task : LowerNodes(graph, job, rank_->device->kind(), plan)) {
-    if (instructions != nullptr) instructions->push_back(std::move(task.instruction));
+    task.instruction.clear_name();
+    if (instructions != nullptr) instructions->Add(std::move(task.instruction));
   }
   return plan;
 }

@@ -14,10 +14,12 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/functional/function_ref.h"
-#include "api/internal/form.h"
+#include "api/internal/tensor_spec.h"
 #include "base/buffer.h"
 #include "job/plan/plan.pb.h"
-#include "runtime/rank.h"
+#include "runtime/execute/bind.h"
+#include "runtime/execute/fault_watch.h"
+#include "runtime/execute/rank.h"
 
 namespace troupe::api {
 
@@ -45,7 +47,7 @@ struct Memory {
 
 // This rank's shard of a tensor, which outside the placement is empty.
 struct Data {
-  FormPointer form;
+  SpecPointer spec;
   std::shared_ptr<Memory> memory;
   int64_t offset = 0;
 
@@ -63,21 +65,24 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   Rank& rank() const { return *rank_; }
   Stream& stream() const { return *rank_->streams[proto::Actor::COMPUTE]; }
-  Launch NewLaunch(int64_t step) const;
+  // All of its programs share these two.
+  std::span<std::byte> workspace() const { return {workspace_.get(), workspace_bytes_}; }
+  FaultWatch& faults() const { return *faults_; }
 
   // Has shape [0] outside the placement.
-  Region ShardOf(const Form& form) const;
-  int64_t ShardBytes(const Form& form) const;
+  Region ShardOf(const TensorSpec& spec) const;
+  int64_t ShardBytes(const TensorSpec& spec) const;
 
   // Neither clears the memory.
   absl::StatusOr<std::shared_ptr<Memory>> Allocate(int64_t bytes);
-  absl::StatusOr<Data> Allocate(const FormPointer& form);
+  absl::StatusOr<Data> Allocate(const SpecPointer& spec);
   // Between any two of this device and the host. Returns when it is done.
   absl::Status Copy(void* to, const void* from, int64_t bytes) const;
 
   // This rank's plan for the memory of a graph's variables, and for its instructions if wanted.
+  // Those have no names, because an eager op's errors are put at the caller's path.
   proto::Plan Lower(const troupe::Graph& graph, int rank,
-                    std::vector<proto::Instruction>* instructions = nullptr) const;
+                    Instructions* instructions = nullptr) const;
 
   // The program with this key. All ranks ask for the same keys, so all compile at the same time.
   absl::StatusOr<std::shared_ptr<Program>> Cached(
@@ -94,7 +99,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<CudaBackend> cuda_;
   std::unique_ptr<Rank> rank_;
   Buffer workspace_;
-  Buffer fault_;
+  size_t workspace_bytes_ = 0;
+  std::unique_ptr<FaultWatch> faults_;
   std::unordered_map<std::string, std::shared_ptr<Program>> programs_;
   int64_t compilations_ = 0;
 
@@ -103,5 +109,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::mutex blocks_mutex_;
   std::multimap<int64_t, Buffer> free_blocks_;
 };
+
+// Prints a notice to the standard error stream, as the command does.
+void PrintNotice(const std::string& notice);
 
 }  // namespace troupe::api

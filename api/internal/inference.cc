@@ -1,6 +1,7 @@
 // Runs the compiler's passes on the graph of one op.
 
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "api/internal/op.h"
@@ -20,7 +21,7 @@
 namespace troupe::api {
 namespace {
 
-absl::StatusOr<ValueId> BuildOp(const Op& op, const Site& site, uint64_t seed,
+absl::StatusOr<ValueId> BuildOp(const Op& op, const Location& location, uint64_t seed,
                                 troupe::Graph& graph) {
   const JobOp& definition = *FindJobOp(op.kind);
   const auto count = static_cast<int>(op.inputs.size());
@@ -31,31 +32,28 @@ absl::StatusOr<ValueId> BuildOp(const Op& op, const Site& site, uint64_t seed,
   std::vector<ValueId> inputs;
   for (const Tensor& input : op.inputs) {
     const std::string& name = input.state()->name;
-    inputs.push_back(AddVariable(graph, FormOf(input),
+    inputs.push_back(AddVariable(graph, SpecOf(input),
                                  name.empty() ? absl::StrCat("input ", inputs.size()) : name));
     graph.variables.back().trained = input.requires_grad();
   }
-  Builder builder(graph, {.placement = site.mesh(), .training = true, .seed = seed});
+  Builder builder(graph, {.placement = location.mesh(), .training = true, .seed = seed});
   proto::Op written;
   op.WriteKind(written);
   TROUPE_ASSIGN_OR_RETURN(const ValueId result, definition.build(builder, inputs, written));
-  TROUPE_ASSIGN_OR_RETURN(const FormPointer form,
-                          ParseForm(graph.type(result), site, op.written_sbp));
+  TROUPE_ASSIGN_OR_RETURN(const SpecPointer spec,
+                          ParseSpec(graph.type(result), location, op.written_sbp));
   builder.last_node().required_sbp =
-      op.written_sbp.empty() ? std::vector(op.sbp.begin(), op.sbp.end()) : form->layout.sbp;
+      op.written_sbp.empty() ? std::vector(op.sbp.begin(), op.sbp.end()) : spec->layout.sbp;
   return result;
 }
 
-// Moves the backward pass out of `forward`, and adds what it reads to the outputs there.
-absl::StatusOr<std::shared_ptr<Derivative>> SplitOffDerivative(troupe::Graph& forward) {
+// Also adds the forward values that the backward pass reads to the outputs of `forward`.
+absl::StatusOr<std::shared_ptr<Derivative>> Differentiate(troupe::Graph& forward, ValueId result) {
+  TROUPE_ASSIGN_OR_RETURN(Vjp vjp, VjpOf(forward, result));
   auto derivative = std::make_shared<Derivative>();
-  derivative->result = forward.outputs[0].value;
-  troupe::Graph& graph = derivative->graph = forward;
-  graph.metrics = std::exchange(graph.outputs, {});
-  TROUPE_RETURN_IF_ERROR(AddGradients(graph));
-  // Autograd starts from a constant 1. The gradient that arrives takes its place.
-  derivative->result_gradient = graph.nodes[forward.nodes.size()].outputs[0];
-  graph.nodes.erase(graph.nodes.begin(), graph.nodes.begin() + std::ssize(forward.nodes) + 1);
+  derivative->result = result;
+  derivative->result_gradient = vjp.cotangent;
+  troupe::Graph& graph = derivative->graph = std::move(vjp.graph);
   for (int index = 0; index < graph.variables.size(); ++index) {
     if (graph.variables[index].gradient == kNoValue) continue;
     derivative->wanted.push_back(index);
@@ -63,8 +61,6 @@ absl::StatusOr<std::shared_ptr<Derivative>> SplitOffDerivative(troupe::Graph& fo
   }
   if (derivative->wanted.empty()) return nullptr;
   graph.variables.clear();
-  graph.metrics.clear();
-  graph.effects.clear();
   ExpandOps(graph);
   Prune(graph);
 
@@ -106,40 +102,41 @@ void Op::WriteKind(proto::Op& written) const {
   if (attributes != nullptr) field->CopyFrom(*attributes);
 }
 
-absl::StatusOr<Inference> Infer(const Op& op, const Site& site, bool differentiates,
+absl::StatusOr<Inference> Infer(const Op& op, const Location& location, bool differentiates,
                                 const std::string& name, uint64_t seed) {
-  Inference inference{.sites = {site}};
-  for (const Tensor& input : op.inputs) inference.sites.push_back(FormOf(input).site);
+  Inference inference{.locations = {location}};
+  for (const Tensor& input : op.inputs) inference.locations.push_back(SpecOf(input).location);
   troupe::Graph& graph = inference.graph;
   graph.origins.push_back({std::string(op.name()), name});
-  TROUPE_ASSIGN_OR_RETURN(const ValueId result, BuildOp(op, site, seed, graph));
+  TROUPE_ASSIGN_OR_RETURN(const ValueId result, BuildOp(op, location, seed, graph));
   graph.outputs.push_back({"", result});
   if (differentiates && IsFloat(graph.type(result).dtype)) {
-    TROUPE_ASSIGN_OR_RETURN(inference.derivative, SplitOffDerivative(graph));
+    TROUPE_ASSIGN_OR_RETURN(inference.derivative, Differentiate(graph, result));
   }
   ExpandOps(graph);
   Prune(graph);
   ChooseLayouts(graph);
   if (inference.derivative != nullptr) {
     AdoptLayouts(graph, *inference.derivative);
-    inference.derivative->sites = inference.sites;
+    inference.derivative->locations = inference.locations;
   }
   return inference;
 }
 
-troupe::Graph Derivative::For(const Form& gradient, bool from_data) const {
+troupe::Graph Derivative::For(const TensorSpec& gradient, bool from_data) const {
+  // The nodes must be in an order that can run: the saved values and the given gradient first.
   troupe::Graph backward = graph;
-  const std::vector<Node> nodes = std::exchange(backward.nodes, {});
-  const auto first_op =
-      std::ranges::find_if(nodes, [](const Node& node) { return !node.Is(ops::kVariable); });
-  backward.nodes.assign(nodes.begin(), first_op);
+  std::vector<Node> ops;
+  for (Node& node : backward.TakeNodes()) {
+    (node.role == Role::kBackward ? ops : backward.nodes).push_back(std::move(node));
+  }
   const ValueId given = AddVariable(backward, gradient, "the gradient");
   Builder builder(backward, {.placement = graph.layout(result).placement, .role = Role::kBackward});
   builder.Emit(ops::kIdentity, {given});
   builder.last_node().outputs = {result_gradient};
   // As in the compiler, an activation's gradient takes the activation's layout.
   if (from_data) builder.last_node().gradient_of = result;
-  backward.nodes.insert(backward.nodes.end(), first_op, nodes.end());
+  std::ranges::move(ops, std::back_inserter(backward.nodes));
   ChooseLayouts(backward);
   return backward;
 }

@@ -4,7 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "api/internal/form.h"
+#include "api/internal/tensor_spec.h"
 #include "api/tensor.h"
 #include "job/job.pb.h"
 
@@ -16,8 +16,8 @@ struct OptimizerState {
     proto::Variable settings;  // Its own weight decay and scale of the rate.
     Tensors moments;           // In the order of the compiler's update.
 
-    // Starts at zero, and moves if another update stored it in another form.
-    absl::StatusOr<Tensor> Moment(size_t index, const FormPointer& form);
+    // Starts at zero, and moves if another update stored it in another spec.
+    absl::StatusOr<Tensor> Moment(size_t index, const SpecPointer& spec);
   };
 
   // Null if the optimiser does not have it.

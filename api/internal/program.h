@@ -3,28 +3,31 @@
 #include <cstdint>
 #include <memory>
 #include <span>
-#include <string>
+#include <utility>
 #include <vector>
 
 #include "api/internal/engine.h"
+#include "runtime/execute/interpreter.h"
 
 namespace troupe::api {
 
 struct Derivative;
 
-// A graph whose layouts are chosen, as one rank's prepared kernels and collectives. Unlike a plan
-// it has no addresses: each run takes the graph's variables from tensors, and allocates the rest.
+// A graph whose layouts are chosen, as one rank's bound instructions. Unlike a plan it has no
+// actors and no fixed addresses: each run takes the graph's variables from tensors, and allocates
+// the rest.
 class Program {
  public:
-  // Every rank calls it. `sites` are those of the graph's outputs.
+  Program(Engine& engine, size_t buffers) : interpreter_(engine.rank(), engine.faults(), buffers) {}
+
+  // Every rank calls it. `locations` are those of the graph's outputs.
   static absl::StatusOr<std::shared_ptr<Program>> Compile(Engine& engine,
                                                           const troupe::Graph& graph,
-                                                          std::span<const Site> sites);
+                                                          std::span<const Location> locations);
 
-  // Every rank calls it. Returns the graph's outputs. Random numbers and updates depend on the
-  // step.
+  // Every rank calls it. Returns the graph's outputs.
   absl::StatusOr<DataList> Run(Engine& engine, std::span<const Data* const> variables,
-                               int64_t step_number);
+                               const StepSettings& settings);
 
   size_t variable_count() const { return variable_count_; }
 
@@ -41,29 +44,14 @@ class Program {
     int buffer = -1;  // None for an output that this rank does not hold.
     int64_t offset = 0;
   };
-  struct Step {
-    std::vector<Place> operands;  // The inputs, then the outputs.
-    std::vector<void*> pointers;  // The same, in the current run.
-    size_t inputs = 0;
-    std::unique_ptr<Kernel> kernel;
-    int workspace = -1;             // The buffer, if the kernel has its own.
-    proto::Instruction collective;  // Without a kernel.
-  };
 
-  absl::Status Bind(Engine& engine, const proto::Instruction& instruction, Step& step);
-  absl::Status Connect(Engine& engine, const proto::Plan& plan);
-  absl::Status Communicate(Engine& engine, const Step& step) const;
-  absl::Status CollectFault(Engine& engine, Fault* fault) const;
-
+  Interpreter interpreter_;
+  BoundBlock instructions_;
   size_t variable_count_ = 0;
   std::vector<size_t> changed_variables_;
   std::vector<Source> sources_;
-  std::vector<Step> steps_;
-  std::vector<std::pair<FormPointer, Place>> outputs_;
-  std::vector<Transport::GroupId> groups_;
-  // Whether a kernel of any rank can meet a bad id or label, and what this rank's kernels take.
-  bool may_fault_ = false;
-  std::vector<std::string> accepted_;
+  std::vector<std::pair<SpecPointer, Place>> outputs_;
+  bool may_fault_ = false;  // Whether a kernel of any rank can meet a bad id or label.
 };
 
 }  // namespace troupe::api

@@ -18,8 +18,12 @@ void WriteType(const TensorType& type, Message& message) {
 
 }  // namespace
 
+Recorder::Recorder(const GraphOptions& options) : options_(options) {
+  blocks_.push_back({.ops = job_.mutable_op()});
+}
+
 absl::StatusOr<Recording> Recorder::Build(const GraphOptions& options,
-                                          const std::vector<FormPointer>& inputs,
+                                          const std::vector<SpecPointer>& inputs,
                                           const std::function<Tensors(const Tensors&)>& build) {
   Context& context = Context::Current();
   const auto recorder = std::make_shared<Recorder>(options);
@@ -41,7 +45,7 @@ absl::StatusOr<Recording> Recorder::Build(const GraphOptions& options,
   return std::move(recorder->recording_);
 }
 
-absl::StatusOr<Tensor> Recorder::AddInput(size_t index, const FormPointer& form) {
+absl::StatusOr<Tensor> Recorder::AddInput(size_t index, const SpecPointer& spec) {
   const Input declared = index < options_.inputs.size() ? options_.inputs[index] : Input();
   proto::Input& input = *job_.add_input();
   if (!declared.format.empty()) {
@@ -50,12 +54,13 @@ absl::StatusOr<Tensor> Recorder::AddInput(size_t index, const FormPointer& form)
                                      absl::StrCat("the format of input ", index)));
     input = parsed.job.input(0);
   }
-  input.set_name(names_.Take(declared.name.empty() ? absl::StrCat("input", index) : declared.name));
+  input.set_name(blocks_.front().names.Take(declared.name.empty() ? absl::StrCat("input", index)
+                                                                  : declared.name));
   if (!declared.file.empty()) input.add_file(declared.file);
   if (!declared.evaluation_file.empty()) input.add_evaluation_file(declared.evaluation_file);
-  WriteType(form->type, input);
-  TROUPE_RETURN_IF_ERROR(Annotate(Place(form->site, form->layout.sbp, input), input.name()));
-  return NewLazy(form, input.name());
+  WriteType(spec->type, input);
+  TROUPE_RETURN_IF_ERROR(Annotate(Place(spec->location, spec->layout.sbp, input), input.name()));
+  return NewLazy(spec, input.name());
 }
 
 absl::Status Recorder::AddOutputs(const Tensors& outputs) {
@@ -70,7 +75,7 @@ absl::Status Recorder::AddOutputs(const Tensors& outputs) {
       if (!output.requires_grad() || std::ranges::none_of(job_.variable(), is_trained)) {
         return Refusal("the loss '", name, "' has no gradient for the optimiser's parameters");
       }
-      recording_.loss = WithoutPartial(FormOf(output));
+      recording_.loss = WithoutPartial(SpecOf(output));
     } else if (std::ranges::find(job_.output(), name) == job_.output().end()) {
       job_.add_output(name);
     }
@@ -98,33 +103,98 @@ void Recorder::AddSettings() {
   }
 }
 
-absl::StatusOr<Tensor> Recorder::Record(const Op& op, const Site& site) {
+absl::StatusOr<Tensor> Recorder::Record(const Op& op, const Location& location) {
   const Context& context = Context::Current();
-  TROUPE_ASSIGN_OR_RETURN(const Inference inference, Infer(op, site, false, "", 0));
-  FormPointer form = FormOf(inference.graph, inference.graph.outputs[0].value, inference.sites);
+  TROUPE_ASSIGN_OR_RETURN(const Inference inference, Infer(op, location, false, "", 0));
+  SpecPointer spec = SpecOf(inference.graph, inference.graph.outputs[0].value, inference.locations);
   proto::Op written;
   for (const Tensor& input : op.inputs) {
     TROUPE_ASSIGN_OR_RETURN(*written.add_input(), NameOf(input));
   }
   TROUPE_RETURN_IF_ERROR(
-      Place(site, op.written_sbp.empty() ? std::vector<Sbp>() : form->layout.sbp, written));
-  written.add_output(names_.Take(context.Path(op.name())));
+      Place(location, op.written_sbp.empty() ? std::vector<Sbp>() : spec->layout.sbp, written));
+  written.add_output(blocks_.back().names.Take(context.Path(op.name())));
   written.set_recompute(!context.scopes.empty() && context.scopes.back().options.recompute);
   op.WriteKind(written);
-  Tensor result = NewLazy(std::move(form), written.output(0));
-  *job_.add_op() = std::move(written);
+  Tensor result = NewLazy(std::move(spec), written.output(0));
+  blocks_.back().ops->Add(std::move(written));
 
   if (op.kind == proto::Op::kStopGradient || !IsFloat(result.dtype()) ||
       std::ranges::none_of(op.inputs, &Tensor::requires_grad)) {
     return result;
   }
-  if (!context.gradients_enabled) return Record({proto::Op::kStopGradient, {&result, 1}}, site);
+  return RequireGradient(std::move(result), location);
+}
+
+absl::StatusOr<Tensor> Recorder::RequireGradient(Tensor result, const Location& location) {
+  if (!Context::Current().gradients_enabled)
+    return Record({proto::Op::kStopGradient, {&result, 1}}, location);
   result.state()->requires_grad = true;
   return result;
 }
 
+absl::StatusOr<Tensors> Recorder::RecordLoop(const LoopCondition& condition, const LoopBody& body,
+                                             const Tensors& state, int64_t max_iterations,
+                                             const Location& location) {
+  const Context& context = Context::Current();
+  OpNames& names = blocks_.back().names;
+  const std::string name = names.Take(context.Path("while_loop"));
+  proto::Op written;
+  for (const Tensor& first : state) {
+    TROUPE_ASSIGN_OR_RETURN(*written.add_input(), NameOf(first));
+    const int index = written.output_size();
+    written.add_output(index == 0 ? name
+                                  : names.Take(context.Path(absl::StrCat("while_loop.", index))));
+  }
+  TROUPE_RETURN_IF_ERROR(Place(location, {}, written));
+  written.set_recompute(!context.scopes.empty() && context.scopes.back().options.recompute);
+  proto::While& loop = *written.mutable_while_loop();
+  loop.set_max_iterations(max_iterations);
+  const auto goes_on = [&](const Tensors& now) { return Tensors{condition(now)}; };
+  bool has_gradient = false;
+  TROUPE_RETURN_IF_ERROR(RecordBlock(names.InBlock(name, "condition"), state, goes_on,
+                                     *loop.mutable_condition(), has_gradient));
+  // This replaces the condition's answer, because no gradient flows through the condition.
+  TROUPE_RETURN_IF_ERROR(
+      RecordBlock(names.InBlock(name, "body"), state, body, *loop.mutable_body(), has_gradient));
+  has_gradient |= std::ranges::any_of(state, &Tensor::requires_grad);
+
+  Tensors results;
+  for (int index = 0; index < state.size(); ++index) {
+    results.push_back(NewLazy(WithoutPartial(SpecOf(state[index])), written.output(index)));
+  }
+  blocks_.back().ops->Add(std::move(written));
+  for (Tensor& result : results) {
+    if (!has_gradient || !IsFloat(result.dtype())) continue;
+    TROUPE_ASSIGN_OR_RETURN(result, RequireGradient(result, location));
+  }
+  return results;
+}
+
+absl::Status Recorder::RecordBlock(const OpNames& names, const Tensors& state,
+                                   const LoopBody& function, proto::Block& written,
+                                   bool& reads_trained) {
+  Block& block = blocks_.emplace_back(Block{++loop_blocks_, written.mutable_op(), names});
+  const absl::Cleanup close = [this] { blocks_.pop_back(); };
+  Tensors parameters;
+  for (const Tensor& first : state) {
+    written.add_input(block.names.Take("state"));
+    parameters.push_back(NewLazy(WithoutPartial(SpecOf(first)), *written.input().rbegin()));
+    // Whether a state has a gradient is known only once the body is recorded, so assume that it
+    // has.
+    parameters.back().state()->requires_grad = IsFloat(first.dtype());
+  }
+  for (const Tensor& result : function(parameters)) {
+    TROUPE_RETURN_IF_ERROR(result.status());
+    TROUPE_ASSIGN_OR_RETURN(*written.add_output(), NameOf(result));
+  }
+  reads_trained = block.reads_trained;
+  return absl::OkStatus();
+}
+
 void Recorder::KeepLastOp() {
-  if (!job_.op().empty()) job_.mutable_op()->rbegin()->set_recompute(false);
+  auto& ops = *blocks_.back().ops;
+  if (!ops.empty()) ops.rbegin()->set_recompute(false);
 }
 
 void Recorder::LearnNames(const std::shared_ptr<ModuleState>& module) {
@@ -140,7 +210,23 @@ void Recorder::LearnNames(const std::shared_ptr<ModuleState>& module) {
   }
 }
 
+// The name by which the innermost open block reads the tensor.
 absl::StatusOr<std::string> Recorder::NameOf(const Tensor& tensor) {
+  TROUPE_ASSIGN_OR_RETURN(std::string name, JobNameOf(tensor));
+  auto block = std::ranges::find(blocks_, tensor.state()->block, &Block::id);
+  if (block == blocks_.end()) {
+    return Refusal("'", name, "' was made inside a while_loop; carry it out in the loop's state");
+  }
+  while (++block != blocks_.end()) {
+    block->reads_trained |= tensor.requires_grad();
+    if (!name.starts_with(block->names.prefix())) continue;
+    return Refusal("a while_loop cannot read '", name, "', because names that start with '",
+                   block->names.prefix(), "' are the loop's own");
+  }
+  return name;
+}
+
+absl::StatusOr<std::string> Recorder::JobNameOf(const Tensor& tensor) {
   const TensorState& state = *tensor.state();
   if (tensor.is_lazy()) {
     if (state.recorder.lock().get() == this) return state.name;
@@ -156,15 +242,16 @@ absl::StatusOr<std::string> Recorder::NameOf(const Tensor& tensor) {
 absl::Status Recorder::Capture(Known& known) {
   const Tensor& tensor = known.tensor;
   if (known.names.empty()) known.names.push_back(Context::Current().Path("captured"));
-  if (std::ranges::any_of(FormOf(tensor).layout.sbp, &Sbp::is_partial)) {
+  if (std::ranges::any_of(SpecOf(tensor).layout.sbp, &Sbp::is_partial)) {
     return Refusal("cannot capture '", known.names[0], "', which is ", tensor.sbp(),
                    "; give it to the graph as an input, or sum it first with to_global");
   }
   OptimizerState::Parameter* trained =
       options_.optimizer ? options_.optimizer->state().Find(tensor) : nullptr;
   proto::Variable root = trained != nullptr ? trained->settings : proto::Variable();
-  TROUPE_RETURN_IF_ERROR(Place(FormOf(tensor).site, Writable(FormOf(tensor))->layout.sbp, root));
-  WriteType(FormOf(tensor).type, root);
+  TROUPE_RETURN_IF_ERROR(
+      Place(SpecOf(tensor).location, Writable(SpecOf(tensor))->layout.sbp, root));
+  WriteType(SpecOf(tensor).type, root);
   root.set_frozen(trained == nullptr || !tensor.requires_grad());
   if (const std::optional<Init>& init = tensor.state()->init; init && init->is_normal) {
     root.mutable_init()->mutable_normal()->set_std(init->value);
@@ -174,7 +261,7 @@ absl::Status Recorder::Capture(Known& known) {
   for (const std::string& name : known.names) {
     proto::Variable& variable = *job_.add_variable();
     if (known.variable.empty()) variable = root;
-    variable.set_name(names_.Take(name));
+    variable.set_name(blocks_.front().names.Take(name));
     variable.set_tied_to(known.variable);
     if (known.variable.empty()) known.variable = variable.name();
     recording_.variables.emplace_back(variable.name(), tensor);
@@ -184,16 +271,17 @@ absl::Status Recorder::Capture(Known& known) {
 
 // A job of local tensors names no layout, which leaves that to the flags of `troupe run`.
 template <typename Message>
-absl::Status Recorder::Place(const Site& site, const std::vector<Sbp>& sbp, Message& message) {
-  std::vector<Site>& sites = recording_.sites;
-  if (!sites.empty() && !sites[0].SharesEngineWith(site)) {
-    return Refusal("is ", site.description(), ", but the graph's first tensor is ",
-                   sites[0].description());
+absl::Status Recorder::Place(const Location& location, const std::vector<Sbp>& sbp,
+                             Message& message) {
+  std::vector<Location>& locations = recording_.locations;
+  if (!locations.empty() && !locations[0].SharesEngineWith(location)) {
+    return Refusal("is ", location.description(), ", but the graph's first tensor is ",
+                   locations[0].description());
   }
-  const bool is_new = std::ranges::find(sites, site) == sites.end();
-  if (is_new) sites.push_back(site);
-  if (!site.is_global()) return absl::OkStatus();
-  const Placement& placement = *site.placement();
+  const bool is_new = std::ranges::find(locations, location) == locations.end();
+  if (is_new) locations.push_back(location);
+  if (!location.is_global()) return absl::OkStatus();
+  const Placement& placement = *location.placement();
   if (is_new) {
     proto::Placement& written = *job_.add_placement();
     written.set_name(placement.name());
@@ -206,10 +294,11 @@ absl::Status Recorder::Place(const Site& site, const std::vector<Sbp>& sbp, Mess
   return absl::OkStatus();
 }
 
-Tensor Recorder::NewLazy(FormPointer form, std::string name) {
-  Tensor tensor = NewTensor({std::move(form)});
+Tensor Recorder::NewLazy(SpecPointer spec, std::string name) {
+  Tensor tensor = NewTensor({std::move(spec)});
   tensor.state()->name = std::move(name);
   tensor.state()->recorder = weak_from_this();
+  tensor.state()->block = blocks_.back().id;
   return tensor;
 }
 

@@ -22,7 +22,7 @@ struct TapeEntry;
 
 struct TensorState {
   absl::Status status;
-  Data data;  // Only a form while the tensor is lazy or deferred, and nothing if it failed.
+  Data data;  // Only a spec while the tensor is lazy or deferred, and nothing if it failed.
 
   bool requires_grad = false;
   // False for what is computed from trained tensors alone. As in the compiler, its gradient stays a
@@ -41,6 +41,7 @@ struct TensorState {
   // Of a lazy tensor.
   std::string name;
   std::weak_ptr<Recorder> recorder;
+  int block = 0;  // The block of a loop in which it was made. 0: none.
 };
 
 // Apart from its Module, so that moving that leaves all references valid.
@@ -68,20 +69,20 @@ struct ModuleState {
 // With a dot between them, if there are two.
 std::string JoinNames(std::string_view first, std::string_view second);
 
-inline const Form& FormOf(const Tensor& tensor) { return *tensor.state()->data.form; }
+inline const TensorSpec& SpecOf(const Tensor& tensor) { return *tensor.state()->data.spec; }
 
 Tensor NewTensor(Data data);
 Tensor Failed(absl::Status status);
 // A failure is put at `what` in the current scope.
 Tensor OrFailed(std::string_view what, absl::StatusOr<Tensor> result);
-Tensor Deferred(FormPointer form, Init init);
+Tensor Deferred(SpecPointer spec, Init init);
 
 // This rank's shard, which is made now if it is deferred. Refuses a tensor without a value, and
 // another rank's.
 absl::StatusOr<const Data*> DataOf(const Tensor& tensor);
 // A new tensor with this rank's shard from `from`, which is in host memory.
-absl::StatusOr<Tensor> FromHost(const FormPointer& form, const void* from);
-// Gives `tensor` and its gradient another form, in place.
-absl::Status Reform(const Tensor& tensor, const FormPointer& form);
+absl::StatusOr<Tensor> FromHost(const SpecPointer& spec, const void* from);
+// Gives `tensor` and its gradient another spec, in place.
+absl::Status Redistribute(const Tensor& tensor, const SpecPointer& spec);
 
 }  // namespace troupe::api

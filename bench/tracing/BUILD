@@ -9,11 +9,10 @@ cc_binary(
         "//job/format",
         "//job/lower",
         "//job/search:strategy",
-        "//runtime:executor",
-        "//runtime:first_values",
-        "//runtime:run",
         "//runtime/data:dataset",
+        "//runtime/execute:executor",
         "//runtime/observe:trace",
+        "//runtime/session",
         "//third_party:gflags",
     ],
 )

@@ -16,10 +16,10 @@
 #include "job/lower/lower.h"
 #include "job/search/strategy.h"
 #include "runtime/data/dataset.h"
-#include "runtime/executor.h"
-#include "runtime/first_values.h"
+#include "runtime/execute/executor.h"
 #include "runtime/observe/clock.h"
-#include "runtime/run.h"
+#include "runtime/observe/trace.h"
+#include "runtime/session/session.h"
 
 DEFINE_string(data_dir, ".", "where the job's data is");
 DEFINE_uint32(ranks, 1, "data-parallel ranks, each with one thread");
@@ -46,16 +46,18 @@ double Median(std::vector<double> values) {
   return values[values.size() / 2];
 }
 
-absl::Status Time(std::vector<Variant>& variants) {
+absl::Status Time(std::vector<Variant>& variants, const Feed& feed) {
   std::vector<size_t> order(variants.size());
   std::iota(order.begin(), order.end(), 0);
   std::mt19937 random;  // The same on all ranks.
   for (uint32_t round = 0; round < FLAGS_rounds; ++round) {
     std::ranges::shuffle(order, random);
     for (const size_t index : order) {
+      Variant& variant = variants[index];
       const int64_t start = SteadyNanoseconds();
-      TROUPE_RETURN_IF_ERROR(variants[index].executor->Run(1, [](int64_t /*step*/) {}));
-      variants[index].steps.push_back(static_cast<double>(SteadyNanoseconds() - start));
+      TROUPE_RETURN_IF_ERROR(variant.executor->Run({{round}, 1, feed, variant.trace.get()},
+                                                   [](int64_t /*step*/, const Metrics&) {}));
+      variant.steps.push_back(static_cast<double>(SteadyNanoseconds() - start));
     }
   }
   for (Variant& variant : variants) {
@@ -112,9 +114,14 @@ absl::Status Measure(const JobFile& file, Transport& host) {
   TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, host.size()));
   TROUPE_ASSIGN_OR_RETURN(const proto::Plan plan, Lower(graph, file.job, {host.rank()}));
   TROUPE_ASSIGN_OR_RETURN(const auto dataset, Dataset::Open(file.job, FLAGS_data_dir));
-  TROUPE_ASSIGN_OR_RETURN(const Arena arena, Arena::Allocate(*rank, {&plan, 1}));
-  TROUPE_RETURN_IF_ERROR(SetFirstValues(plan, 0, "", arena, *rank->streams[0]).status());
-  const auto read = [&](int input, int64_t step, Region& region, void* out) {
+  // The session only holds the variables. Each variant has an executor of its own, so that all run
+  // on the same memory.
+  Session session({rank.get()});
+  TROUPE_ASSIGN_OR_RETURN(const PlanId id, session.AddPlan(plan));
+  TROUPE_RETURN_IF_ERROR(session.InitializeVariables(id, 0, ""));
+  TROUPE_ASSIGN_OR_RETURN(const Buffer scratch,
+                          rank->device->Allocate(Executor::ScratchBytes(plan)));
+  const auto feed = [&](int input, int64_t step, Region& region, void* out) {
     return dataset->ReadTraining(input, step, region, out);
   };
 
@@ -129,10 +136,10 @@ absl::Status Measure(const JobFile& file, Transport& host) {
     if (variant.records) {
       TROUPE_ASSIGN_OR_RETURN(variant.trace, Trace::Open(plan, options, *rank, 0));
     }
-    TROUPE_ASSIGN_OR_RETURN(
-        variant.executor, Executor::Create({&plan, rank.get(), &arena, read, variant.trace.get()}));
+    TROUPE_ASSIGN_OR_RETURN(variant.executor,
+                            Executor::Create({rank.get(), session.state(id), scratch.get()}));
   }
-  TROUPE_RETURN_IF_ERROR(Time(variants));
+  TROUPE_RETURN_IF_ERROR(Time(variants, feed));
   return host.rank() == 0 ? Print(variants, RingAlone(plan, *variants[2].trace)) : absl::OkStatus();
 }
 

@@ -214,19 +214,42 @@ class Autograd {
   std::vector<std::vector<ValueId>> terms_;  // Of each value's gradient: one for each placement.
 };
 
+std::vector<bool> TrainedValues(const Graph& graph) {
+  std::vector<bool> trained(graph.values.size());
+  for (const Variable& variable : graph.variables) trained[variable.value] = variable.trained;
+  return trained;
+}
+
 }  // namespace
 
 absl::Status AddGradients(Graph& graph) {
-  std::vector<bool> trained(graph.values.size());
-  for (const Variable& variable : graph.variables) trained[variable.value] = variable.trained;
   constexpr size_t kNodesPerForwardNode = 8;  // Seldom reached, so the list does not move again.
   graph.nodes.reserve(kNodesPerForwardNode * graph.nodes.size());
-  Autograd autograd(graph, std::move(trained), DependsOn(graph, ops::kInput));
+  Autograd autograd(graph, TrainedValues(graph), DependsOn(graph, ops::kInput));
   const ValueId loss = graph.metrics[0].value;
   autograd.Seed(loss, autograd.BuilderAt(loss).Constant(graph.type(loss), 1));
   TROUPE_RETURN_IF_ERROR(autograd.Propagate());
   for (Variable& variable : graph.variables) variable.gradient = autograd.Total(variable.value);
   return absl::OkStatus();
+}
+
+absl::StatusOr<Vjp> VjpOf(const Graph& forward, ValueId result) {
+  if (std::ranges::any_of(forward.nodes, [](const Node& node) { return node.loop != nullptr; })) {
+    return absl::InternalError("a loop's backward pass cannot be apart from its forward pass");
+  }
+  Vjp vjp{forward};
+  Graph& graph = vjp.graph;
+  Autograd autograd(graph, TrainedValues(graph), DependsOn(graph, ops::kInput));
+  vjp.cotangent =
+      graph.AddValue({.type = graph.type(result), .layout = {graph.layout(result).placement}});
+  autograd.Seed(result, vjp.cotangent);
+  TROUPE_RETURN_IF_ERROR(autograd.Propagate());
+  for (Variable& variable : graph.variables) variable.gradient = autograd.Total(variable.value);
+  std::erase_if(graph.nodes, [](const Node& node) { return node.role != Role::kBackward; });
+  graph.outputs.clear();
+  graph.metrics.clear();
+  graph.effects.clear();
+  return vjp;
 }
 
 }  // namespace troupe

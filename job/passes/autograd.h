@@ -9,4 +9,14 @@ namespace troupe {
 // loss depends on. A tensor's uses add up on their own placement before they move.
 absl::Status AddGradients(Graph& graph);
 
+// A vector-Jacobian product: the backward pass from one value, apart from its forward pass.
+struct Vjp {
+  // Has the forward graph's values under the same ids, but only backward nodes. Its variables have
+  // their gradients set. No node in it makes the forward values that it reads, or `cotangent`.
+  Graph graph;
+  ValueId cotangent = kNoValue;  // The gradient of the result, which the caller supplies.
+};
+// For a graph without loops, since differentiating a loop changes the forward pass too.
+absl::StatusOr<Vjp> VjpOf(const Graph& forward, ValueId result);
+
 }  // namespace troupe

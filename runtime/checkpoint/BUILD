@@ -23,9 +23,9 @@ cc_library(
         "//base",
         "//comm:host_collectives",
         "//job/plan",
-        "//runtime:arena",
         "//runtime:options_proto",
-        "//runtime:rank",
+        "//runtime/execute:rank",
+        "//runtime/execute:state_view",
     ],
 )
 

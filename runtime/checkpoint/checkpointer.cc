@@ -4,6 +4,7 @@
 #include <cstring>
 #include <filesystem>
 #include <system_error>
+#include <utility>
 
 #include "comm/host_collectives.h"
 #include "job/plan/plan.h"
@@ -11,26 +12,34 @@
 
 namespace troupe {
 
-absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(const Setup& setup) {
-  std::unique_ptr<Checkpointer> checkpointer(new Checkpointer(setup));
-  Transport& host = checkpointer->host();
-  checkpointer->manifest_ =
-      ManifestOf(*setup.job, *setup.plan, host.size(), setup.batches_per_epoch);
+Checkpointer::Checkpointer(const proto::RunOptions& options, Rank& rank, Notifier notify)
+    : rank_(rank),
+      notify_(std::move(notify)),
+      keep_(options.checkpoint_keep() > 0 ? options.checkpoint_keep() : 3),
+      is_periodic_(options.checkpoint_every() > 0) {}
+
+absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(const proto::RunOptions& options,
+                                                                 Rank& rank, Notifier notify) {
+  std::unique_ptr<Checkpointer> checkpointer(new Checkpointer(options, rank, std::move(notify)));
   TROUPE_ASSIGN_OR_RETURN(
       checkpointer->store_,
-      CheckpointStore::Open(setup.options->checkpoint_dir(), host, setup.notify));
-  // Now, so that a lack of memory costs no training.
-  TROUPE_RETURN_IF_ERROR(AgreeOn(host, checkpointer->AllocateCopy()));
+      CheckpointStore::Open(options.checkpoint_dir(), *rank.host, checkpointer->notify_));
   return checkpointer;
 }
 
-int Checkpointer::keep() const {
-  return setup_.options->checkpoint_keep() > 0 ? setup_.options->checkpoint_keep() : 3;
+absl::Status Checkpointer::SetState(const StateView& state, const proto::Job& job,
+                                    int64_t batches_per_epoch) {
+  // The writer reads the manifest and the copy that are about to be replaced.
+  TROUPE_RETURN_IF_ERROR(Finish());
+  state_ = state;
+  manifest_ = ManifestOf(job, *state.plan, host().size(), batches_per_epoch);
+  // The copy is allocated now, so that a lack of memory costs no training.
+  return AgreeOn(host(), AllocateCopy());
 }
 
 absl::StatusOr<std::optional<int64_t>> Checkpointer::Resume(int64_t last_step) {
   TROUPE_ASSIGN_OR_RETURN(const std::optional<StoredCheckpoint> stored,
-                          FindNewest(store_->folder(), host(), setup_.notify));
+                          FindNewest(store_->folder(), host(), notify_));
   if (!stored) return std::nullopt;
   const std::string& name = stored->folder().native();
   const int64_t step = stored->manifest().step();
@@ -46,8 +55,8 @@ absl::StatusOr<std::optional<int64_t>> Checkpointer::Resume(int64_t last_step) {
 
   SetStep(manifest_, step);
   const std::string changes = DescribeChanges(stored->manifest(), manifest_);
-  setup_.notify(absl::StrCat("resuming after step ", step, " from ", name,
-                             changes.empty() ? "" : ", with changes: ", changes));
+  notify_(absl::StrCat("resuming after step ", step, " from ", name,
+                       changes.empty() ? "" : ", with changes: ", changes));
   stored_step_ = step;
   return step;
 }
@@ -55,7 +64,7 @@ absl::StatusOr<std::optional<int64_t>> Checkpointer::Resume(int64_t last_step) {
 absl::Status Checkpointer::Restore(const StoredCheckpoint& stored) const {
   TROUPE_RETURN_IF_ERROR(stream().Bind());
   std::vector<std::byte> values;
-  return ForEachStateTensor(*setup_.plan, [&](const std::string& key, const auto& tensor) {
+  return ForEachStateTensor(*state_.plan, [&](const std::string& key, const auto& tensor) {
     if (!tensor.has_shard()) return absl::OkStatus();
     const Region shard = RegionOf(tensor.shard());
     const auto dtype = static_cast<DType>(tensor.dtype());
@@ -69,28 +78,31 @@ absl::Status Checkpointer::Restore(const StoredCheckpoint& stored) const {
           });
           return absl::OkStatus();
         }));
-    TROUPE_RETURN_IF_ERROR(stream().Copy(setup_.arena->AddressOf(*setup_.plan, tensor.shard()),
-                                         values.data(), std::ssize(values)));
+    TROUPE_RETURN_IF_ERROR(
+        stream().Copy(state_.AddressOf(tensor), values.data(), std::ssize(values)));
     return stream().Synchronize();
   });
 }
 
 absl::Status Checkpointer::AllocateCopy() {
+  shards_.clear();
+  sources_.clear();
+  copy_ = nullptr;
   Shape offsets = {0};
   TROUPE_RETURN_IF_ERROR(
-      ForEachStateTensor(*setup_.plan, [&](const std::string& key, const auto& tensor) {
+      ForEachStateTensor(*state_.plan, [&](const std::string& key, const auto& tensor) {
         if (!tensor.first_replica() || BytesOf(tensor.shard()) == 0) return absl::OkStatus();
         shards_.push_back({key, static_cast<DType>(tensor.dtype()), RegionOf(tensor.shard())});
-        sources_.push_back(setup_.arena->AddressOf(*setup_.plan, tensor.shard()));
+        sources_.push_back(state_.AddressOf(tensor));
         offsets.push_back(offsets.back() + RoundUp(BytesOf(tensor.shard()), kBufferAlignment));
         return absl::OkStatus();
       }));
-  TROUPE_ASSIGN_OR_RETURN(copy_, setup_.rank->device->AllocateHost(offsets.back()));
+  TROUPE_ASSIGN_OR_RETURN(copy_, rank_.device->AllocateHost(offsets.back()));
   for (size_t index = 0; index < shards_.size(); ++index) {
     shards_[index].data = copy_.get() + offsets[index];
   }
   // Faulting the pages in would take the first checkpoint longer than its copying.
-  if (setup_.options->checkpoint_every() > 0) std::fill_n(copy_.get(), offsets.back(), std::byte());
+  if (is_periodic_) std::fill_n(copy_.get(), offsets.back(), std::byte());
   return absl::OkStatus();
 }
 
@@ -129,7 +141,7 @@ absl::Status Checkpointer::Write() const {
   if (error) return absl::UnavailableError(absl::StrCat(draft.native(), ": ", error.message()));
   TROUPE_RETURN_IF_ERROR(WriteRankFiles(draft, host().rank(), manifest_, shards_));
   if (!HasAllRankFiles(draft, host().size())) return absl::OkStatus();
-  return store_->Publish(manifest_.step(), keep());
+  return store_->Publish(manifest_.step(), keep_);
 }
 
 absl::Status Checkpointer::Finish() {
@@ -138,7 +150,7 @@ absl::Status Checkpointer::Finish() {
   const int64_t step = manifest_.step();
   absl::Status status = AgreeOn(host(), status_);
   // On a network file system, the last ranks may each have missed the other's files.
-  if (host().rank() == 0 && status.ok()) status = store_->Publish(step, keep());
+  if (host().rank() == 0 && status.ok()) status = store_->Publish(step, keep_);
   if (host().rank() == 0 && !status.ok()) store_->DiscardDraft(step);
   status_ = AgreeOn(host(), status);
   if (status_.ok()) return status_;

@@ -5,16 +5,15 @@
 #include <memory>
 #include <optional>
 #include <thread>
-#include <utility>
 #include <vector>
 
 #include "base/buffer.h"
 #include "base/status.h"
 #include "job/plan/plan.pb.h"
-#include "runtime/arena.h"
 #include "runtime/checkpoint/store.h"
+#include "runtime/execute/rank.h"
+#include "runtime/execute/state_view.h"
 #include "runtime/options.pb.h"
-#include "runtime/rank.h"
 
 namespace troupe {
 
@@ -22,17 +21,13 @@ namespace troupe {
 // `failed`, while no step runs, and all get the same status.
 class Checkpointer {
  public:
-  // What this points to outlives the checkpointer.
-  struct Setup {
-    const proto::Job* job = nullptr;
-    const proto::RunOptions* options = nullptr;
-    const proto::Plan* plan = nullptr;
-    Rank* rank = nullptr;
-    const Arena* arena = nullptr;
-    int64_t batches_per_epoch = 1;
-    Notifier notify;
-  };
-  static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(const Setup& setup);
+  // Locks the folder. Of the options, it reads those that start with "checkpoint".
+  static absl::StatusOr<std::unique_ptr<Checkpointer>> Open(const proto::RunOptions& options,
+                                                            Rank& rank, Notifier notify);
+
+  // Says what Resume and Begin read and write, so it comes before them. The state's plan, which was
+  // compiled from `job`, must last until the next call.
+  absl::Status SetState(const StateView& state, const proto::Job& job, int64_t batches_per_epoch);
 
   // Restores the newest checkpoint, if there is one, and returns its step.
   absl::StatusOr<std::optional<int64_t>> Resume(int64_t last_step);
@@ -45,24 +40,27 @@ class Checkpointer {
   bool failed() const { return failed_; }
 
  private:
-  explicit Checkpointer(Setup setup) : setup_(std::move(setup)) {}
-  Transport& host() const { return *setup_.rank->host; }
-  Stream& stream() const { return *setup_.rank->streams[proto::Actor::COMPUTE]; }
-  int keep() const;
+  Checkpointer(const proto::RunOptions& options, Rank& rank, Notifier notify);
+  Transport& host() const { return *rank_.host; }
+  Stream& stream() const { return *rank_.streams[proto::Actor::COMPUTE]; }
 
   absl::Status Restore(const StoredCheckpoint& stored) const;
   absl::Status AllocateCopy();
   absl::Status CopyState();
   absl::Status Write() const;
 
-  const Setup setup_;
+  Rank& rank_;
+  const Notifier notify_;
+  const int keep_;
+  const bool is_periodic_;
+  StateView state_;
   std::unique_ptr<CheckpointStore> store_;
   proto::Manifest manifest_;
   std::optional<int64_t> stored_step_;  // Of the last that was read or begun.
 
   Buffer copy_;
   std::vector<HostShard> shards_;          // In that copy.
-  std::vector<const std::byte*> sources_;  // Of each, in the arena.
+  std::vector<const std::byte*> sources_;  // Of each, on the device.
 
   bool writing_ = false;
   absl::Status status_;  // The writer's, while it runs.

@@ -140,3 +140,15 @@ cc_library(
     ],
     deps = ["//base"],
 )
+
+cc_library(
+    name = "tokenizer",
+    srcs = ["tokenizer.cc"],
+    hdrs = ["tokenizer.h"],
+    deps = [
+        ":dataset",
+        "//base",
+        "//job:job_proto",
+        "//third_party:abseil",
+    ],
+)

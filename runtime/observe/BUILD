@@ -3,6 +3,17 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
+    name = "gradient_watch",
+    srcs = ["gradient_watch.cc"],
+    hdrs = ["gradient_watch.h"],
+    deps = [
+        "//base",
+        "//job/passes:results",
+        "//job/plan:plan_proto",
+    ],
+)
+
+cc_library(
     name = "progress",
     srcs = [
         "event_file.cc",
@@ -18,7 +29,7 @@ cc_library(
     linkopts = ["-labsl_crc32c"],
     deps = [
         "//base",
-        "//runtime:evaluator",
+        "//job:job_proto",
         "//runtime:options_proto",
         "//third_party:abseil",
         "//third_party:protobuf",
@@ -50,9 +61,9 @@ cc_library(
         "//job/plan",
         "//job/plan:plan_proto",
         "//runtime:options_proto",
-        "//runtime:rank",
         "//runtime/cuda:profiled_stream",
         "//runtime/data:atomic_file",
+        "//runtime/execute:rank",
         "//third_party:abseil",
     ],
 )

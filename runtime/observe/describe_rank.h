@@ -5,7 +5,7 @@
 #include "base/stream.h"
 #include "inspect/timeline.h"
 #include "job/plan/plan.pb.h"
-#include "runtime/rank.h"
+#include "runtime/execute/rank.h"
 
 namespace troupe {
 

@@ -9,12 +9,18 @@
 #include <string>
 
 #include "base/status.h"
-#include "runtime/evaluator.h"
+#include "job/job.pb.h"
 #include "runtime/observe/event_file.h"
 #include "runtime/observe/progress_lines.h"
 #include "runtime/options.pb.h"
 
 namespace troupe {
+
+struct EvaluationResult {
+  int64_t samples = 0;
+  double loss = 0;
+  std::optional<double> accuracy;  // For a job with one cross-entropy.
+};
 
 // Tells the user how training goes: on the screen, in the metrics file and in TensorBoard.
 class Progress {

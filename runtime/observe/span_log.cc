@@ -23,9 +23,10 @@ int64_t SpanLog::Stamp(int64_t now) {
 
 void SpanLog::Begin(const Firing& firing, int op, bool traced, const char* name) {
   if (profiled_ != nullptr) profiled_->PushRange(name);
-  overflowed_ |= traced && trace_.size() == trace_.capacity();
+  overflowed_ |= traced && begun_ == trace_.capacity();
   const Span span{firing, op, traced && !overflowed_, /*unfinished=*/false, SteadyNanoseconds()};
   if (span.traced) {
+    ++begun_;
     places_[depth_] = trace_.size();
     trace_.emplace_back(span).start = Stamp(span.start);
   }
@@ -55,6 +56,10 @@ std::vector<SpanLog::Span> SpanLog::LastSpans() const {
     span.end = SteadyNanoseconds();
   }
   return spans;
+}
+
+void SpanLog::DiscardFrom(int64_t step) {
+  while (!trace_.empty() && trace_.back().firing.step >= step) trace_.pop_back();
 }
 
 absl::StatusOr<std::vector<SpanLog::Span>> SpanLog::TakeTrace() {

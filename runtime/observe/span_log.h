@@ -45,6 +45,9 @@ class SpanLog {
   // queued: a device that has failed or hangs can no longer be asked.
   std::vector<Span> LastSpans() const;
 
+  // While the stream is idle: takes the spans of this step and later ones out of the trace.
+  void DiscardFrom(int64_t step);
+
   // Once the stream is idle. On a GPU these times are the device's.
   absl::StatusOr<std::vector<Span>> TakeTrace();
   bool is_on_device() const { return profiled_ != nullptr; }
@@ -64,6 +67,7 @@ class SpanLog {
 
   std::vector<Span> trace_;
   std::array<size_t, 2> places_ = {};  // Of the open spans in the trace.
+  size_t begun_ = 0;  // Discarded spans count too, because they have used up marks of the timer.
   bool overflowed_ = false;
   std::unique_ptr<StreamTimer> timer_;
   int64_t marks_ = 0;

@@ -123,6 +123,9 @@ class Trace::Recorder {
   }
   void End(int actor) { logs_[described_.actors[actor].stream]->End(); }
   bool TimesOps(const Firing& firing) const { return times_ops_ && Traces(firing); }
+  void DiscardFrom(int64_t step) {
+    for (const auto& log : logs_) log->DiscardFrom(step);
+  }
 
   std::string WriteLastFirings(const absl::Status& cause) {
     const std::scoped_lock lock(last_firings_mutex_);
@@ -160,7 +163,7 @@ class Trace::Recorder {
   }
 
  private:
-  int64_t StepOf(const Firing& firing) const { return first_step_ + firing.step + 1; }
+  static int64_t StepOf(const Firing& firing) { return firing.step + 1; }
   bool Traces(const Firing& firing) const {
     return window_.first <= StepOf(firing) && StepOf(firing) <= window_.last;
   }
@@ -298,6 +301,8 @@ Trace::Trace(std::unique_ptr<Recorder> recorder) : recorder_(std::move(recorder)
 Trace::~Trace() = default;
 
 bool Trace::TimesOps(const Firing& firing) const { return recorder_->TimesOps(firing); }
+
+void Trace::DiscardFrom(int64_t step) { recorder_->DiscardFrom(step); }
 
 std::string Trace::WriteLastFirings(const absl::Status& cause) {
   return recorder_->WriteLastFirings(cause);

@@ -7,8 +7,8 @@
 #include "actor/firing.h"
 #include "base/status.h"
 #include "job/plan/plan.pb.h"
+#include "runtime/execute/rank.h"
 #include "runtime/options.pb.h"
-#include "runtime/rank.h"
 
 namespace troupe {
 
@@ -32,7 +32,8 @@ class Trace {
     int actor_;
   };
 
-  // Every rank calls it, and all fail together. Firings count their steps from `first_step`.
+  // Every rank calls it, and all fail together. `first_step` is the next to run. Here and in the
+  // firings that it is given, a step has its number in the whole training, from 0.
   static absl::StatusOr<std::unique_ptr<Trace>> Open(const proto::Plan& plan,
                                                      const proto::RunOptions& options, Rank& rank,
                                                      int64_t first_step);
@@ -40,6 +41,10 @@ class Trace {
 
   // Whether every op of this firing wants a Scope. A collective always does.
   bool TimesOps(const Firing& firing) const;
+
+  // While no step runs. Steps from this one on are about to run again, as after a fault, and the
+  // file must have each only once.
+  void DiscardFrom(int64_t step);
 
   // From any thread, and without the other ranks. Only the first call writes the file, because it
   // sees what was stuck. Returns a line that says where it is.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <fstream>
 #include <string>
 #include <vector>
@@ -61,16 +62,18 @@ inline Tensor Batch(int64_t step, int64_t shift, const TensorOptions& options) {
 }
 
 // The losses of a job that reads those tokens from the file "text" beside it.
-inline Floats TroupeRun(const std::string& job_path, int ranks) {
+inline Floats TroupeRun(const std::string& job_path, int ranks,
+                        std::vector<std::string> flags = {}) {
   {
     std::ofstream text(ScratchFile("text"), std::ios::binary);
     for (int position = 0; position < 200; ++position)
       text.put(static_cast<char>(TokenAt(position)));
   }
   const std::string metrics = ScratchFile("metrics.jsonl");
-  const ProcessResult result =
-      RunProcess({"launcher/troupe", "run", job_path, absl::StrCat("--ranks=", ranks),
-                  "--device=cpu", "--threads=1", "--metrics=" + metrics});
+  std::filesystem::remove(metrics);  // A run that resumes would keep the earlier lines.
+  flags.insert(flags.begin(), {"launcher/troupe", "run", job_path, absl::StrCat("--ranks=", ranks),
+                               "--device=cpu", "--threads=1", "--metrics=" + metrics});
+  const ProcessResult result = RunProcess(flags);
   EXPECT_EQ(result.exit_status, 0) << result.errors;
   Floats losses;
   std::ifstream lines(metrics);

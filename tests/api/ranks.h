@@ -18,7 +18,7 @@
 #include "api/ops.h"
 #include "job/kinds/elementwise.h"
 #include "runtime/cpu/cpu_device.h"
-#include "runtime/run.h"
+#include "runtime/execute/rank.h"
 
 #define ASSERT_OK(...) ASSERT_EQ((__VA_ARGS__), absl::OkStatus())
 

@@ -191,7 +191,7 @@ TEST(TensorTest, InferenceIsCachedByOpAttributesAndLayouts) {
     const Tensor rows = ones({4, 4}, {.placement = Placement::all(), .sbp = "S(0)"});
     const Tensor other_rows = rows * 3;
     const Tensor columns = rows.to_global("S(1)");
-    const Engine& engine = **Context::Current().EngineFor(Site(Placement::all()));
+    const Engine& engine = **Context::Current().EngineFor(Location(Placement::all()));
     const int64_t before = engine.compilations();
     const auto compiled = [&](const Tensor& result) {
       return std::pair(result.sbp(), engine.compilations() - before);

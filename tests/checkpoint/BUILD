@@ -10,9 +10,9 @@ cc_test(
     copts = ["-Og"],
     data = ["//launcher:troupe"] + glob(["format_1/**"]),
     deps = [
-        "//runtime:run",
         "//runtime/checkpoint:export",
         "//runtime/checkpoint:manifest",
+        "//runtime/drivers:run",
         "//tests/comm:subprocess",
         "//tests/support:models",
         "//third_party:gtest",

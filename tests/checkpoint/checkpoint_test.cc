@@ -15,7 +15,7 @@
 #include "comm/thread_transport.h"
 #include "runtime/checkpoint/export.h"
 #include "runtime/checkpoint/manifest.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 #include "tests/support/models.h"
 
 namespace troupe {

@@ -27,8 +27,8 @@ cc_test(
     deps = [
         "//comm:transport",
         "//launcher/serve:protocol",
-        "//runtime:run",
         "//runtime/cpu:device",
+        "//runtime/drivers:run",
         "//tests/comm:subprocess",
         "//tests/comm:wire",
         "//tests/support:models",

@@ -11,7 +11,7 @@
 
 #include "comm/host_name.h"
 #include "runtime/cpu/cpu_device.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 #include "tests/cluster/background.h"
 
 namespace troupe {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "runtime/generate.h"
+#include "runtime/drivers/generate.h"
 #include "tests/actor/allocation_counter.h"
 #include "tests/support/models.h"
 
@@ -214,15 +214,16 @@ std::vector<int64_t> Generated(const TestJob& job, int ranks, const Sampling& sa
   const JobFile file = LaidOut(job, ranks, {.layout = "tensor=-1"}).value();
   proto::RunOptions options;
   options.set_load(folder / "start.safetensors");
-  std::vector<int64_t> tokens;
+  std::vector<std::vector<int64_t>> tokens(ranks);
   const absl::Status status = RunOnThreads(ranks, [&](Transport& host) {
     const absl::StatusOr<std::vector<int64_t>> drawn =
         Generate(file, options, sampling, {3, 1}, count, {}, host);
-    if (drawn.ok() && host.rank() == 0) tokens = *drawn;
+    if (drawn.ok()) tokens[host.rank()] = *drawn;
     return drawn.status();
   });
   EXPECT_TRUE(status.ok()) << status;
-  return tokens;
+  EXPECT_THAT(tokens, testing::Each(tokens[0]));
+  return tokens[0];
 }
 
 TEST(Generation, WithItsCacheEqualsRunningEachWholePrefix) {

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "absl/strings/str_join.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 #include "tests/support/models.h"
 #include "tests/support/test_job.h"
 

@@ -23,7 +23,7 @@ cc_test(
         "//job/format",
         "//job/layout",
         "//job/passes:import",
-        "//runtime:run",
+        "//runtime/drivers:run",
         "//tests/comm:subprocess",
         "//tests/support:test_job",
         "//third_party:abseil",

@@ -1,6 +1,6 @@
 // Runs that start from users' files: stored jobs, awkward names, and weights from elsewhere.
 
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

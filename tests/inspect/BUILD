@@ -15,7 +15,7 @@ cc_test(
         "//base:host_stream",
         "//inspect",
         "//inspect:trace_file",
-        "//runtime:run",
+        "//runtime/drivers:run",
         "//runtime/observe:trace",
         "//tests/actor:allocation_counter",
         "//tests/support:models",

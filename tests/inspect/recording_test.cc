@@ -8,6 +8,7 @@
 #include "inspect/analyze.h"
 #include "runtime/observe/clock.h"
 #include "runtime/observe/span_log.h"
+#include "runtime/observe/trace.h"
 #include "tests/actor/allocation_counter.h"
 #include "tests/inspect/traced_run.h"
 #include "tests/support/models.h"

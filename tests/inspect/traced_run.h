@@ -4,7 +4,7 @@
 
 #include "base/status.h"
 #include "inspect/trace_file.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 #include "tests/support/test_job.h"
 
 namespace troupe {

@@ -13,8 +13,8 @@ cc_library(
     deps = [
         "//base",
         "//job/search:strategy",
-        "//runtime:run",
         "//runtime/data:safetensors",
+        "//runtime/drivers:run",
         "//third_party:glog",
     ],
 )
@@ -39,7 +39,7 @@ cc_library(
         ":test_job",
         "//job/plan",
         "//job/report:forecast",
-        "//runtime:run",
+        "//runtime/drivers:run",
         "//tests/emulator:emulated_gpus",
     ],
 )

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "job/plan/plan.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 
 namespace troupe {
 namespace {

@@ -13,7 +13,7 @@
 #include "absl/strings/str_split.h"
 #include "job/search/strategy.h"
 #include "runtime/data/safetensors.h"
-#include "runtime/run.h"
+#include "runtime/drivers/run.h"
 
 namespace troupe {
 namespace {

@@ -13,6 +13,7 @@
 #include "job/plan/plan.h"
 #include "runtime/cuda/cuda_device.h"
 #include "runtime/cuda/cudnn_attention.h"
+#include "runtime/execute/bind.h"
 #include "tests/comm/subprocess.h"
 #include "tests/runtime/cudnn/deviceless.h"
 #include "tests/support/models.h"
@@ -30,18 +31,6 @@ std::string Printed(const std::string& command) {
 }
 
 std::string Llama(const std::string& sizes) { return Printed("llama --layers=1 " + sizes); }
-
-std::vector<Operand> OperandsOf(const google::protobuf::RepeatedPtrField<proto::Operand>& planned) {
-  std::vector<Operand> operands;
-  for (const proto::Operand& operand : planned) {
-    const Region region = RegionOf(operand);
-    operands.push_back({static_cast<DType>(operand.dtype()),
-                        region.shape,
-                        region.start,
-                        {operand.logical_shape().begin(), operand.logical_shape().end()}});
-  }
-  return operands;
-}
 
 class RealCudnnTest : public testing::Test {
  protected:
@@ -73,11 +62,8 @@ class RealCudnnTest : public testing::Test {
   }
 
   size_t Check(const proto::Plan& plan, const proto::Instruction& instruction) {
-    KernelSpec spec = {ReadOp(instruction.kernel()), OperandsOf(instruction.input()),
-                       OperandsOf(instruction.output())};
-    const int64_t own = OwnWorkspaceBytes(plan, instruction.kernel());
-    const int64_t planned = own > 0 ? own : plan.memory().workspace_bytes();
-    spec.workspace_bytes = planned;
+    const KernelSpec spec = KernelSpecOf(plan, instruction);
+    const int64_t planned = spec.workspace_bytes.value_or(plan.memory().workspace_bytes());
     const std::unique_ptr<Kernel> kernel = device_->NewKernel(spec).value();
 
     // Nothing runs, so the operands need only be aligned.

@@ -1,0 +1,30 @@
+// What a client gives a step of a plan.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "base/shape.h"
+#include "base/status.h"
+
+namespace troupe {
+
+namespace proto {
+class Actor;
+}  // namespace proto
+
+// All that may differ between two steps of one plan, apart from the batch. Nothing is compiled or
+// bound again when it changes.
+struct StepSettings {
+  // From 0. Random numbers, the learning rate's schedule and the bias correction depend on it.
+  int64_t step = 0;
+};
+
+// Supplies the batch: writes `region` of an input's tensor for step number `step` to `out`, which
+// is in host memory. It is called on the loader's thread, and may change region.start[0].
+using Feed = std::function<absl::Status(int input, int64_t step, Region& region, void* out)>;
+
+// Called on an actor's thread before each of its firings.
+using FiringHook = std::function<void(int rank, const proto::Actor& actor)>;
+
+}  // namespace troupe
