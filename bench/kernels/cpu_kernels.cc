@@ -63,11 +63,13 @@ absl::Status Measure(benchmark::State& state, const KernelSpec& spec) {
   if (spec.op.Is(ops::kAdamWUpdate)) static_cast<float*>(pointers[0])[2] = 0;  // Do not skip.
 
   Fault fault;
+  const StepCounters counters;
   const Launch launch = {.inputs = std::span(pointers).first(spec.inputs.size()),
                          .outputs = std::span(pointers).last(spec.outputs.size()),
                          .stream = stream.get(),
                          .workspace = std::span(arena.get(), offsets.front()),
-                         .fault = &fault};
+                         .fault = &fault,
+                         .counters = &counters};
   while (state.KeepRunning()) TROUPE_RETURN_IF_ERROR(kernel->Run(launch));
   state.SetBytesProcessed(state.iterations() * (offsets.back() - offsets.front()));
   return absl::OkStatus();

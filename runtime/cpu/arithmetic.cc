@@ -79,7 +79,7 @@ Body Accumulate(const KernelSpec& spec) {
     return [count](const Launch& launch) {
       const T* x = launch.Input<T>(0);
       T* total = launch.Output<T>(0);
-      const bool first = launch.micro_batch == 0;
+      const bool first = launch.counters->micro_batch == 0;
       ParallelForEachVector<T>(count, [=](auto lanes) {
         lanes.Store(first ? lanes.Load(x) : hn::Add(lanes.Load(total), lanes.Load(x)), total);
       });

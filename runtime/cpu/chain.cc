@@ -144,7 +144,8 @@ class Chain {
     const int64_t run = mask.loop.inner_stride(0) == 1 ? mask.loop.inner_size() : 1;
     for (int64_t done = 0; done < count;) {
       const int64_t length = std::min(run - (begin + done) % run, count - done);
-      DropoutFactors(mask, launch.step, mask.LogicalIndex(begin + done, launch.micro_batch), length,
+      DropoutFactors(mask, launch.counters->step,
+                     mask.LogicalIndex(begin + done, launch.counters->micro_batch), length,
                      factors.data() + done);
       done += length;
     }
@@ -164,7 +165,8 @@ class Chain {
       } else {
         other = step.input < 0 ? value : Read(launch, step.input, begin, count, others);
       }
-      const FloatPointer output = step.output < 0 ? FloatPointer() : float_operands_.Output(launch, step.output) + begin;
+      const FloatPointer output =
+          step.output < 0 ? FloatPointer() : float_operands_.Output(launch, step.output) + begin;
       if (loops_[index] != nullptr) {
         float* result = output && !output.is_bf16 ? output.floats() : values.data();
         loops_[index](step.swapped ? other : value, step.swapped ? value : other, count, result);

@@ -14,8 +14,8 @@ namespace {
 // T is any type of the elements' size.
 template <typename T>
 void CopyElements(const StridedCopy& copy, const Launch& launch) {
-  const T* input = launch.Input<T>(copy.from.operand) + copy.from.OffsetAt(launch.micro_batch);
-  T* output = launch.Output<T>(copy.to.operand) + copy.to.OffsetAt(launch.micro_batch);
+  const T* input = launch.Input<T>(copy.from.operand) + copy.from.OffsetAt(launch.counters);
+  T* output = launch.Output<T>(copy.to.operand) + copy.to.OffsetAt(launch.counters);
   ParallelFor(copy.loop.count, 1, [&](int64_t begin, int64_t end) {
     const int64_t from_stride = copy.loop.inner_stride(StridedCopy::kFrom);
     const int64_t to_stride = copy.loop.inner_stride(StridedCopy::kTo);

@@ -135,8 +135,9 @@ class QueryBlock {
   void DrawDropout(const Launch& launch, int64_t first_key, int64_t keys, Tile& factors) const {
     std::array<float, kQueryBlock * kKeyBlock> rows;
     for (int64_t query = 0; query < size_; ++query) {
-      const int64_t row = geometry_.DropoutRow(head_, first_ + query, launch.micro_batch);
-      DropoutFactors(geometry_.dropout, launch.step, row + first_key, keys, &rows[query * keys]);
+      const int64_t row = geometry_.DropoutRow(head_, first_ + query, launch.counters->micro_batch);
+      DropoutFactors(geometry_.dropout, launch.counters->step, row + first_key, keys,
+                     &rows[query * keys]);
     }
     Transpose({rows.data(), keys}, 1, factors.data());
   }

@@ -117,9 +117,11 @@ Body Sample(const KernelSpec& spec) {
       for (int64_t row = begin; row < end; ++row) {
         const std::span logits(launch.Input<float>(0) + row * classes, classes);
         const float least = sampler.top_k > 0 ? LargestAtRank(logits, sampler.top_k) : kNever;
-        const int64_t first = sampler.draws.LogicalIndex(row * classes, launch.micro_batch);
+        const int64_t first =
+            sampler.draws.LogicalIndex(row * classes, launch.counters->micro_batch);
         launch.Output<int64_t>(0)[row] = FirstLargest(classes, [&](int64_t i) {
-          return logits[i] < least ? kNever : sampler.Score(logits[i], first + i, launch.step);
+          return logits[i] < least ? kNever
+                                   : sampler.Score(logits[i], first + i, launch.counters->step);
         });
       }
     });

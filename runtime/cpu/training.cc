@@ -42,7 +42,7 @@ Body SquaredNorm(const KernelSpec& spec) {
 Body ComputeFactors(const KernelSpec& spec) {
   return [rule = UpdateRule::From(spec.op)](const Launch& launch) {
     *launch.Output<UpdateFactors>(0) =
-        rule.FactorsAt(launch.step, *launch.Input<float>(0), *launch.Input<float>(1));
+        rule.FactorsAt(launch.counters->step, *launch.Input<float>(0), *launch.Input<float>(1));
   };
 }
 

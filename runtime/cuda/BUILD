@@ -126,6 +126,7 @@ filegroup(
 cc_library(
     name = "kernel_headers",
     hdrs = [
+        "counters.h",
         "element_types.h",
         "families.h",
         "term_adder.h",

@@ -67,17 +67,19 @@ __device__ uint32_t KthLargestKey(const Team& team, const float* row, int64_t le
   return key;
 }
 
-__global__ void Sample(Teams teams, Sampler sampler, int64_t step, int64_t micro_batch,
+__global__ void Sample(Teams teams, Sampler sampler, const StepCounters* counters,
                        const float* __restrict__ logits, int64_t* __restrict__ y) {
   teams.ForEachTask([&](const Team& team) {
     const int64_t start = team.task * sampler.classes;
     const float* row = logits + start;
     const uint32_t lowest =
         sampler.top_k == 0 ? 0 : KthLargestKey(team, row, sampler.classes, sampler.top_k);
-    const int64_t first = sampler.classes == 0 ? 0 : sampler.draws.LogicalIndex(start, micro_batch);
+    const int64_t first =
+        sampler.classes == 0 ? 0 : sampler.draws.LogicalIndex(start, counters->micro_batch);
     Search<float> search;
     team.ForEach(sampler.classes, [&](int64_t i) {
-      if (SortKey(row[i]) >= lowest) search.Offer(i, sampler.Score(row[i], first + i, step));
+      if (SortKey(row[i]) >= lowest)
+        search.Offer(i, sampler.Score(row[i], first + i, counters->step));
     });
     const int64_t position = search.Finish(team);
     if (team.leads()) y[team.task] = position;
@@ -105,8 +107,8 @@ KernelOrError NewSample(const KernelSpec& spec) {
   const Sampler sampler = PlanSampler(spec);
   const Teams teams = Teams::ForRows(sampler.rows, sampler.classes);
   return KernelFrom([=](const Launch& launch) {
-    return sample.Start(*launch.stream, teams.blocks(), teams, sampler, launch.step,
-                        launch.micro_batch, launch.Input<float>(0), launch.Output<int64_t>(0));
+    return sample.Start(*launch.stream, teams.blocks(), teams, sampler, launch.counters,
+                        launch.Input<float>(0), launch.Output<int64_t>(0));
   });
 }
 

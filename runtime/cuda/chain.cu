@@ -14,8 +14,7 @@ namespace {
 struct Operands {
   FloatPointer inputs[kMostChainInputs];
   FloatPointer outputs[kMostChainSteps];
-  int64_t step;
-  int64_t micro_batch;
+  const StepCounters* counters;
 };
 
 // Whether every packet lies within one stretch of the walk's innermost axis.
@@ -54,8 +53,8 @@ __device__ __forceinline__ unsigned KeptLanes(const DropoutMask& mask, const Ope
   unsigned kept = 0;
 #pragma unroll 1
   for (int lane = 0; lane < lanes.count; lane += lanes_per_draw) {
-    const int64_t index = mask.LogicalIndex(lanes.first + lane, operands.micro_batch);
-    kept |= (KeptBits(mask, index, operands.step) & ((1U << lanes_per_draw) - 1)) << lane;
+    const int64_t index = mask.LogicalIndex(lanes.first + lane, operands.counters->micro_batch);
+    kept |= (KeptBits(mask, index, operands.counters->step) & ((1U << lanes_per_draw) - 1)) << lane;
   }
   return kept;
 }
@@ -158,7 +157,7 @@ KernelOrError NewChain(const KernelSpec& spec) {
   const GpuFunction<ChainPlan, Operands> run(RunChain);
   return KernelFrom(
       [run, plan = PlanChain(spec), float_operands = FloatOperands(spec)](const Launch& launch) {
-        Operands operands = {.step = launch.step, .micro_batch = launch.micro_batch};
+        Operands operands = {.counters = launch.counters};
         for (size_t i = 0; i < launch.inputs.size(); ++i)
           operands.inputs[i] = float_operands.Input(launch, i);
         for (size_t i = 0; i < launch.outputs.size(); ++i)

@@ -14,11 +14,33 @@ using Loop = StridedLoop<2>;
 constexpr int kFrom = StridedCopy::kFrom;
 constexpr int kTo = StridedCopy::kTo;
 
+// Where a copy's two ends lie. That may depend on the micro-batch, which only the GPU knows.
 template <typename T>
-__global__ void CopyElements(Loop loop, const void* __restrict__ from, void* __restrict__ to) {
+struct Ends {
+  const T* input;
+  T* output;
+  StridedCopy::End from;
+  StridedCopy::End to;
+  const StepCounters* counters;
+
+  __device__ const T* From() const { return input + from.OffsetAt(counters); }
+  __device__ T* To() const { return output + to.OffsetAt(counters); }
+
+  // In every micro-batch.
+  bool AreAligned(int64_t bytes) const {
+    return IsAligned(input + from.offset, bytes) && IsAligned(output + to.offset, bytes) &&
+           (from.micro_batch_stride | to.micro_batch_stride) * sizeof(T) % bytes == 0;
+  }
+};
+
+// The loop counts in units of Moved.
+template <typename T, typename Moved>
+__global__ void CopyElements(Loop loop, Ends<T> ends) {
+  const auto* __restrict__ from = reinterpret_cast<const Moved*>(ends.From());
+  auto* __restrict__ to = reinterpret_cast<Moved*>(ends.To());
   ForEachElement(loop.count, [&](int64_t i) {
     const Loop::Offsets at = loop.At(i);
-    static_cast<T*>(to)[at.of[kTo]] = static_cast<const T*>(from)[at.of[kFrom]];
+    to[at.of[kTo]] = from[at.of[kFrom]];
   });
 }
 
@@ -37,8 +59,7 @@ struct Transposition {
 
 // Turns square tiles in shared memory, so that both the reads and the writes are coalesced.
 template <typename T>
-__global__ void CopyTiles(Transposition plan, const void* __restrict__ from,
-                          void* __restrict__ to) {
+__global__ void CopyTiles(Transposition plan, Ends<T> ends) {
   __shared__ T tile[kWarpThreads][kWarpThreads + 1];  // The padding spreads a column over banks.
   constexpr int kWarps = kBlockThreads / kWarpThreads;
   const int lane = ThreadIndex() % kWarpThreads;
@@ -47,8 +68,8 @@ __global__ void CopyTiles(Transposition plan, const void* __restrict__ from,
     const int64_t column = index % plan.tiles_across() * kWarpThreads;
     const int64_t row = index / plan.tiles_across() % plan.tiles_down() * kWarpThreads;
     const Loop::Offsets at = plan.matrices.At(index / plan.tiles_across() / plan.tiles_down());
-    const T* input = static_cast<const T*>(from) + at.of[kFrom];
-    T* output = static_cast<T*>(to) + at.of[kTo];
+    const T* __restrict__ input = ends.From() + at.of[kFrom];
+    T* __restrict__ output = ends.To() + at.of[kTo];
 #pragma unroll
     for (int first = 0; first < kWarpThreads; first += kWarps) {
       const int i = first + warp;
@@ -84,7 +105,7 @@ std::optional<Transposition> AsTransposition(const Loop& loop) {
 }
 
 // The same copy with `factor` neighbours as one element, if they always move together.
-std::optional<Loop> FromBF16(Loop loop, int64_t factor) {
+std::optional<Loop> InVectors(Loop loop, int64_t factor) {
   if (loop.inner_size() % factor != 0) return std::nullopt;
   for (const int side : {kFrom, kTo}) {
     if (loop.inner_stride(side) != 1) return std::nullopt;
@@ -101,23 +122,27 @@ std::optional<Loop> FromBF16(Loop loop, int64_t factor) {
 // T is an integer of the elements' size.
 template <typename T>
 std::unique_ptr<Kernel> NewOneCopy(const StridedCopy& copy) {
-  const GpuFunction copy_elements(CopyElements<T>);
-  const GpuFunction copy_vectors(CopyElements<uint4>);
+  const GpuFunction copy_elements(CopyElements<T, T>);
+  const GpuFunction copy_vectors(CopyElements<T, uint4>);
   const GpuFunction copy_tiles(CopyTiles<T>);
   const Loop& loop = copy.loop;
+  const bool fixed = copy.from.micro_batch_stride == 0 && copy.to.micro_batch_stride == 0;
   const bool dense = loop.axes == 1 && loop.inner_stride(kFrom) == 1 && loop.inner_stride(kTo) == 1;
-  const std::optional<Loop> vectors = FromBF16(loop, sizeof(uint4) / sizeof(T));
+  const std::optional<Loop> vectors = InVectors(loop, sizeof(uint4) / sizeof(T));
   const std::optional<Transposition> tiles = AsTransposition(loop);
   return KernelFrom([=](const Launch& launch) {
     Stream& stream = *launch.stream;
-    const T* from = launch.Input<T>(copy.from.operand) + copy.from.OffsetAt(launch.micro_batch);
-    T* to = launch.Output<T>(copy.to.operand) + copy.to.OffsetAt(launch.micro_batch);
-    if (dense) return stream.Copy(to, from, copy.loop.count * sizeof(T));
-    if (tiles) return copy_tiles.Start(stream, tiles->tiles(), *tiles, from, to);
-    if (vectors && IsAligned(from, sizeof(uint4)) && IsAligned(to, sizeof(uint4))) {
-      return copy_vectors.Start(stream, BlocksForElements(vectors->count), *vectors, from, to);
+    const Ends<T> ends = {launch.Input<T>(copy.from.operand), launch.Output<T>(copy.to.operand),
+                          copy.from, copy.to, launch.counters};
+    if (dense && fixed) {
+      return stream.Copy(ends.output + copy.to.offset, ends.input + copy.from.offset,
+                         copy.loop.count * sizeof(T));
     }
-    return copy_elements.Start(stream, BlocksForElements(copy.loop.count), copy.loop, from, to);
+    if (tiles) return copy_tiles.Start(stream, tiles->tiles(), *tiles, ends);
+    if (vectors && ends.AreAligned(sizeof(uint4))) {
+      return copy_vectors.Start(stream, BlocksForElements(vectors->count), *vectors, ends);
+    }
+    return copy_elements.Start(stream, BlocksForElements(copy.loop.count), copy.loop, ends);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/cuda/counters.h"
 #include "runtime/cuda/cuda_graph.h"
 #include "runtime/cuda/cuda_memory.h"
 #include "runtime/cuda/cuda_status.h"
@@ -62,6 +63,12 @@ class CudaDevice final : public Device {
     });
   }
 
+  absl::Status WriteCounters(const StepCounters& values, StepCounters* to,
+                             Stream& stream) override {
+    TROUPE_RETURN_IF_ERROR(SelectGpu(ordinal_));
+    return counter_writer_.Write(values, to, stream);
+  }
+
   std::vector<std::string> TakeFallbacks() override { return context_->fallbacks().Take(); }
 
   bool records() const override { return true; }
@@ -75,6 +82,7 @@ class CudaDevice final : public Device {
   std::string description_;
   int64_t total_bytes_;
   KernelTable kernels_;
+  CounterWriter counter_writer_;
 };
 
 }  // namespace

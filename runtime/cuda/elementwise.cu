@@ -53,8 +53,10 @@ __global__ void Count(int64_t count, int64_t first, double start, double step, T
 }
 
 template <typename T>
-__global__ void AddInto(int64_t count, const T* __restrict__ x, T* __restrict__ total) {
-  ForEachElement(count, [&](int64_t i) { total[i] += x[i]; });
+__global__ void AddInto(int64_t count, const StepCounters* counters, const T* __restrict__ x,
+                        T* __restrict__ total) {
+  const bool first = counters->micro_batch == 0;
+  ForEachElement(count, [&](int64_t i) { total[i] = first ? x[i] : total[i] + x[i]; });
 }
 
 // For inputs that have the output's shape.
@@ -171,11 +173,8 @@ KernelOrError NewAccumulateOf(const KernelSpec& spec) {
   const GpuFunction add(AddInto<T>);
   const int64_t count = ElementCount(spec.outputs[0].shape);
   return KernelFrom([=](const Launch& launch) {
-    if (launch.micro_batch == 0) {
-      return launch.stream->Copy(launch.outputs[0], launch.inputs[0], count * sizeof(T));
-    }
-    return add.Start(*launch.stream, BlocksForElements(count), count, launch.Input<T>(0),
-                     launch.Output<T>(0));
+    return add.Start(*launch.stream, BlocksForElements(count), count, launch.counters,
+                     launch.Input<T>(0), launch.Output<T>(0));
   });
 }
 

@@ -15,9 +15,10 @@ __global__ void ReadFault(const Fault* fault, float* y) {
   if (ThreadIndex() == 0) *y = fault->kernel != 0 ? 1 : 0;
 }
 
-__global__ void ComputeFactors(UpdateRule rule, int64_t step, const float* squared_norm,
-                               const float* faults, UpdateFactors* factors) {
-  if (ThreadIndex() == 0) *factors = rule.FactorsAt(step, *squared_norm, *faults);
+__global__ void ComputeFactors(UpdateRule rule, const StepCounters* counters,
+                               const float* squared_norm, const float* faults,
+                               UpdateFactors* factors) {
+  if (ThreadIndex() == 0) *factors = rule.FactorsAt(counters->step, *squared_norm, *faults);
 }
 
 // Tensors that share a launch, since a model has hundreds and most are small.
@@ -165,7 +166,7 @@ KernelOrError NewSquaredNorm(const KernelSpec& spec) {
 KernelOrError NewUpdateFactors(const KernelSpec& spec) {
   const GpuFunction compute(ComputeFactors);
   return KernelFrom([=, rule = UpdateRule::From(spec.op)](const Launch& launch) {
-    return compute.Start(*launch.stream, 1, rule, launch.step, launch.Input<float>(0),
+    return compute.Start(*launch.stream, 1, rule, launch.counters, launch.Input<float>(0),
                          launch.Input<float>(1), launch.Output<UpdateFactors>(0));
   });
 }

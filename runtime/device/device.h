@@ -42,6 +42,13 @@ class Device {
   // Refuses, by name, a kind or dtype that this device has no kernel for.
   virtual KernelOrError NewKernel(const KernelSpec& spec) = 0;
 
+  // Sets counters in this device's memory, after the work that the stream has been given so far.
+  virtual absl::Status WriteCounters(const StepCounters& values, StepCounters* to,
+                                     Stream& /*stream*/) {
+    *to = values;
+    return absl::OkStatus();
+  }
+
   // The slow paths that kernels have taken since the last call, each with its reason. One that was
   // reported before is not reported again.
   virtual std::vector<std::string> TakeFallbacks() { return {}; }

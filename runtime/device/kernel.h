@@ -43,6 +43,15 @@ struct Fault {
   int64_t value = 0;
 };
 
+// Which step and micro-batch is running. Kernels read it from the device's memory, so a CUDA graph
+// that was captured once serves every step.
+struct StepCounters {
+  int64_t step = 0;  // From 0.
+  int64_t micro_batch = 0;
+
+  bool operator==(const StepCounters&) const = default;
+};
+
 // All that changes between runs of a kernel. Pointers are to the device's memory, and are aligned
 // to their element only.
 struct Launch {
@@ -51,8 +60,7 @@ struct Launch {
   Stream* stream = nullptr;
   std::span<std::byte> workspace;  // Scratch memory. Empty off the compute stream.
   Fault* fault = nullptr;
-  int64_t step = 0;  // From 0.
-  int64_t micro_batch = 0;
+  const StepCounters* counters = nullptr;  // Current only for an op that reads the step.
 
   template <typename T>
   const T* Input(size_t index) const {

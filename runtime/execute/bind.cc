@@ -113,7 +113,7 @@ class Binder {
                        .workspace_bytes = spec.workspace_bytes.value_or(0),
                        .reads_faults = spec.op.Is(ops::kReadFault)};
     if (!call.fault().empty()) spec.id = faults_.AddKernel(call.fault());
-    kernel.capturable = device_.records() && !kernel.reads_faults && !ReadsStep(spec.op);
+    kernel.reads_step = ReadsStep(spec.op);
     TROUPE_ASSIGN_OR_RETURN(kernel.kernel, device_.NewKernel(spec));
     bound.work = std::move(kernel);
     return absl::OkStatus();

@@ -26,8 +26,7 @@ struct BoundKernel {
   int64_t workspace_bytes = 0;
   // It reads the rank's fault for the step's summary, so the host's faults must be merged in first.
   bool reads_faults = false;
-  // Its launches differ in nothing but their addresses, so a CUDA graph can replay it.
-  bool capturable = false;
+  bool reads_step = false;
 };
 
 // Writes whether this rank wants the run to stop.
@@ -77,6 +76,7 @@ struct BoundCudaGraph {
   BoundBlock kernels;
   std::vector<std::unique_ptr<Kernel>> graphs;
   int64_t firings_per_step = 1;
+  bool reads_step = false;  // Some kernel of it does.
 };
 
 struct BoundInstruction {

@@ -41,6 +41,7 @@ struct Interpreter::Frame {
   const Call& call;
   Launch launch;          // With the operands of the current instruction.
   int64_t iteration = 0;  // Of the innermost loop.
+  StepCounters counters;
   bool times_ops = false;
 
   // The trace goes by the step's number, and not by the plan's own count.
@@ -76,7 +77,7 @@ absl::Status Interpreter::CaptureCudaGraphs(BoundBlock& block, int64_t firings_p
   };
   const auto is_capturable = [&](const BoundInstruction& instruction) {
     const auto* kernel = std::get_if<BoundKernel>(&instruction.work);
-    return kernel != nullptr && kernel->capturable &&
+    return kernel != nullptr && !kernel->reads_faults &&
            std::ranges::all_of(instruction.operands, follows_firings);
   };
   BoundBlock all = std::exchange(block, {});
@@ -85,6 +86,9 @@ absl::Status Interpreter::CaptureCudaGraphs(BoundBlock& block, int64_t firings_p
     if (end - first > 1) {
       BoundCudaGraph graph{.firings_per_step = firings_per_step};
       graph.kernels.assign(std::move_iterator(first), std::move_iterator(end));
+      graph.reads_step = std::ranges::any_of(graph.kernels, [](const BoundInstruction& each) {
+        return std::get<BoundKernel>(each.work).reads_step;
+      });
       TROUPE_RETURN_IF_ERROR(Capture(graph, workspace));
       block.push_back({std::move(graph)});
       first = end;
@@ -114,7 +118,8 @@ absl::Status Interpreter::Capture(BoundCudaGraph& graph, std::span<std::byte> wo
     const Firing firing{.step = number / graph.firings_per_step,
                         .index = number % graph.firings_per_step};
     const auto launch_all = [&](Stream& stream) {
-      return Run(graph.kernels, {.stream = &stream, .workspace = workspace, .firing = firing});
+      return Run(graph.kernels,
+                 {.stream = &stream, .workspace = workspace, .firing = firing, .captures = true});
     };
     TROUPE_ASSIGN_OR_RETURN(graph.graphs.emplace_back(), rank_.device->Record(launch_all));
   }
@@ -126,8 +131,8 @@ absl::Status Interpreter::Run(BoundBlock& block, const Call& call) {
               {.stream = call.stream,
                .workspace = call.workspace,
                .fault = faults_.fault(),
-               .step = call.settings.step,
-               .micro_batch = call.firing.index}};
+               .counters = rank_.counters()}};
+  frame.counters = {call.settings.step, call.firing.index};
   frame.times_ops = call.trace != nullptr && call.trace->TimesOps(frame.TracedFiring());
   return RunBlock(block, frame);
 }
@@ -154,6 +159,9 @@ absl::Status Interpreter::RunBlock(BoundBlock& block, Frame& frame) {
 absl::Status Interpreter::Execute(BoundKernel& kernel, Frame& frame) {
   const Call& call = frame.call;
   if (kernel.reads_faults) TROUPE_RETURN_IF_ERROR(faults_.Collect(call.firing.step, *call.stream));
+  if (kernel.reads_step && !call.captures) {
+    TROUPE_RETURN_IF_ERROR(rank_.SetCounters(frame.counters, *call.stream));
+  }
   frame.launch.workspace =
       kernel.workspace_bytes > 0
           ? std::span(buffers_[kernel.workspace].first_slot, kernel.workspace_bytes)
@@ -223,7 +231,7 @@ absl::Status Interpreter::Execute(BoundLoop& loop, Frame& frame) {
   Frame inner = frame;
   const auto enter = [&](int64_t iteration) {
     inner.iteration = iteration;
-    inner.launch.step = StepOfIteration(frame.launch.step, iteration);
+    inner.counters.step = StepOfIteration(frame.counters.step, iteration);
   };
   if (loop.reverse) {
     for (int64_t iteration = iterations - 1; iteration >= 0; --iteration) {
@@ -248,6 +256,8 @@ absl::Status Interpreter::Execute(BoundLoop& loop, Frame& frame) {
 
 absl::Status Interpreter::Execute(BoundCudaGraph& graph, Frame& frame) {
   if (graph.graphs.empty() || frame.times_ops) return RunBlock(graph.kernels, frame);
+  if (graph.reads_step)
+    TROUPE_RETURN_IF_ERROR(rank_.SetCounters(frame.counters, *frame.call.stream));
   const Firing& firing = frame.call.firing;
   const int64_t number =
       firing.step * graph.firings_per_step + firing.index % graph.firings_per_step;

@@ -47,6 +47,7 @@ class Interpreter {
     const Feed* feed = nullptr;
     const std::function<bool()>* wants_stop = nullptr;
     Trace* trace = nullptr;
+    bool captures = false;  // The stream notes the work down in a CUDA graph, and runs nothing.
   };
 
   // The rank and the watch outlive it.
@@ -60,7 +61,7 @@ class Interpreter {
   // connections that the exchanges in `blocks` need.
   absl::Status Connect(const proto::Plan& plan, std::span<const BoundBlock> blocks);
 
-  // Replaces each run of capturable kernels by a CUDA graph, inside loops too. The buffers must
+  // Replaces each run of consecutive kernels by a CUDA graph, inside loops too. The buffers must
   // have their final addresses.
   absl::Status CaptureCudaGraphs(BoundBlock& block, int64_t firings_per_step,
                                  std::span<std::byte> workspace);

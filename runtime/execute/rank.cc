@@ -120,6 +120,9 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* c
   if (!share.notice.empty()) rank->notices.push_back(share.notice);
   TROUPE_RETURN_IF_ERROR(AgreeOn(
       host, cuda != nullptr ? OpenCuda(*rank, local_rank, *cuda) : OpenCpu(*rank, share, options)));
+  absl::StatusOr<Buffer> counter_memory = rank->device->Allocate(sizeof(StepCounters));
+  TROUPE_RETURN_IF_ERROR(AgreeOn(host, counter_memory.status()));
+  rank->counter_memory = *std::move(counter_memory);
   Target& target = rank->target;
   target.rank = host.rank();
   target.device = rank->device->kind();
@@ -127,6 +130,12 @@ absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* c
   target.memory_limit = std::min(options.has_memory_limit() ? options.memory_limit() : INT64_MAX,
                                  rank->device->capacity_bytes() / std::ssize(rank->sharers));
   return rank;
+}
+
+absl::Status Rank::SetCounters(const StepCounters& values, Stream& stream) {
+  if (std::exchange(written_counters, values) == values) return absl::OkStatus();
+  return device->WriteCounters(values, reinterpret_cast<StepCounters*>(counter_memory.get()),
+                               stream);
 }
 
 absl::StatusOr<std::vector<std::string>> Rank::GatherNotices() {

@@ -32,8 +32,17 @@ struct Rank {
   // ranks are set up, and the slow paths that their kernels have taken.
   absl::StatusOr<std::vector<std::string>> GatherNotices();
 
+  // For kernels on the compute stream, which one thread at a time uses. SetCounters writes only
+  // what has changed.
+  const StepCounters* counters() const {
+    return reinterpret_cast<StepCounters*>(counter_memory.get());
+  }
+  absl::Status SetCounters(const StepCounters& values, Stream& stream);
+
   Transport* host = nullptr;  // Moves host memory.
   std::unique_ptr<Device> device;
+  Buffer counter_memory;
+  StepCounters written_counters;
   Target target;                     // What this rank's plans are compiled for.
   std::vector<int> sharers;          // The ranks that use the same memory, this one included.
   std::vector<std::string> notices;  // Of this rank, until they are gathered.

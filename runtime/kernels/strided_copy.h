@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "runtime/device/kernel.h"
+#include "runtime/device/random.h"
 #include "runtime/kernels/kernel_table.h"
 #include "runtime/kernels/strided_loop.h"
 
@@ -20,8 +21,9 @@ struct StridedCopy {
     int64_t offset = 0;
     int64_t micro_batch_stride = 0;
 
-    int64_t OffsetAt(int64_t micro_batch) const {
-      return offset + micro_batch * micro_batch_stride;
+    // Most copies are the same in every micro-batch, and their launches need no counters.
+    TROUPE_HOST_DEVICE int64_t OffsetAt(const StepCounters* counters) const {
+      return micro_batch_stride == 0 ? offset : offset + counters->micro_batch * micro_batch_stride;
     }
   };
 

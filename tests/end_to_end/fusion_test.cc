@@ -12,6 +12,7 @@
 #include "job/kinds/losses.h"
 #include "job/kinds/movement.h"
 #include "job/kinds/products.h"
+#include "runtime/drivers/run.h"
 #include "tests/support/models.h"
 
 namespace troupe {
@@ -163,10 +164,21 @@ TEST(Recording, ReplaysMostKernelsWithTheRightSlots) {
         Trained(Gpt({.layers = 3, .dropout = dropout}), "micro_batches: 4 shuffle: true");
     const RunSettings settings = {.layout = "pipeline=3", .steps = 7};
     const EmulatedGpus gpus;
-    EXPECT_EQ(Difference(RunJob(job, 3, On(gpus, settings)).value(),
-                         RunJob(job, 3, settings).value(), 1e-6),
-              "");
-    EXPECT_GT(gpus.Count(&Counts::replayed), 0);
+    // A trace that times each op launches the kernels one by one.
+    RunSettings one_by_one = settings;
+    one_by_one.trace = true;
+    one_by_one.adjust = [&](proto::RunOptions& options, Process& process) {
+      options.set_trace_ops(true);
+      process.cuda = gpus.backend().get();
+    };
+    const RunResult launched = RunJob(job, 3, one_by_one).value();
+    EXPECT_EQ(gpus.Count(&Counts::replayed), 0);
+    EXPECT_EQ(Difference(launched, RunJob(job, 3, settings).value()), "");
+
+    const int64_t kernels = gpus.Count(&Counts::launched);
+    EXPECT_EQ(Difference(RunJob(job, 3, On(gpus, settings)).value(), launched, 0), "");
+    // Neither dropout nor the sums over micro-batches end a graph.
+    EXPECT_GT(gpus.Count(&Counts::replayed), kernels * 9 / 10);
   }
   const EmulatedGpus gpus;
   ASSERT_TRUE(RunJob(Trained(Gpt()), 1, On(gpus)).ok());

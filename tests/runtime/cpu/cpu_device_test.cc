@@ -140,7 +140,7 @@ TEST(CpuKernels, MultiplyBF16MatricesOfSeveralTiles) {
   }
 }
 
-// A recording is made at step 0 and replayed at all others.
+// The counters are kept current only for the kernels that say they read them.
 TEST(Kernels, SayWhetherTheyDependOnTheFiring) {
   int independent = 0;
   for (KernelCase test : KernelCases()) {

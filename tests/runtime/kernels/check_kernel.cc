@@ -103,6 +103,10 @@ absl::StatusOr<std::vector<Bytes>> Run(Device& device, Stream& stream, Kernel& k
   const auto fault = std::as_bytes(std::span(&test.fault, 1));
   written.push_back(before.Append({fault.begin(), fault.end()}, 0));
 
+  const StepCounters counters = {test.step, test.micro_batch};
+  const auto counter_bytes = std::as_bytes(std::span(&counters, 1));
+  const Image::Part counter_part = before.Append({counter_bytes.begin(), counter_bytes.end()}, 0);
+
   const int64_t size = std::ssize(before.bytes());
   TROUPE_ASSIGN_OR_RETURN(const Buffer memory, device.Allocate(size));
   std::vector<void*> pointers;
@@ -112,13 +116,13 @@ absl::StatusOr<std::vector<Bytes>> Run(Device& device, Stream& stream, Kernel& k
   Image after = before;
   TROUPE_RETURN_IF_ERROR(stream.Copy(memory.get(), before.bytes().data(), size));
   const auto launch = [&](Stream& on) {
-    return kernel.Run({.inputs = std::span(pointers).first(inputs.size()),
-                       .outputs = std::span(pointers).subspan(inputs.size(), test.outputs.size()),
-                       .stream = &on,
-                       .workspace = workspace,
-                       .fault = static_cast<Fault*>(pointers.back()),
-                       .step = test.step,
-                       .micro_batch = test.micro_batch});
+    return kernel.Run(
+        {.inputs = std::span(pointers).first(inputs.size()),
+         .outputs = std::span(pointers).subspan(inputs.size(), test.outputs.size()),
+         .stream = &on,
+         .workspace = workspace,
+         .fault = static_cast<Fault*>(pointers.back()),
+         .counters = reinterpret_cast<StepCounters*>(memory.get() + counter_part.offset)});
   };
   std::unique_ptr<Kernel> recording;
   if (run == KernelRun::kRepeated && device.records()) {
