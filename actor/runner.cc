@@ -17,28 +17,28 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Start(ActorProgram program,
                                                       Callbacks callbacks) {
   TROUPE_RETURN_IF_ERROR(DryRun(program));
   std::unique_ptr<Runner> runner(new Runner());
-  Stage& stage = *runner->stage_;
-  TROUPE_ASSIGN_OR_RETURN(stage.states, ActorState::Initial(program));
-  stage.events.resize(program.actors.size());
-  stage.program = std::move(program);
-  stage.fire = std::move(callbacks.fire);
+  RunnerState& shared = *runner->shared_;
+  TROUPE_ASSIGN_OR_RETURN(shared.states, ActorState::Initial(program));
+  shared.events.resize(program.actors.size());
+  shared.program = std::move(program);
+  shared.fire = std::move(callbacks.fire);
   runner->on_failure_ = std::move(callbacks.on_failure);
   TROUPE_RETURN_IF_ERROR(runner->AssignStreams(streams));
   TROUPE_RETURN_IF_ERROR(runner->StartThreads());
   return runner;
 }
 
-Runner::Runner() : stage_(std::make_unique<Stage>()) {}
+Runner::Runner() : shared_(std::make_unique<RunnerState>()) {}
 
 Runner::~Runner() {
-  stage_->stopping = true;
+  shared_->stopping = true;
   WakeAll();
   for (std::thread& thread : threads_) thread.join();
 }
 
 absl::Status Runner::AssignStreams(const std::vector<Stream*>& streams) {
   std::map<Stream*, StreamThread*> owners;
-  for (const ActorSpec& actor : stage_->program.actors) {
+  for (const ActorSpec& actor : shared_->program.actors) {
     if (actor.stream < 0 || actor.stream >= std::ssize(streams) ||
         streams[actor.stream] == nullptr) {
       return Refusal("actor '", actor.name, "' runs on stream ", actor.stream,
@@ -49,10 +49,10 @@ absl::Status Runner::AssignStreams(const std::vector<Stream*>& streams) {
     if (owner == nullptr) {
       const auto first_index = std::ranges::find(streams, stream) - streams.begin();
       streams_.push_back(
-          std::make_unique<StreamThread>(*stage_, *stream, absl::StrCat("stream ", first_index)));
+          std::make_unique<StreamThread>(*shared_, *stream, absl::StrCat("stream ", first_index)));
       owner = streams_.back().get();
     }
-    stage_->owners.push_back(owner);
+    shared_->owners.push_back(owner);
   }
   queued_steps_.resize(streams_.size());
   return absl::OkStatus();
@@ -92,7 +92,7 @@ void Runner::Serve(size_t index) {
 
 void Runner::Fail(const absl::Status& status) {
   // Whatever goes wrong after the order to stop is an effect of it, not a cause.
-  if (stage_->stopping.exchange(true)) return;
+  if (shared_->stopping.exchange(true)) return;
   WakeAll();
   if (on_failure_) on_failure_(status);
   const std::scoped_lock lock(mutex_);
@@ -105,15 +105,15 @@ void Runner::WakeAll() {
 }
 
 void Runner::Admit(int64_t steps) {
-  if (steps <= stage_->admitted_steps) return;
-  stage_->admitted_steps = steps;
+  if (steps <= shared_->admitted_steps) return;
+  shared_->admitted_steps = steps;
   WakeAll();
 }
 
 absl::Status Runner::Await(int64_t steps) {
-  if (steps > stage_->admitted_steps) {
+  if (steps > shared_->admitted_steps) {
     return absl::FailedPreconditionError(absl::StrCat(
-        "cannot await ", steps, " steps when ", stage_->admitted_steps.load(), " are admitted"));
+        "cannot await ", steps, " steps when ", shared_->admitted_steps.load(), " are admitted"));
   }
   std::unique_lock lock(mutex_);
   progressed_.wait(lock, [&] {

@@ -16,7 +16,7 @@
 
 namespace troupe {
 
-struct Stage;
+struct RunnerState;
 class StreamThread;
 
 // Runs a program step after step, on one thread for each stream. A step allocates nothing.
@@ -60,7 +60,7 @@ class Runner {
   void Fail(const absl::Status& status);
   void WakeAll();
 
-  std::unique_ptr<Stage> stage_;
+  std::unique_ptr<RunnerState> shared_;
   std::function<void(const absl::Status&)> on_failure_;
   std::vector<std::unique_ptr<StreamThread>> streams_;
   std::vector<std::thread> threads_;

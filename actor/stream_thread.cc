@@ -11,26 +11,26 @@ absl::Status StreamThread::Prepare() {
     TROUPE_ASSIGN_OR_RETURN(event, stream_.NewEvent());
   }
   size_t mailbox_capacity = 0;
-  for (int actor = 0; actor < std::ssize(stage_.states); ++actor) {
+  for (int actor = 0; actor < std::ssize(shared_.states); ++actor) {
     if (Owns(actor)) TROUPE_RETURN_IF_ERROR(PreparePorts(actor, mailbox_capacity));
   }
   mailbox_.Reserve(mailbox_capacity);
 
-  std::vector<int64_t> counts(stage_.states.size());
-  for (const int actor : stage_.program.order) {
+  std::vector<int64_t> counts(shared_.states.size());
+  for (const int actor : shared_.program.order) {
     if (Owns(actor)) firings_.push_back({.actor = actor, .index = counts[actor]++});
   }
   return absl::OkStatus();
 }
 
 absl::Status StreamThread::PreparePorts(int actor, size_t& mailbox_capacity) {
-  for (const PortState& port : stage_.states[actor].ports()) {
+  for (const PortState& port : shared_.states[actor].ports()) {
     const auto distant_peers =
         std::ranges::count_if(port.peers, [&](PortAddress peer) { return !Owns(peer.actor); });
     const size_t slots = port.awaited.size();
     // A peer has at most one message in flight for each slot.
     mailbox_capacity += distant_peers * slots;
-    auto& events = stage_.events[actor].emplace_back(distant_peers > 0 ? slots : 0);
+    auto& events = shared_.events[actor].emplace_back(distant_peers > 0 ? slots : 0);
     for (std::unique_ptr<Event>& event : events) {
       TROUPE_ASSIGN_OR_RETURN(event, stream_.NewEvent());
     }
@@ -40,20 +40,20 @@ absl::Status StreamThread::PreparePorts(int actor, size_t& mailbox_capacity) {
 
 template <typename Done>
 bool StreamThread::ReceiveUntil(Done done) {
-  while (!stage_.stopping) {
+  while (!shared_.stopping) {
     if (done()) return true;
     for (const SlotMessage& message : mailbox_.Take()) {
-      stage_.states[message.to.actor].Receive(message);
+      shared_.states[message.to.actor].Receive(message);
     }
   }
   return false;
 }
 
 absl::Status StreamThread::RunStep(int64_t step) {
-  if (!ReceiveUntil([&] { return step < stage_.admitted_steps; })) return absl::CancelledError();
+  if (!ReceiveUntil([&] { return step < shared_.admitted_steps; })) return absl::CancelledError();
   for (Firing& firing : firings_) {
     const auto can_fire = [&] {
-      const std::optional<int> port = stage_.states[firing.actor].BlockedPort();
+      const std::optional<int> port = shared_.states[firing.actor].BlockedPort();
       activity_.store({firing.actor, port.value_or(kNone)}, std::memory_order_relaxed);
       return !port.has_value();
     };
@@ -61,7 +61,7 @@ absl::Status StreamThread::RunStep(int64_t step) {
     firing.step = step;
     if (const absl::Status status = Fire(firing); !status.ok()) {
       return Annotate(status,
-                      absl::StrCat("actor '", stage_.program.actors[firing.actor].name, "'"));
+                      absl::StrCat("actor '", shared_.program.actors[firing.actor].name, "'"));
     }
   }
   TROUPE_RETURN_IF_ERROR(Annotate(stream_.Record(*step_ends_[step % kStepsAhead]), name_));
@@ -72,13 +72,13 @@ absl::Status StreamThread::RunStep(int64_t step) {
 
 absl::Status StreamThread::Fire(const Firing& firing) {
   TROUPE_RETURN_IF_ERROR(WaitForPeers(firing.actor));
-  TROUPE_RETURN_IF_ERROR(stage_.fire(firing));
+  TROUPE_RETURN_IF_ERROR(shared_.fire(firing));
   TROUPE_RETURN_IF_ERROR(RecordForPeers(firing.actor));
-  stage_.states[firing.actor].Fire([&](const SlotMessage& message) {
+  shared_.states[firing.actor].Fire([&](const SlotMessage& message) {
     if (Owns(message.to.actor)) {
-      stage_.states[message.to.actor].Receive(message);
+      shared_.states[message.to.actor].Receive(message);
     } else {
-      stage_.owners[message.to.actor]->mailbox_.Post(message);
+      shared_.owners[message.to.actor]->mailbox_.Post(message);
     }
   });
   return absl::OkStatus();
@@ -87,22 +87,22 @@ absl::Status StreamThread::Fire(const Firing& firing) {
 // The stream waits when the slot is needed and not when its message arrives, which would hold back
 // the unrelated firings in between.
 absl::Status StreamThread::WaitForPeers(int actor) {
-  const std::span<const PortState> ports = stage_.states[actor].ports();
+  const std::span<const PortState> ports = shared_.states[actor].ports();
   for (size_t index = 0; index < ports.size(); ++index) {
     const PortState& port = ports[index];
-    if (stage_.events[actor][index].empty() || !port.NextFiringTakesSlot()) continue;
+    if (shared_.events[actor][index].empty() || !port.NextFiringTakesSlot()) continue;
     for (const PortAddress peer : port.peers) {
       if (Owns(peer.actor)) continue;
-      TROUPE_RETURN_IF_ERROR(stream_.Wait(*stage_.events[peer.actor][peer.port][port.slot]));
+      TROUPE_RETURN_IF_ERROR(stream_.Wait(*shared_.events[peer.actor][peer.port][port.slot]));
     }
   }
   return absl::OkStatus();
 }
 
 absl::Status StreamThread::RecordForPeers(int actor) {
-  const std::span<const PortState> ports = stage_.states[actor].ports();
+  const std::span<const PortState> ports = shared_.states[actor].ports();
   for (size_t index = 0; index < ports.size(); ++index) {
-    const auto& events = stage_.events[actor][index];
+    const auto& events = shared_.events[actor][index];
     if (events.empty() || !ports[index].NextFiringLeavesSlot()) continue;
     TROUPE_RETURN_IF_ERROR(stream_.Record(*events[ports[index].slot]));
   }
@@ -123,10 +123,10 @@ std::string StreamThread::Describe() const {
   if (activity.actor == kNone) {
     absl::StrAppend(&text, "waits for the next step to be admitted");
   } else {
-    absl::StrAppend(&text, "actor '", stage_.program.actors[activity.actor].name, "' ",
+    absl::StrAppend(&text, "actor '", shared_.program.actors[activity.actor].name, "' ",
                     activity.port == kNone
                         ? "is firing"
-                        : "waits for " + DescribeBlockedPort(stage_.program, activity));
+                        : "waits for " + DescribeBlockedPort(shared_.program, activity));
   }
   if (const int64_t step = awaited_step_.load(std::memory_order_relaxed); step != kNone) {
     absl::StrAppend(&text, "; its device has yet to finish ", step + 1, " steps");

@@ -20,7 +20,7 @@ namespace troupe {
 class StreamThread;
 
 // What the threads of one runner share. The vectors have an entry for each actor.
-struct Stage {
+struct RunnerState {
   ActorProgram program;
   std::function<absl::Status(const Firing&)> fire;
   std::vector<StreamThread*> owners;
@@ -42,19 +42,19 @@ class StreamThread {
   static constexpr int kStepsAhead = 2;
 
   // `name` is as "stream 0".
-  StreamThread(Stage& stage, Stream& stream, std::string name)
-      : stage_(stage), stream_(stream), name_(std::move(name)) {}
+  StreamThread(RunnerState& shared, Stream& stream, std::string name)
+      : shared_(shared), stream_(stream), name_(std::move(name)) {}
 
-  // Binds the calling thread and allocates all that steps need. Every thread of the stage must
+  // Binds the calling thread and allocates all that steps need. Every thread of the runner must
   // have done so before any runs a step.
   absl::Status Prepare();
   // Waits for the step to be admitted, then queues this stream's part of it. Returns kCancelled
-  // once the stage is stopping.
+  // once the runner is stopping.
   absl::Status RunStep(int64_t step);
 
   // The rest may be called from any thread.
 
-  // Has the thread look again at the stage's admitted_steps and stopping.
+  // Has the thread look again at the runner's admitted_steps and stopping.
   void Wake() { mailbox_.Wake(); }
   // Blocks until the device has done a step for which RunStep has returned.
   absl::Status AwaitDevice(int64_t step);
@@ -64,15 +64,15 @@ class StreamThread {
   static constexpr int kNone = -1;
 
   absl::Status PreparePorts(int actor, size_t& mailbox_capacity);
-  // Takes in messages until `done` holds. False if the stage stops first.
+  // Takes in messages until `done` holds. False if the runner stops first.
   template <typename Done>
   bool ReceiveUntil(Done done);
   absl::Status Fire(const Firing& firing);
   absl::Status WaitForPeers(int actor);
   absl::Status RecordForPeers(int actor);
-  bool Owns(int actor) const { return stage_.owners[actor] == this; }
+  bool Owns(int actor) const { return shared_.owners[actor] == this; }
 
-  Stage& stage_;
+  RunnerState& shared_;
   Stream& stream_;
   const std::string name_;
   Mailbox mailbox_;

@@ -60,9 +60,9 @@ struct Rows {
 // Both factors of a product, in shared memory, indexed first by the axis that is summed. The
 // padding keeps 16-byte alignment, and spreads a transposing store over the banks.
 struct alignas(16) Factors {
-  using Stage = float[kTile][kTile + kFragment];
-  Stage left;
-  Stage right;
+  using SharedTile = float[kTile][kTile + kFragment];
+  SharedTile left;
+  SharedTile right;
 };
 
 __device__ __forceinline__ void MultiplyAdd(const Factors& factors, int depth, Fragment& sum) {
@@ -77,8 +77,8 @@ __device__ __forceinline__ void MultiplyAdd(const Factors& factors, int depth, F
 }
 
 // A warp reads 8 columns of 4 rows: whole sectors of global memory, and 32 different banks.
-__device__ __forceinline__ void StageTransposed(const Rows& rows, int64_t first_column,
-                                                Factors::Stage& stage) {
+__device__ __forceinline__ void LoadTransposed(const Rows& rows, int64_t first_column,
+                                               Factors::SharedTile& shared) {
   constexpr int kSector = 8;
 #pragma unroll
   for (int first_row = 0; first_row < kTile; first_row += kBlockThreads / kSector) {
@@ -86,7 +86,7 @@ __device__ __forceinline__ void StageTransposed(const Rows& rows, int64_t first_
     for (int first = 0; first < kTile; first += kSector) {
       const int row = first_row + ThreadIndex() / kSector;
       const int column = first + ThreadIndex() % kSector;
-      stage[column][row] = rows.Read(row, first_column + column);
+      shared[column][row] = rows.Read(row, first_column + column);
     }
   }
 }
@@ -96,8 +96,8 @@ __device__ __forceinline__ Fragment RowDots(const Rows& a, const Rows& b, Factor
   Fragment dots;
   for (int64_t first = 0; first < a.width; first += kTile) {
     __syncthreads();
-    StageTransposed(a, first, factors.left);
-    StageTransposed(b, first, factors.right);
+    LoadTransposed(a, first, factors.left);
+    LoadTransposed(b, first, factors.right);
     __syncthreads();
     MultiplyAdd(factors, static_cast<int>(std::min(int64_t{kTile}, a.width - first)), dots);
   }
@@ -123,7 +123,7 @@ class Panel {
       const int64_t first = first_column_ + tile * kTile;
       if (first >= rows.width) break;
       __syncthreads();
-      if (tile == 0) StageWeights<kTranspose>(weights, factors.left);
+      if (tile == 0) StoreWeights<kTranspose>(weights, factors.left);
 #pragma unroll
       for (int first_row = 0; first_row < kTile; first_row += kBlockThreads / kTile) {
         const int row = first_row + ThreadIndex() / kTile;
@@ -154,12 +154,12 @@ class Panel {
 
  private:
   template <bool kTranspose>
-  __device__ __forceinline__ static void StageWeights(const Fragment& weights,
-                                                      Factors::Stage& stage) {
+  __device__ __forceinline__ static void StoreWeights(const Fragment& weights,
+                                                      Factors::SharedTile& shared) {
     ForEachCell([&](int i, int j) {
       const int row = FragmentRow() + i;
       const int column = FragmentColumn() + j;
-      (kTranspose ? stage[row][column] : stage[column][row]) = weights.at[i][j];
+      (kTranspose ? shared[row][column] : stage[column][row]) = weights.at[i][j];
     });
   }
 
