@@ -9,6 +9,8 @@ cc_test(
     ]),
     copts = ["-Og"],
     data = ["//launcher:troupe"],
+    # Ranks that share a GPU send through the transport whose traffic the tests count.
+    env = {"CUDA_VISIBLE_DEVICES": "0"},
     deps = [
         "//api",
         "//api:internal",
@@ -17,6 +19,7 @@ cc_test(
         "//runtime/cpu:device",
         "//runtime/execute:rank",
         "//tests/comm:subprocess",
+        "//tests/emulator:emulated_gpus",
         "//third_party:gtest",
     ],
 )

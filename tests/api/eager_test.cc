@@ -63,6 +63,7 @@ TEST(AutogradTest, AGradientHasItsTensorsLayoutAndTheLocalValue) {
 }
 
 TEST(AutogradTest, FollowsATensorAcrossPlacementsAndDevices) {
+  SKIP_WITHOUT_EMULATOR();
   OnRanks(3, [] {
     const Tensor local = full({2}, rank() + 1, {.requires_grad = true});
     const Tensor x = from_local(local, {.placement = Placement::all(), .sbp = "S(0)"});

@@ -81,15 +81,15 @@ TEST(GraphTest, EagerCapturedAndExportedTrainingGiveTheSameLosses) {
   const Floats expected = Train({}, 0b1111);
   ASSERT_EQ(expected.size(), kSteps);
   EXPECT_LT(expected.back(), expected.front() - 0.1);
-  const std::vector<Layout> layouts = {
-      {"local"},
-      {"one rank", 1, {}, "S(0)"},
-      {"data", 2, {}, "S(0)"},
-      {"ZeRO 1", 3, {}, "S(0)", 1},
-      {"ZeRO 3, uneven", 4, {}, "S(0)", 3, 2},
-      {"data and tensor", 4, {2, 2}, "S(0), B"},
-      {"pipeline", 4, {}, "S(0)", 0, 3, true},
-      {.name = "GPU", .ranks = 2, .rows = "S(0)", .device = "cuda"}};
+  std::vector<Layout> layouts = {{"local"},
+                                 {"one rank", 1, {}, "S(0)"},
+                                 {"data", 2, {}, "S(0)"},
+                                 {"ZeRO 1", 3, {}, "S(0)", 1},
+                                 {"ZeRO 3, uneven", 4, {}, "S(0)", 3, 2},
+                                 {"data and tensor", 4, {2, 2}, "S(0), B"},
+                                 {"pipeline", 4, {}, "S(0)", 0, 3, true}};
+  if (TROUPE_EMULATOR_BUILT)
+    layouts.push_back({.name = "GPU", .ranks = 2, .rows = "S(0)", .device = "cuda"});
   const std::string job = ScratchFile("job.txtpb");
   for (const Layout& layout : layouts) {
     OnRanks(layout.ranks, [&] {

@@ -1,4 +1,4 @@
-// Runs a test's body on several ranks, with their traffic counted and a stand-in for a GPU.
+// Runs a test's body on several ranks, with their traffic counted and an emulated GPU to share.
 #pragma once
 
 #include <gmock/gmock.h>
@@ -16,9 +16,8 @@
 #include "api/internal/context.h"
 #include "api/launch.h"
 #include "api/ops.h"
-#include "job/kinds/elementwise.h"
-#include "runtime/cpu/cpu_device.h"
 #include "runtime/execute/rank.h"
+#include "tests/emulator/emulated_gpus.h"
 
 #define ASSERT_OK(...) ASSERT_EQ((__VA_ARGS__), absl::OkStatus())
 
@@ -67,42 +66,12 @@ class CountingTransport final : public Transport {
   Transport& inner_;
 };
 
-// Computes on the CPU, but is planned for and allocated from as a GPU is. It lacks `sin`.
-class FakeGpu final : public troupe::Device {
- public:
-  DeviceKind kind() const override { return DeviceKind::kCuda; }
-  std::string description() const override { return "a stand-in"; }
-  int64_t workspace_bytes() const override { return cpu_->workspace_bytes(); }
-  absl::StatusOr<int64_t> AvailableBytes() const override { return cpu_->AvailableBytes(); }
-  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return cpu_->Allocate(bytes); }
-  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return Allocate(bytes); }
-  absl::StatusOr<std::unique_ptr<Stream>> NewStream(StreamRole role) override {
-    return cpu_->NewStream(role);
-  }
-  KernelOrError NewKernel(const KernelSpec& spec) override {
-    if (spec.op.Is(ops::kSin)) return Refusal("there is no CUDA kernel for 'sin'");
-    return cpu_->NewKernel(spec);
-  }
+inline absl::StatusOr<std::shared_ptr<CudaBackend>> EmulatedCuda() {
+  return EmulatedGpus().backend();
+}
 
- private:
-  std::unique_ptr<troupe::Device> cpu_ = *NewCpuDevice(1);
-};
-
-class FakeCuda final : public CudaBackend {
- public:
-  int device_count() const override { return 1; }
-  absl::StatusOr<std::string> DeviceIdentity(int /*ordinal*/) const override { return "only"; }
-  absl::StatusOr<std::unique_ptr<troupe::Device>> NewDevice(int /*ordinal*/) override {
-    return std::make_unique<FakeGpu>();
-  }
-  absl::StatusOr<std::unique_ptr<Transport>> NewNcclTransport(Transport& /*host*/, int /*ordinal*/,
-                                                              bool /*shares_gpu*/) override {
-    return absl::UnimplementedError("threads that share a GPU need none");
-  }
-};
-
-inline void OnRanks(int ranks, const std::function<void(CountingTransport&)>& body) {
-  const auto cuda = [] { return std::make_shared<FakeCuda>(); };
+inline void OnRanks(int ranks, const std::function<void(CountingTransport&)>& body,
+                    const CudaSource& cuda = EmulatedCuda) {
   ASSERT_OK(RunOnThreads(ranks, [&](Transport& world) {
     SCOPED_TRACE(absl::StrCat("rank ", world.rank(), " of ", ranks));
     CountingTransport counted(world);

@@ -5,6 +5,8 @@
 #include "api/graph.h"
 #include "api/scope.h"
 #include "comm/mpi_transport.h"
+#include "job/kinds/elementwise.h"
+#include "runtime/cpu/cpu_device.h"
 #include "tests/api/ranks.h"
 #include "tests/comm/subprocess.h"
 
@@ -93,6 +95,7 @@ TEST(TensorTest, CreationSendsNothingAndNoLayoutChangesAValue) {
 }
 
 TEST(TensorTest, MovesBetweenAnyTwoLayouts) {
+  SKIP_WITHOUT_EMULATOR();
   OnRanks(4, [] {
     const Placement square = Placement::all("cpu", {2, 2});
     const std::vector<std::pair<Placement, std::string>> layouts = {
@@ -138,6 +141,7 @@ TEST(TensorTest, ShardsAndPrintsInsideAndOutsideThePlacement) {
 }
 
 TEST(TensorTest, RefusesMixedInputsAndNamesBoth) {
+  SKIP_WITHOUT_EMULATOR();
   OnRanks(2, [] {
     const Tensor everywhere = ones({2}, {.placement = Placement::all()});
     EXPECT_EQ(ErrorOf(ones({2}) + everywhere),
@@ -153,13 +157,48 @@ TEST(TensorTest, RefusesMixedInputsAndNamesBoth) {
   });
 }
 
+// Computes on the CPU, but is planned for and allocated from as a GPU is. It lacks `sin`.
+class FakeGpu final : public troupe::Device {
+ public:
+  DeviceKind kind() const override { return DeviceKind::kCuda; }
+  std::string description() const override { return "a stand-in"; }
+  int64_t workspace_bytes() const override { return cpu_->workspace_bytes(); }
+  absl::StatusOr<int64_t> AvailableBytes() const override { return cpu_->AvailableBytes(); }
+  absl::StatusOr<Buffer> Allocate(int64_t bytes) override { return cpu_->Allocate(bytes); }
+  absl::StatusOr<Buffer> AllocateHost(int64_t bytes) override { return Allocate(bytes); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(StreamRole role) override {
+    return cpu_->NewStream(role);
+  }
+  KernelOrError NewKernel(const KernelSpec& spec) override {
+    if (spec.op.Is(ops::kSin)) return Refusal("there is no CUDA kernel for 'sin'");
+    return cpu_->NewKernel(spec);
+  }
+
+ private:
+  std::unique_ptr<troupe::Device> cpu_ = *NewCpuDevice(1);
+};
+
+class FakeCuda final : public CudaBackend {
+ public:
+  int device_count() const override { return 1; }
+  absl::StatusOr<std::string> DeviceIdentity(int /*ordinal*/) const override { return "only"; }
+  absl::StatusOr<std::unique_ptr<troupe::Device>> NewDevice(int /*ordinal*/) override {
+    return std::make_unique<FakeGpu>();
+  }
+  absl::StatusOr<std::unique_ptr<Transport>> NewNcclTransport(Transport& /*host*/, int /*ordinal*/,
+                                                              bool /*shares_gpu*/) override {
+    return absl::UnimplementedError("threads that share a GPU need none");
+  }
+};
+
 TEST(TensorTest, EveryRankRefusesAnOpThatTheDeviceLacks) {
-  OnRanks(2, [] {
+  const auto body = [](CountingTransport& /*traffic*/) {
     const Tensor x = zeros({2}, {.placement = Placement("cuda", {1})});
     EXPECT_EQ(ErrorOf(sin(x)), "sin: there is no CUDA kernel for 'sin'");
     EXPECT_THAT(Values(cos(x)), Each(1));
     EXPECT_THAT(ErrorOf(ones({1}, {.device = Device::cuda(3)})), HasSubstr("there is no cuda:3"));
-  });
+  };
+  OnRanks(2, body, [] { return std::make_shared<FakeCuda>(); });
 }
 
 TEST(TensorTest, AnErrorPassesThroughLaterCalls) {
@@ -227,6 +266,7 @@ TEST(LaunchTest, AFailingRankEndsTheOthersWaits) {
 }
 
 TEST(LaunchTest, WhatOutlivesALaunchIsRefused) {
+  SKIP_WITHOUT_EMULATOR();
   std::array<Tensor, 2> kept;
   std::vector<Graph> graphs;
   for (Tensor& tensor : kept) graphs.emplace_back(GraphOptions(), [&] { return tensor + 1; });
