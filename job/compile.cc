@@ -31,7 +31,10 @@ namespace {
 // Runs passes, each followed by the verifier, until one fails.
 class Passes {
  public:
-  explicit Passes(absl::StatusOr<Graph> graph) : graph_(std::move(graph)) {}
+  explicit Passes(absl::StatusOr<Graph> imported, PassObserver observer = nullptr)
+      : graph_(std::move(imported)), observer_(std::move(observer)) {
+    Run("import", [](Graph&) {});
+  }
 
   template <typename Pass, typename... Arguments>
   void Run(std::string_view name, Pass pass, const Arguments&... arguments) {
@@ -42,6 +45,7 @@ class Passes {
     } else {
       pass(*graph_, arguments...);
     }
+    if (status.ok() && observer_) observer_(name, *graph_);
     if (status.ok()) status = Verify(*graph_, name, &verified_);
     if (!status.ok()) graph_ = status;
   }
@@ -50,6 +54,7 @@ class Passes {
 
  private:
   absl::StatusOr<Graph> graph_;
+  PassObserver observer_;
   VerifiedNodes verified_;
 };
 
@@ -102,10 +107,11 @@ void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) 
 
 }  // namespace
 
-absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target) {
+absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target,
+                                  const PassObserver& observer) {
   const proto::Train& train = file.job.train();
   const bool trains = file.job.has_train();
-  Passes passes(Import(file, {.ranks = ranks}));
+  Passes passes(Import(file, {.ranks = ranks}), observer);
   // Joined weights are a second copy, which only mixed precision makes anyway. They and their
   // gradient stay whole for a step, which is what the later stages of ZeRO are to avoid.
   if (train.precision() != proto::Train::F32 && train.zero() < 2 && !target.one_op_per_actor) {
@@ -151,8 +157,8 @@ absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& traini
 }
 
 absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
-                                     const Target& target) {
-  Passes passes(ImportForward(file, ranks, 1));
+                                     const Target& target, const PassObserver& observer) {
+  Passes passes(ImportForward(file, ranks, 1), observer);
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("decode", MakeDecoder, sampling);
   passes.Run("prune", Prune);

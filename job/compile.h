@@ -3,6 +3,8 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <string_view>
 
 #include "base/status.h"
 #include "job/format/job_file.h"
@@ -12,8 +14,12 @@
 
 namespace troupe {
 
+// Is shown the graph after each pass, before the verifier is. The first pass is "import".
+using PassObserver = std::function<void(std::string_view pass, const Graph& graph)>;
+
 // A training step, or a forward step if the job has no `train`.
-absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target = {});
+absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target = {},
+                                  const PassObserver& observer = nullptr);
 
 // A step that measures `rows` held-out samples, with the variables as `training` stores them.
 absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows,
@@ -21,7 +27,8 @@ absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& traini
 
 // A step that continues a sequence with the language model that the job trains.
 absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
-                                     const Target& target = {});
+                                     const Target& target = {},
+                                     const PassObserver& observer = nullptr);
 
 // The samples that one evaluation step takes: a micro-batch, so that it fits where training does.
 absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file);

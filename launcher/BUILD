@@ -41,6 +41,7 @@ cc_binary(
         "//inspect:trace_file",
         "//job/format",
         "//job/passes:import",
+        "//job/passes:print",
         "//job/report:forecast",
         "//job/report:format",
         "//launcher/serve:protocol",

@@ -2,9 +2,16 @@
 
 #include <gflags/gflags.h>
 
+#include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <utility>
 
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_replace.h"
+#include "job/compile.h"
+#include "job/passes/print.h"
 #include "job/report/forecast.h"
 #include "job/report/format.h"
 #include "launcher/command.h"
@@ -13,9 +20,31 @@
 
 DEFINE_bool(json, false, "print the report as JSON");
 DEFINE_bool(dot, false, "print the actor graph for Graphviz");
+DEFINE_string(dump_passes, "", "write the graph after each pass of the compiler into this folder");
 
 namespace troupe {
 namespace {
+
+// Files are numbered in the order of the passes, as in "06_choose_layouts.txt". Those up to a pass
+// that fails are written too.
+absl::Status DumpPasses(const JobFile& file, int ranks, const Target& target,
+                        const std::filesystem::path& folder) {
+  std::error_code error;
+  std::filesystem::create_directories(folder, error);
+  if (error) return Refusal("--dump_passes: cannot make ", folder.string(), ": ", error.message());
+  absl::Status written;
+  int number = 0;
+  const auto dump = [&](std::string_view pass, const Graph& graph) {
+    const std::string name =
+        absl::StrReplaceAll(absl::AsciiStrToLower(pass), {{" ", "_"}, {"-", "_"}});
+    const std::filesystem::path path = folder / absl::StrFormat("%02d_%s.txt", number++, name);
+    if (std::ofstream(path) << ToString(graph) << std::flush) return;
+    written.Update(
+        absl::DataLossError(absl::StrCat("--dump_passes: cannot write ", path.string())));
+  };
+  TROUPE_RETURN_IF_ERROR(CompileStep(file, ranks, target, dump).status());
+  return written;
+}
 
 absl::Status Plan(const Command& command, std::span<const std::string> arguments) {
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> operands,
@@ -29,6 +58,8 @@ absl::Status Plan(const Command& command, std::span<const std::string> arguments
   TROUPE_ASSIGN_OR_RETURN(
       const JobFile file,
       LayOut(std::move(written), ranks, DefaultLayout::kDataParallel, target, &std::cerr));
+  if (!FLAGS_dump_passes.empty())
+    TROUPE_RETURN_IF_ERROR(DumpPasses(file, ranks, target, FLAGS_dump_passes));
   TROUPE_ASSIGN_OR_RETURN(const Forecast forecast, MakeForecast(file, ranks, target));
   TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
   const auto format = FLAGS_json ? FormatJson : FLAGS_dot ? FormatDot : FormatText;
@@ -47,7 +78,7 @@ int Main(const Command& command, std::span<const std::string> arguments) {
 Command PlanCommand() {
   return {"plan",
           "Shows a job's memory, collectives and modelled time. Needs no device and no data.",
-          JobFlagsAnd({"json", "dot"}), Main};
+          JobFlagsAnd({"json", "dot", "dump_passes"}), Main};
 }
 
 }  // namespace troupe

@@ -1,3 +1,13 @@
+// A buffer has one address for the whole step, although its instructions may run once for each
+// micro-batch and other streams run beside the compute stream. So there are two orders here:
+//
+//   time      a firing's place in the plan's order, in which an actor appears once a micro-batch
+//   position  an instruction's number, counted through the actors once
+//
+// A lifetime is a range of positions. It must cover every position that runs between a buffer's
+// first use and its last, in any micro-batch, so that buffers whose ranges do not meet can share
+// memory.
+
 #include "job/lower/lifetimes.h"
 
 #include <algorithm>
@@ -43,7 +53,8 @@ class Timeline {
   int FirstPosition(int actor) const { return first_position_[actor]; }
   const std::vector<int>& TimesOf(int actor) const { return times_[actor]; }
 
-  // The earliest and latest moment at which an instruction of the firing at `time` may run.
+  // The earliest and latest moment at which an instruction of the firing at `time` may run. Compute
+  // runs just where the order has it. Communication runs anywhere within its window.
   Moment Earliest(int time, int position) const {
     if (IsCompute(time)) return {time, position};
     return {windows_[time].first, first_position_[plan_.order(windows_[time].first)]};
@@ -53,7 +64,9 @@ class Timeline {
     return {windows_[time].second, first_position_[plan_.order(windows_[time].second) + 1] - 1};
   }
 
-  // Widens `lifetime` to every position that the order passes between two moments.
+  // Widens `lifetime` to every position that the order passes between two moments. Positions rise
+  // with time except at a turn, so only the two ends and the two sides of each turn can be
+  // extremes.
   void Cover(Moment from, Moment to, Lifetime& lifetime) const {
     lifetime.first = std::min(lifetime.first, from.position);
     lifetime.last = std::max(lifetime.last, to.position);
@@ -68,7 +81,9 @@ class Timeline {
   Actor::Stream StreamAt(int time) const { return plan_.actor(plan_.order(time)).stream(); }
   bool IsCompute(int time) const { return StreamAt(time) == Actor::COMPUTE; }
 
-  // The latest firing on `stream` that the protocol makes this one wait for, or -1.
+  // The latest firing on `stream` that the protocol makes this one wait for, or -1. A firing waits
+  // for the producers of its inputs, and for the consumers of whichever earlier micro-batch had the
+  // slot that it is about to fill.
   int LatestAwaited(const PlannedFiring& firing, Actor::Stream stream) const {
     int latest = -1;
     const auto consider = [&](int other, const proto::Register& through, int64_t piece) {
@@ -89,6 +104,9 @@ class Timeline {
     return latest;
   }
 
+  // A collective cannot start before the compute that it, or any earlier collective, waits for. It
+  // has finished when a compute starts that waits for it or for any later collective. Both follow
+  // because each stream runs in order.
   void FindWindows() {
     const std::vector<PlannedFiring> firings = FiringsOf(plan_);
     int earliest = 0;
@@ -148,7 +166,7 @@ std::vector<Lifetime> LifetimesOf(const proto::Plan& plan) {
   const std::vector<std::vector<Use>> uses = UsesOf(plan, timeline);
   std::vector<Lifetime> lifetimes(plan.buffer_size());
   for (int buffer = 0; buffer < plan.buffer_size(); ++buffer) {
-    // Inputs load during the step before.
+    // Inputs load during the step before, at any point of it, so their memory is never shared.
     const auto prefetches = [&](const Use& use) {
       const Actor::Stream stream = plan.actor(use.actor).stream();
       return stream == Actor::LOADER || stream == Actor::UPLOAD;
@@ -169,6 +187,7 @@ std::vector<Lifetime> LifetimesOf(const proto::Plan& plan) {
       timeline.Cover(from, to, lifetimes[buffer]);
     }
   }
+  // What the prologue writes is carried from one step to the next.
   for (const proto::Instruction& instruction : plan.prologue()) {
     lifetimes[instruction.output(0).buffer()] = timeline.Whole();
   }

@@ -164,6 +164,17 @@ cc_library(
 )
 
 cc_library(
+    name = "print",
+    srcs = ["print.cc"],
+    hdrs = ["print.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
     name = "prune",
     srcs = ["prune.cc"],
     hdrs = ["prune.h"],

@@ -1,3 +1,18 @@
+// The graph comes with the shapes of a whole step, and leaves with each node running either once
+// for each micro-batch or once a step. Time is treated as one more mesh axis, whose ranks are the
+// micro-batches. So each value gets an SBP along time:
+//
+//   S(k)  each micro-batch has its own rows of axis k, as activations do
+//   P     each micro-batch has a term of a sum, as the loss and the weights' gradients do
+//   B     all have the same, as variables do
+//
+// Unlike ranks, micro-batches cannot communicate, because the later ones have not run yet. A sum
+// over them is known only at the end of the step, so no node of a micro-batch may need it. The
+// exception is a sum over the inputs alone, such as the count of labels that divides the loss. That
+// needs no variable, so a copy of its nodes computes it for the whole step beforehand.
+//
+// A first walk decides each node's timing, and a second rewrites the nodes.
+
 #include "job/passes/micro_batch.h"
 
 #include <algorithm>
@@ -57,9 +72,10 @@ class MicroBatcher {
     ValueId total = kNoValue;  // Accumulated, collected or kept.
     ValueId whole = kNoValue;  // Computed for the whole step at once.
   };
-  // Has no signature for a node that runs once a step.
+  // The SBP along time of a node's operands. It has none for a node that runs once a step.
   using Timing = TimeSplitter::SplitLoop;
 
+  // Decides whether a node runs for each micro-batch, and if so with which signature.
   absl::StatusOr<Timing> Classify(const Node& node) {
     if (node.Is(ops::kInput)) {
       const int64_t batch = graph_.shape(node.outputs[0])[0];
@@ -78,10 +94,13 @@ class MicroBatcher {
       if (facts.late != nullptr) late = facts.late;
       repeats |= facts.per_micro_batch;
     }
-    // The gradient's first step that needs a total is the op that is not linear.
+    // A backward node needs a total only if the loss is not linear in it, as in sqrt(mean(x)). The
+    // first such node was made for the op that is to blame, so the refusal should name it.
     if (late != nullptr && late->role == Role::kForward && node.role == Role::kBackward)
       late = &node;
 
+    // A gradient is split as its tensor is, even where no input says so, as for the gradient of a
+    // sum, which only expands a scalar.
     const Sbp hint = node.gradient_of == kNoValue ? Sbp() : facts_[node.gradient_of].time;
     const bool has_split_input = std::ranges::any_of(current, &Sbp::is_split);
     if (!has_split_input && !hint.is_split() && (late != nullptr || !repeats))
@@ -121,6 +140,8 @@ class MicroBatcher {
            });
   }
 
+  // Records what a node's timing means for its outputs. A sum over the inputs alone becomes a node
+  // of the step instead, which reads whole copies of its inputs.
   Timing Adopt(const Node& node, Timing timing) {
     if (timing.signature.empty() || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace)
       return timing;
@@ -137,6 +158,7 @@ class MicroBatcher {
     return timing;
   }
 
+  // What a node that runs once a step reads in place of `value`.
   ValueId ForStep(ValueId value) const {
     const Facts& facts = facts_[value];
     if (!facts.per_micro_batch) return value;
@@ -180,6 +202,7 @@ class MicroBatcher {
     if (time.is_split()) graph_.values[value].type.shape[time.axis] /= count_;
   }
 
+  // A copy of the node that runs once, on the whole step's batch.
   void AppendWhole(Node node) {
     for (ValueId& input : node.inputs) input = ForStep(input);
     for (ValueId& output : node.outputs) {
@@ -189,6 +212,7 @@ class MicroBatcher {
     graph_.nodes.push_back(std::move(node));
   }
 
+  // Makes the step's value from those of its micro-batches.
   void AppendTotal(Builder& builder, ValueId value) {
     Facts& facts = facts_[value];
     facts.total =

@@ -58,8 +58,11 @@ void ScheduleWholeStep(Graph& graph) {
   for (Node& node : graph.nodes) node.phase = AnyMarked(node.outputs, early) ? kProloguePhase : 0;
 }
 
+// Gives each node the earliest phase that its inputs allow and that suits what it does: odd for a
+// transfer between stages, and even for all else.
 void ScheduleMicroBatches(Graph& graph) {
   const Stages stages(graph);
+  // By value, the phase that makes it. What needs no micro-batch is ready before the first.
   std::vector<int> ready(graph.values.size(), kProloguePhase);
   int last = 0;
   for (Node& node : graph.nodes) {
@@ -70,16 +73,22 @@ void ScheduleMicroBatches(Graph& graph) {
         node.Is(ops::kReshard) &&
         stages.Of(node.placement) != stages.Of(graph.layout(node.inputs[0]).placement);
     if (transfers && phase != kProloguePhase) {
+      // Straight after the compute that it sends, so that the receiver finds it there.
       phase += 1 - phase % 2;
     } else if (node.per_micro_batch) {
+      // No earlier than its stage's turn, even if its inputs are ready. Otherwise a stage would
+      // run ahead, and hold more micro-batches than 1F1B allows.
       phase = std::max(phase + (phase + 2) % 2, stages.PhaseOf(node));
     } else if (phase != kProloguePhase) {
+      // It runs once a step on a total, such as an accumulated gradient, and so with the last
+      // micro-batch.
       phase += phase % 2;
     }
     node.phase = phase;
     for (const ValueId output : node.outputs) ready[output] = phase;
     last = std::max(last, phase);
   }
+  // Updates change the variables, so they wait until every stage has finished reading them.
   for (Node& node : graph.nodes) {
     if (node.role == Role::kUpdate) node.phase = last + 2 - last % 2;
   }

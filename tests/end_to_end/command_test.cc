@@ -85,6 +85,15 @@ TEST_F(Command, PrintsAPlanForPeopleAndForGraphviz) {
               testing::ContainsRegex("^digraph.*rank1_1 -> rank1_"));
 }
 
+TEST_F(Command, DumpsTheGraphAfterEachPass) {
+  ASSERT_EQ(Troupe(0, "plan", {"--ranks=2", "--dump_passes=" + folder_ / "passes"}).exit_status, 0);
+  EXPECT_THAT(ReadText(folder_ / "passes/00_import.txt"), HasSubstr("%logits = matmul"));
+  EXPECT_THAT(ReadText(folder_ / "passes/01_autograd.txt"), HasSubstr("= attention_backward"));
+  const ProcessResult refused = Troupe(0, "plan", {"--dump_passes=" + folder_ / "job.txtpb"});
+  EXPECT_EQ(refused.exit_status, 2);
+  EXPECT_THAT(refused.errors, HasSubstr("--dump_passes: cannot make"));
+}
+
 TEST_F(Command, RefusesOnceWithStatusTwo) {
   const auto expect_refused = [&](int processes, const std::vector<std::string>& flags,
                                   const std::string& words) {

@@ -3,7 +3,10 @@ load("@rules_python//python:defs.bzl", "py_test")
 
 exports_files(
     ["main.py"],
-    visibility = ["//tests/python:__pkg__"],
+    visibility = [
+        "//tests/docs:__pkg__",
+        "//tests/python:__pkg__",
+    ],
 )
 
 py_test(
