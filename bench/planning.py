@@ -31,8 +31,8 @@ def plan_large_cluster(folder: Path) -> list[bool]:
     ]
 
 
-def seconds_to_plan(folder: Path, ops: int) -> float:
-    """A training job of at least this many ops, data parallel on 8 ranks."""
+def plan_long_job(folder: Path, ops: int) -> tuple[float, int]:
+    """The seconds and peak bytes for a job of at least this many ops, data parallel on 8 ranks."""
 
     def count(layers: int) -> int:
         with write_llama(folder / "long.txtpb", layers=layers, batch=16).open() as job:
@@ -40,14 +40,16 @@ def seconds_to_plan(folder: Path, ops: int) -> float:
 
     layers = -(-ops // (count(2) - count(1)))
     print(f"{count(layers):,} ops in {layers:,} layers")
-    return troupe("plan", folder / "long.txtpb", "--ranks=8", "--device=cpu").seconds
+    run = troupe("plan", folder / "long.txtpb", "--ranks=8", "--device=cpu")
+    return run.seconds, run.peak_bytes
 
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         met = plan_large_cluster(Path(name))
-        long, short = (seconds_to_plan(Path(name), ops) for ops in (100_000, 10_000))
-    met.append(verdict("100,000 ops", long, 10, " s"))
+        (long, peak), (short, _) = (plan_long_job(Path(name), ops) for ops in (100_000, 10_000))
+    met.append(verdict("100,000 ops", long, 3, " s"))
+    met.append(verdict("  its memory", peak / 1e6, 500, " MB"))
     met.append(verdict("  over the time for 10,000", long / short, 15, "x"))
     return 0 if all(met) else 1
 

@@ -92,8 +92,9 @@ absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
   proto::RunOptions& options = launched.options;
   TROUPE_RETURN_IF_ERROR(CheckFilesDiffer(launched.file.name, options.load()));
   if (IsGiven("memory_limit")) {
-    TROUPE_ASSIGN_OR_RETURN(const Forecast forecast,
-                            MakeForecast(launched.file, launched.ranks, launched.target));
+    TROUPE_ASSIGN_OR_RETURN(
+        const Forecast forecast,
+        MakeForecast(launched.file, launched.ranks, launched.target, PlanDetail::kSummary));
     TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
   }
   if (IsGiven("steps")) options.set_steps(FLAGS_steps);

@@ -1,6 +1,7 @@
 #include "job/lower/emitter.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/buffer.h"
@@ -9,19 +10,68 @@
 
 namespace troupe {
 
+namespace {
+
+void AppendNumbers(std::string& key, std::span<const int64_t> numbers) {
+  key.append(reinterpret_cast<const char*>(numbers.data()), numbers.size_bytes());
+}
+
+void StartKey(std::string& key, const TensorType& type) {
+  key.assign({static_cast<char>(type.dtype), static_cast<char>(type.shape.size())});
+  AppendNumbers(key, type.shape);
+}
+
+}  // namespace
+
 void Shard::WriteTo(proto::Operand& operand) const {
   operand.set_buffer(buffer);
   operand.set_offset(offset);
-  operand.set_dtype(static_cast<proto::DType>(logical.dtype));
-  operand.mutable_shape()->Assign(region.shape.begin(), region.shape.end());
-  operand.mutable_start()->Assign(region.start.begin(), region.start.end());
-  operand.mutable_logical_shape()->Assign(logical.shape.begin(), logical.shape.end());
+  operand.set_part(part->index);
+}
+
+void Shard::WriteTo(proto::StoredShard& stored) const {
+  stored.set_buffer(buffer);
+  stored.set_offset(offset);
+  stored.set_dtype(static_cast<proto::DType>(dtype()));
+  stored.mutable_shape()->Assign(region().shape.begin(), region().shape.end());
+  stored.mutable_start()->Assign(region().start.begin(), region().start.end());
+}
+
+const Part* Emitter::PartOf(const TensorType& logical, const Region& region) {
+  std::string key;
+  StartKey(key, logical);
+  AppendNumbers(key, region.start);
+  AppendNumbers(key, region.shape);
+  const auto [entry, added] = parts_->by_region.try_emplace(std::move(key));
+  if (added) {
+    entry->second = {logical, region, plan_.part_size()};
+    proto::Part& part = *plan_.add_part();
+    part.set_dtype(static_cast<proto::DType>(logical.dtype));
+    part.mutable_shape()->Assign(region.shape.begin(), region.shape.end());
+    part.mutable_start()->Assign(region.start.begin(), region.start.end());
+    part.mutable_logical_shape()->Assign(logical.shape.begin(), logical.shape.end());
+  }
+  return &entry->second;
+}
+
+const Part* Emitter::PartOf(const Value& value) {
+  std::string& key = parts_->key;
+  StartKey(key, value.type);
+  AppendNumbers(key, std::array{reinterpret_cast<int64_t>(value.layout.placement)});
+  for (const Sbp& entry : value.layout.sbp) {
+    AppendNumbers(key,
+                  std::array<int64_t, 3>{static_cast<int64_t>(entry.kind), entry.axis, entry.unit});
+  }
+  const Part*& part = parts_->by_layout[key];
+  if (part == nullptr) part = PartOf(value.type, ShardOf(value.type.shape, value.layout, rank()));
+  return part;
 }
 
 Emitter Emitter::ForBlock(const Graph& block, int number) const {
   // Scatters the blocks' ranges of ids, so that they meet neither one another's nor the graph's.
   constexpr uint64_t kOdd = 0x9E3779B97F4A7C15;
   Emitter emitter(block, plan_);
+  emitter.parts_ = parts_;
   emitter.first_id_ = (IdOf(number) + 1) * kOdd;
   emitter.in_micro_batch_ = in_micro_batch_ || node_->per_micro_batch;
   return emitter;
@@ -42,8 +92,12 @@ int Emitter::NewBuffer(const std::string& name, int64_t bytes, bool per_micro_ba
   return plan_.buffer_size() - 1;
 }
 
-Shard Emitter::NewShard(const Value& value, Region region, proto::PlannedBuffer::Space space) {
-  Shard shard{.logical = value.type, .region = std::move(region)};
+Shard Emitter::NewShard(const Value& value, proto::PlannedBuffer::Space space) {
+  return NewShard(value, PartOf(value), space);
+}
+
+Shard Emitter::NewShard(const Value& value, const Part* part, proto::PlannedBuffer::Space space) {
+  Shard shard{.part = part};
   shard.buffer = NewBuffer(value.name, shard.bytes(), value.per_micro_batch, space);
   return shard;
 }
@@ -54,6 +108,7 @@ proto::Instruction& Emitter::Add(std::span<const Shard> inputs, std::span<const 
   task.stream = stream;
   task.node = node_;
   task.instruction.set_name(graph_.NameOf(*node_));
+  task.instruction.mutable_input()->Reserve(static_cast<int>(inputs.size()));
   for (const Shard& input : inputs) input.WriteTo(*task.instruction.add_input());
   for (const Shard& output : outputs) output.WriteTo(*task.instruction.add_output());
   return task.instruction;

@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "job/graph/graph.h"
@@ -12,16 +14,25 @@
 
 namespace troupe {
 
-// A rank's part of a logical tensor, and where it is.
+// A rank's part of a logical tensor.
+struct Part {
+  TensorType logical;
+  Region region;
+  int index = 0;  // In the plan's list.
+};
+
+// A part, and where it is.
 struct Shard {
   int buffer = 0;
   int64_t offset = 0;
-  TensorType logical;
-  Region region;
+  const Part* part = nullptr;  // The emitter keeps it.
 
-  int64_t elements() const { return ElementCount(region.shape); }
-  int64_t bytes() const { return elements() * SizeOf(logical.dtype); }
+  const Region& region() const { return part->region; }
+  DType dtype() const { return part->logical.dtype; }
+  int64_t elements() const { return ElementCount(region().shape); }
+  int64_t bytes() const { return elements() * SizeOf(dtype()); }
   void WriteTo(proto::Operand& operand) const;
+  void WriteTo(proto::StoredShard& stored) const;
 };
 
 struct Task {
@@ -46,10 +57,16 @@ class Emitter {
   void Begin(const Node& node) { node_ = &node; }
   const Node& node() const { return *node_; }
 
+  // Each adds the part to the plan if it is new. The second is this rank's part of a value.
+  const Part* PartOf(const TensorType& logical, const Region& region);
+  const Part* PartOf(const Value& value);
+
   int NewBuffer(const std::string& name, int64_t bytes, bool per_micro_batch,
                 proto::PlannedBuffer::Space space = proto::PlannedBuffer::TRANSIENT);
-  // A buffer for `region` of a value.
-  Shard NewShard(const Value& value, Region region,
+  // A buffer for a part of a value, which by default is this rank's.
+  Shard NewShard(const Value& value,
+                 proto::PlannedBuffer::Space space = proto::PlannedBuffer::TRANSIENT);
+  Shard NewShard(const Value& value, const Part* part,
                  proto::PlannedBuffer::Space space = proto::PlannedBuffer::TRANSIENT);
 
   proto::Instruction& Add(std::span<const Shard> inputs, std::span<const Shard> outputs,
@@ -64,10 +81,18 @@ class Emitter {
   int GroupIndex(const std::vector<int>& ranks);
 
  private:
+  // The keys are the bytes of what a part was asked for by.
+  struct Parts {
+    std::unordered_map<std::string, Part> by_region;
+    std::unordered_map<std::string, const Part*> by_layout;
+    std::string key;  // Kept for its memory.
+  };
+
   uint64_t IdOf(int step) const;
 
   const Graph& graph_;
   proto::Plan& plan_;
+  std::shared_ptr<Parts> parts_ = std::make_shared<Parts>();  // Shared with the blocks of loops.
   const Node* node_ = nullptr;
   uint64_t first_id_ = 0;
   bool in_micro_batch_ = false;  // All of a loop is, if its node is.

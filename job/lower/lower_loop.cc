@@ -39,16 +39,16 @@ class LoopLowering {
     LowerBody(call);
 
     std::vector<Shard> written = outputs_;
+    const Part* any = outer_.PartOf({}, {});  // Only the buffers matter.
     for (int buffer = first_of_frame; buffer < outer_.plan().buffer_size(); ++buffer)
-      written.push_back({buffer});
+      written.push_back({buffer, 0, any});
     *outer_.Add(std::span(inputs_).subspan(loop_.states), written).mutable_loop() = std::move(call);
   }
 
  private:
   static Shard NewLike(Emitter& emitter, ValueId value,
                        proto::PlannedBuffer::Space space = proto::PlannedBuffer::TRANSIENT) {
-    const Value& like = emitter.graph().values[value];
-    return emitter.NewShard(like, ShardOf(like.type.shape, like.layout, emitter.rank()), space);
+    return emitter.NewShard(emitter.graph().values[value], space);
   }
 
   static Shard RowOf(const Shard& stack, Shard row) {

@@ -69,23 +69,21 @@ class NodeLowering {
 
  private:
   bool Holds(ValueId value) const { return graph_.layout(value).placement->Contains(plan_.rank()); }
-  Region RegionOf(ValueId value) const {
-    return ShardOf(graph_.shape(value), graph_.layout(value), plan_.rank());
-  }
+
   const Shard& At(ValueId value) const { return *shards_[value]; }
 
   // Unless the value already has its place.
   const Shard& Allocate(ValueId value, Planned::Space space = Planned::TRANSIENT,
                         Planned::Use use = Planned::ACTIVATION) {
     if (!shards_[value]) {
-      shards_[value] = emitter_.NewShard(graph_.values[value], RegionOf(value), space);
+      shards_[value] = emitter_.NewShard(graph_.values[value], space);
       plan_.mutable_buffer(At(value).buffer)->set_use(use);
     }
     return At(value);
   }
 
   void PlaceAt(ValueId value, int buffer, int64_t offset) {
-    shards_[value] = {buffer, offset, graph_.type(value), RegionOf(value)};
+    shards_[value] = {buffer, offset, emitter_.PartOf(graph_.values[value])};
   }
 
   void MarkAsGradient(ValueId value) {
@@ -169,8 +167,7 @@ class NodeLowering {
     const ValueId value = node.outputs[0];
     const Shard& shard = Allocate(value);
     const bool uploads = device_ != DeviceKind::kCpu;
-    const Shard loaded =
-        uploads ? emitter_.NewShard(graph_.values[value], shard.region, Planned::HOST) : shard;
+    const Shard loaded = uploads ? emitter_.NewShard(graph_.values[value], Planned::HOST) : shard;
     proto::Load& load = *emitter_.Add({}, {&loaded, 1}, proto::Actor::LOADER).mutable_load();
     load.set_input(node.op.As<ops::Source>().index);
     load.set_rows_per_micro_batch(node.per_micro_batch ? graph_.shape(value)[0] : 0);
@@ -199,8 +196,8 @@ class NodeLowering {
       if (gradient.buffer != place.buffer) emitter_.AddCopy(gradient, place);
     }
     const Shard& last = At(node.outputs.back());
-    const Shape flat = {(last.offset + last.bytes()) / SizeOf(last.logical.dtype)};
-    const Shard whole{last.buffer, 0, {last.logical.dtype, flat}, Region::Whole(flat)};
+    const Shape flat = {(last.offset + last.bytes()) / SizeOf(last.dtype())};
+    const Shard whole{last.buffer, 0, emitter_.PartOf({last.dtype(), flat}, Region::Whole(flat))};
     const ReshardStep step =
         PlanReshard(graph_.shape(node.inputs[0]), graph_.layout(node.inputs[0]),
                     graph_.layout(node.outputs[0]))[0];
@@ -208,8 +205,7 @@ class NodeLowering {
   }
 
   void LowerReport(ValueId summary) {
-    const Shard report =
-        emitter_.NewShard(graph_.values[summary], RegionOf(summary), Planned::HOST);
+    const Shard report = emitter_.NewShard(graph_.values[summary], Planned::HOST);
     // The host reads one step's report while the next step runs.
     plan_.mutable_buffer(report.buffer)->set_slots(2);
     emitter_.AddCopy(At(summary), report);
@@ -246,7 +242,7 @@ class NodeLowering {
     std::vector<TensorType> types;
     for (const auto* values : {&node.inputs, &node.outputs}) {
       for (const ValueId value : *values) {
-        types.push_back({graph_.type(value).dtype, At(value).region.shape});
+        types.push_back({graph_.type(value).dtype, At(value).region().shape});
       }
     }
     return types;

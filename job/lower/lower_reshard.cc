@@ -18,20 +18,19 @@ Region Within(const Region& part, const Region& whole) {
   return relative;
 }
 
-// `part` of a shard where it lies, if it lies in one run.
-std::optional<Shard> ViewOf(const Shard& shard, const Region& part) {
-  const Region relative = Within(part, shard.region);
-  const Shape strides = RowMajorStrides(shard.region.shape);
+// The elements from the start of a shard to `part` of it, if that lies in one run.
+std::optional<int64_t> StartOfRun(const Shard& shard, const Region& part) {
+  if (ElementCount(part.shape) == 0) return 0;
+  const Region relative = Within(part, shard.region());
+  const Shape strides = RowMajorStrides(shard.region().shape);
   int64_t first = 0;
   int64_t span = 1;
   for (size_t axis = 0; axis < strides.size(); ++axis) {
     first += relative.start[axis] * strides[axis];
     span += (relative.shape[axis] - 1) * strides[axis];
   }
-  if (ElementCount(part.shape) == 0) return Shard{shard.buffer, shard.offset, shard.logical, part};
   if (span != ElementCount(part.shape)) return std::nullopt;
-  return Shard{shard.buffer, shard.offset + first * SizeOf(shard.logical.dtype), shard.logical,
-               part};
+  return first;
 }
 
 class StepLowering {
@@ -57,8 +56,16 @@ class StepLowering {
  private:
   Region ResultRegion() const { return ShardOf(value_.type.shape, step_.to, emitter_.rank()); }
 
+  // `region` of a shard where it lies, if it lies in one run.
+  std::optional<Shard> ViewOf(const Shard& shard, const Region& region) {
+    const std::optional<int64_t> first = StartOfRun(shard, region);
+    if (!first) return std::nullopt;
+    return Shard{shard.buffer, shard.offset + *first * SizeOf(shard.dtype()),
+                 emitter_.PartOf(shard.part->logical, region)};
+  }
+
   void AllocateResult() {
-    if (!result_) result_ = emitter_.NewShard(value_, ResultRegion());
+    if (!result_) result_ = emitter_.NewShard(value_, emitter_.PartOf(value_.type, ResultRegion()));
   }
 
   // Copies the parts of `from` and `to` that overlap.
@@ -66,10 +73,10 @@ class StepLowering {
     std::vector<ops::Box> boxes;
     for (int input = 0; input < from.size(); ++input) {
       for (int output = 0; output < to.size(); ++output) {
-        const Region common = Intersect(from[input].region, to[output].region);
+        const Region common = Intersect(from[input].region(), to[output].region());
         if (ElementCount(common.shape) == 0) continue;
-        boxes.push_back({input, output, Within(common, from[input].region).start,
-                         Within(common, to[output].region).start, common.shape});
+        boxes.push_back({input, output, Within(common, from[input].region()).start,
+                         Within(common, to[output].region()).start, common.shape});
       }
     }
     if (boxes.empty() && !zero) return;
@@ -81,7 +88,7 @@ class StepLowering {
     std::vector<Shard> pieces;
     int64_t bytes = 0;
     for (const Region& region : regions) {
-      bytes += pieces.emplace_back(0, bytes, value_.type, region).bytes();
+      bytes += pieces.emplace_back(0, bytes, emitter_.PartOf(value_.type, region)).bytes();
     }
     const int buffer = emitter_.NewBuffer(value_.name + "/staged", bytes, value_.per_micro_batch);
     for (Shard& piece : pieces) piece.buffer = buffer;
@@ -89,8 +96,8 @@ class StepLowering {
   }
 
   static bool AllAreRuns(const Shard& shard, const std::vector<Region>& regions) {
-    return std::ranges::all_of(regions,
-                               [&](const Region& part) { return ViewOf(shard, part).has_value(); });
+    return std::ranges::all_of(
+        regions, [&](const Region& part) { return StartOfRun(shard, part).has_value(); });
   }
 
   void RunCollective(const std::vector<int>& group) {

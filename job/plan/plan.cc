@@ -41,13 +41,22 @@ int64_t OwnWorkspaceBytes(const proto::Plan& plan, const proto::KernelCall& kern
   return kernel.has_workspace() ? plan.buffer(kernel.workspace()).bytes() : 0;
 }
 
-Region RegionOf(const proto::Operand& operand) {
-  return {{operand.start().begin(), operand.start().end()},
-          {operand.shape().begin(), operand.shape().end()}};
+Region RegionOf(const proto::Part& part) {
+  return {{part.start().begin(), part.start().end()}, {part.shape().begin(), part.shape().end()}};
 }
 
-int64_t BytesOf(const proto::Operand& operand) {
-  return ElementCount(operand.shape()) * SizeOf(static_cast<DType>(operand.dtype()));
+Region RegionOf(const proto::StoredShard& shard) {
+  return {{shard.start().begin(), shard.start().end()},
+          {shard.shape().begin(), shard.shape().end()}};
+}
+
+int64_t BytesOf(const proto::Plan& plan, const proto::Operand& operand) {
+  const proto::Part& part = PartOf(plan, operand);
+  return ElementCount(part.shape()) * SizeOf(static_cast<DType>(part.dtype()));
+}
+
+int64_t BytesOf(const proto::StoredShard& shard) {
+  return ElementCount(shard.shape()) * SizeOf(static_cast<DType>(shard.dtype()));
 }
 
 std::string KindName(const proto::Collective& collective) {

@@ -52,8 +52,13 @@ int64_t PeakBytes(const proto::Plan& plan);
 // 0 for a kernel that uses the shared workspace.
 int64_t OwnWorkspaceBytes(const proto::Plan& plan, const proto::KernelCall& kernel);
 
-Region RegionOf(const proto::Operand& operand);
-int64_t BytesOf(const proto::Operand& operand);
+inline const proto::Part& PartOf(const proto::Plan& plan, const proto::Operand& operand) {
+  return plan.part(operand.part());
+}
+Region RegionOf(const proto::Part& part);
+Region RegionOf(const proto::StoredShard& shard);
+int64_t BytesOf(const proto::Plan& plan, const proto::Operand& operand);
+int64_t BytesOf(const proto::StoredShard& shard);
 
 // As in "all_reduce".
 std::string KindName(const proto::Collective& collective);

@@ -14,13 +14,15 @@ const proto::Plan& Forecast::FullestPlan() const {
   return *std::ranges::max_element(plans, {}, PeakBytes);
 }
 
-absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target) {
+absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target,
+                                      PlanDetail detail) {
   TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, ranks, target));
   Forecast forecast{.classes = RankClasses(graph),
                     .hardware = HardwareOf(target.device, file.job.train().precision())};
   for (const std::vector<int>& members : forecast.classes) {
     target.rank = members[0];
     TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(), Lower(graph, file.job, target));
+    if (detail == PlanDetail::kSummary) Summarize(forecast.hardware, forecast.plans.back());
   }
   const bool overlaps = target.device == DeviceKind::kCuda;
   TROUPE_ASSIGN_OR_RETURN(const SimulatedStep step,

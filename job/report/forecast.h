@@ -23,8 +23,12 @@ struct Forecast {
   const proto::Plan& FullestPlan() const;
 };
 
+// A report needs only summaries of the plans, which take far less memory; see Summarize.
+enum class PlanDetail : uint8_t { kWhole, kSummary };
+
 // Also refuses a plan that could stall. `target.rank` is not used.
-absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target);
+absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target,
+                                      PlanDetail detail = PlanDetail::kWhole);
 
 // What the rank sends in one step.
 int64_t SentBytes(const proto::Plan& plan);

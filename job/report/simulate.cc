@@ -15,12 +15,13 @@ namespace {
 
 double SecondsOf(const proto::Plan& plan, const proto::Instruction& instruction,
                  const Hardware& hardware) {
+  if (instruction.has_elided_seconds()) return instruction.elided_seconds();
   if (!instruction.has_collective()) {
     double bytes = 0;
     for (const proto::Operand& input : instruction.input())
-      bytes += static_cast<double>(BytesOf(input));
+      bytes += static_cast<double>(BytesOf(plan, input));
     for (const proto::Operand& output : instruction.output())
-      bytes += static_cast<double>(BytesOf(output));
+      bytes += static_cast<double>(BytesOf(plan, output));
     return hardware.KernelSeconds(instruction.kernel().flops(), bytes);
   }
   const proto::Collective& collective = instruction.collective();
@@ -190,6 +191,24 @@ absl::StatusOr<SimulatedStep> Simulate(std::span<const proto::Plan> plans, const
   for (const proto::Plan& plan : plans)
     TROUPE_RETURN_IF_ERROR(simulation.Add(plan, hardware, overlaps));
   return std::move(simulation).Run(plans);
+}
+
+void Summarize(const Hardware& hardware, proto::Plan& plan) {
+  for (proto::Actor& actor : *plan.mutable_actor()) {
+    google::protobuf::RepeatedPtrField<proto::Instruction> kept;
+    ForEachInstruction(actor.instruction(), [&](const proto::Instruction& instruction) {
+      if (instruction.has_collective()) {
+        *kept.Add() = instruction;
+        return;
+      }
+      proto::Instruction& run =
+          kept.empty() || kept.rbegin()->has_collective() ? *kept.Add() : *kept.rbegin();
+      run.set_elided_seconds(run.elided_seconds() + SecondsOf(plan, instruction, hardware));
+    });
+    actor.mutable_instruction()->Swap(&kept);
+  }
+  // Clearing a list would keep its elements for reuse.
+  google::protobuf::RepeatedPtrField<proto::PlannedBuffer>().Swap(plan.mutable_buffer());
 }
 
 }  // namespace troupe

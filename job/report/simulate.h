@@ -21,4 +21,8 @@ struct SimulatedStep {
 absl::StatusOr<SimulatedStep> Simulate(std::span<const proto::Plan> plans, const Hardware& hardware,
                                        bool overlaps);
 
+// Drops what no report reads: the buffers, and the kernels and copies, whose time on `hardware`
+// stays. A long job's plan is almost all of those.
+void Summarize(const Hardware& hardware, proto::Plan& plan);
+
 }  // namespace troupe

@@ -99,7 +99,7 @@ class Search {
     const absl::StatusOr<JobFile> file =
         WithStrategy(file_, strategy, HardwareOf(target_.device, file_.job.train().precision()));
     const absl::StatusOr<Forecast> forecast =
-        file.ok() ? MakeForecast(*file, ranks_, target_) : file.status();
+        file.ok() ? MakeForecast(*file, ranks_, target_, PlanDetail::kSummary) : file.status();
     first_failure_.Update(forecast.status());
     if (!forecast.ok()) return std::nullopt;
     return trials_.emplace_back(strategy, PeakBytes(forecast->FullestPlan()),

@@ -10,29 +10,31 @@
 namespace troupe {
 namespace {
 
-std::vector<Operand> OperandsOf(const google::protobuf::RepeatedPtrField<proto::Operand>& planned) {
+std::vector<Operand> OperandsOf(const proto::Plan& plan,
+                                const google::protobuf::RepeatedPtrField<proto::Operand>& planned) {
   std::vector<Operand> operands;
   operands.reserve(planned.size());
   for (const proto::Operand& operand : planned) {
-    Region region = RegionOf(operand);
-    operands.push_back({static_cast<DType>(operand.dtype()),
+    const proto::Part& part = PartOf(plan, operand);
+    Region region = RegionOf(part);
+    operands.push_back({static_cast<DType>(part.dtype()),
                         std::move(region.shape),
                         std::move(region.start),
-                        {operand.logical_shape().begin(), operand.logical_shape().end()}});
+                        {part.logical_shape().begin(), part.logical_shape().end()}});
   }
   return operands;
 }
 
-BoundExchange BindExchange(const proto::Instruction& instruction) {
+BoundExchange BindExchange(const proto::Plan& plan, const proto::Instruction& instruction) {
   const proto::Collective& collective = instruction.collective();
   BoundExchange exchange;
   for (int index = 0; index < collective.send_to_size(); ++index) {
     exchange.messages.push_back(
-        {collective.send_to(index), nullptr, BytesOf(instruction.input(index))});
+        {collective.send_to(index), nullptr, BytesOf(plan, instruction.input(index))});
   }
   for (int index = 0; index < collective.receive_from_size(); ++index) {
     exchange.messages.push_back(
-        {collective.receive_from(index), nullptr, BytesOf(instruction.output(index))});
+        {collective.receive_from(index), nullptr, BytesOf(plan, instruction.output(index))});
   }
   return exchange;
 }
@@ -84,19 +86,20 @@ class Binder {
 
     const proto::Collective& collective = instruction.collective();
     if (instruction.has_copy()) {
-      bound.work = BoundCopy{BytesOf(instruction.output(0)), instruction.copy().from_stack(),
+      bound.work = BoundCopy{BytesOf(plan_, instruction.output(0)), instruction.copy().from_stack(),
                              instruction.copy().to_stack()};
     } else if (instruction.has_load()) {
-      const proto::Operand& rows = instruction.output(0);
+      const proto::Part& rows = PartOf(plan_, instruction.output(0));
       bound.work = BoundLoad{instruction.load().input(), RegionOf(rows), rows.start(0),
-                             instruction.load().rows_per_micro_batch(), BytesOf(rows)};
+                             instruction.load().rows_per_micro_batch(),
+                             BytesOf(plan_, instruction.output(0))};
     } else if (collective.kind() == proto::Collective::ALL_TO_ALL ||
                collective.kind() == proto::Collective::SEND_RECEIVE) {
-      bound.work = BindExchange(instruction);
+      bound.work = BindExchange(plan_, instruction);
     } else {
       bound.work = BoundCollective{collective.kind(),
                                    collective.group(),
-                                   static_cast<DType>(instruction.input(0).dtype()),
+                                   static_cast<DType>(PartOf(plan_, instruction.input(0)).dtype()),
                                    {collective.count().begin(), collective.count().end()}};
     }
     return absl::OkStatus();
@@ -128,8 +131,8 @@ class Binder {
 }  // namespace
 
 KernelSpec KernelSpecOf(const proto::Plan& plan, const proto::Instruction& instruction) {
-  KernelSpec spec{ReadOp(instruction.kernel()), OperandsOf(instruction.input()),
-                  OperandsOf(instruction.output())};
+  KernelSpec spec{ReadOp(instruction.kernel()), OperandsOf(plan, instruction.input()),
+                  OperandsOf(plan, instruction.output())};
   if (const int64_t bytes = OwnWorkspaceBytes(plan, instruction.kernel()); bytes > 0) {
     spec.workspace_bytes = bytes;
   }

@@ -38,8 +38,8 @@ inspect::Op DescribeOp(const proto::Plan& plan, const proto::Instruction& instru
                          : instruction.has_copy() ? "copy"
                                                   : instruction.kernel().kind(),
                  .flops = instruction.kernel().flops()};
-  for (const proto::Operand& input : instruction.input()) op.bytes += BytesOf(input);
-  for (const proto::Operand& output : instruction.output()) op.bytes += BytesOf(output);
+  for (const proto::Operand& input : instruction.input()) op.bytes += BytesOf(plan, input);
+  for (const proto::Operand& output : instruction.output()) op.bytes += BytesOf(plan, output);
   return op;
 }
 

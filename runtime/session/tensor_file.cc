@@ -47,7 +47,7 @@ absl::Status TensorFile::Write(Rank& rank, const StateView& state) {
       TROUPE_RETURN_IF_ERROR(host.Exchange({&message, 1}, {}, on_host));
     }
     for (int sender = 0; sender < shards.size(); ++sender) {
-      proto::Operand shard;
+      proto::StoredShard shard;
       if (shards[sender].empty() || !shard.ParseFromString(shards[sender].substr(1))) continue;
       if (sender != 0) {
         received.resize(BytesOf(shard));

@@ -12,6 +12,7 @@
 #include "job/kinds/losses.h"
 #include "job/kinds/movement.h"
 #include "job/kinds/products.h"
+#include "job/plan/plan.h"
 #include "runtime/drivers/run.h"
 #include "tests/support/models.h"
 
@@ -100,8 +101,9 @@ TEST(Fusion, LeavesALossApartWhoseGradientNeedsIt) {
 TEST(Fusion, PadsAnOddVocabularyInside) {
   const TestJob model = GatedModel(false, 1001);
   const TestJob job = Trained(model, "precision: TF32 micro_batches: 2");
-  const proto::Instruction loss = Kernels(PlanOf(job), ops::kCrossEntropyAndGradient).at(0);
-  EXPECT_EQ(loss.input(1).shape(1), 1024);
+  const proto::Plan plan = PlanOf(job);
+  const proto::Instruction loss = Kernels(plan, ops::kCrossEntropyAndGradient).at(0);
+  EXPECT_EQ(PartOf(plan, loss.input(1)).shape(1), 1024);
   EXPECT_EQ(
       Difference(RunJob(job, 2, {.layout = "data=2"}).value(), RunJob(Trained(model), 1).value()),
       "");

@@ -14,6 +14,7 @@
 #include "job/kinds/products.h"
 #include "job/kinds/training.h"
 #include "job/ops/registry.h"
+#include "job/plan/plan.h"
 #include "tests/support/models.h"
 
 namespace troupe {
@@ -23,16 +24,19 @@ TEST(MixedPrecision, MultipliesBF16AndAddsGradientsInF32) {
   const TestJob job = Trained(Gpt(), "precision: BF16 zero: 1");
   const proto::Plan plan = PlanOf(job, 4, "data=2,tensor=2", kGpu);
   for (const proto::Instruction& product : Kernels(plan, ops::kMatmul)) {
-    EXPECT_EQ(product.input(0).dtype(), proto::BF16) << product.name();
-    const bool is_weight = product.output(0).shape_size() == 2;
-    EXPECT_TRUE(!is_weight || product.output(0).dtype() == proto::F32) << product.name();
+    EXPECT_EQ(PartOf(plan, product.input(0)).dtype(), proto::BF16) << product.name();
+    const bool is_weight = PartOf(plan, product.output(0)).shape_size() == 2;
+    EXPECT_TRUE(!is_weight || PartOf(plan, product.output(0)).dtype() == proto::F32)
+        << product.name();
   }
-  EXPECT_EQ(Kernels(plan, ops::kAttentionBackward).at(0).input(0).dtype(), proto::BF16);
+  EXPECT_EQ(PartOf(plan, Kernels(plan, ops::kAttentionBackward).at(0).input(0)).dtype(),
+            proto::BF16);
   for (const proto::Actor& actor : plan.actor()) {
     for (const proto::Instruction& instruction : actor.instruction()) {
       const bool adds = instruction.has_collective() &&
                         instruction.collective().kind() <= proto::Collective::REDUCE_SCATTER;
-      EXPECT_FALSE(adds && instruction.input(0).dtype() == proto::BF16) << instruction.name();
+      EXPECT_FALSE(adds && PartOf(plan, instruction.input(0)).dtype() == proto::BF16)
+          << instruction.name();
     }
   }
   for (const auto* state : {&plan.variable(), &plan.optimizer_state()}) {
@@ -133,7 +137,7 @@ TEST(MixedPrecision, KeepsImagesNarrowAndTheirChannelsLastOnAGpu) {
               kernels.size())
         << kind.name();
     for (const proto::Instruction& kernel : kernels) {
-      EXPECT_EQ(kernel.input(0).dtype(), proto::BF16) << kernel.name();
+      EXPECT_EQ(PartOf(plan, kernel.input(0)).dtype(), proto::BF16) << kernel.name();
     }
   }
   EXPECT_EQ(Kernels(plan, ops::kBatchNormApply, &ops::BatchNormApply::relu).size(), 2);
