@@ -93,6 +93,22 @@ Tensor sqrt(const Tensor& x) { return Call(proto::Op::kSqrt, {x}); }
 Tensor rsqrt(const Tensor& x) { return Call(proto::Op::kRsqrt, {x}); }
 Tensor sin(const Tensor& x) { return Call(proto::Op::kSin, {x}); }
 Tensor cos(const Tensor& x) { return Call(proto::Op::kCos, {x}); }
+Tensor erf(const Tensor& x) { return Call(proto::Op::kErf, {x}); }
+Tensor log1p(const Tensor& x) { return Call(proto::Op::kLog1P, {x}); }
+Tensor floor(const Tensor& x) { return Call(proto::Op::kFloor, {x}); }
+Tensor softplus(const Tensor& x) { return Call(proto::Op::kSoftplus, {x}); }
+
+Tensor call(std::string_view op, const Tensors& inputs) {
+  const auto* field = proto::Op::descriptor()->FindFieldByName(std::string(op));
+  if (field == nullptr || field->real_containing_oneof() == nullptr) {
+    return OrFailed("call", Refusal("there is no op '", op, "'"));
+  }
+  if (field->message_type() != proto::Plain::descriptor()) {
+    return OrFailed("call", Refusal("'", op, "' has attributes; use its own function"));
+  }
+  if (inputs.empty()) return OrFailed("call", Refusal("'", op, "' needs inputs"));
+  return Apply({static_cast<Kind>(field->number()), inputs});
+}
 
 Tensor gelu(const Tensor& x, bool approximate_with_tanh) {
   proto::Gelu attributes;

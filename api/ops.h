@@ -56,6 +56,13 @@ Tensor sqrt(const Tensor& x);
 Tensor rsqrt(const Tensor& x);
 Tensor sin(const Tensor& x);
 Tensor cos(const Tensor& x);
+Tensor erf(const Tensor& x);
+Tensor log1p(const Tensor& x);
+Tensor floor(const Tensor& x);
+Tensor softplus(const Tensor& x);
+
+// Any op that has no attributes, by its name in a job, as in `call("erf", {x})`.
+Tensor call(std::string_view op, const Tensors& inputs);
 
 // No axes: all of them.
 Tensor sum(const Tensor& x, const Shape& axes = {}, bool keep_dims = false);

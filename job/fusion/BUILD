@@ -7,6 +7,8 @@ cc_library(
         "channels_last.cc",
         "cross_entropy.cc",
         "heads.cc",
+        "join_chains.cc",
+        "join_chains.h",
         "join_products.cc",
         "neighbours.cc",
         "overwrite.cc",

@@ -18,7 +18,7 @@ constexpr int kUpdatedInput = 2;  // After the factors and the gradient.
 bool OnlyConvertsToBF16(const Graph& graph, const Node& node) {
   if (!node.Is(ops::kChain) || graph.type(node.outputs[0]).dtype != DType::kBF16) return false;
   const std::vector<ChainStep>& steps = node.op.As<ops::Chain>().steps;
-  return steps.size() == 1 && steps[0].function == ScalarFunction::kIdentity;
+  return steps.size() == 1 && steps[0].function == ops::kIdentity;
 }
 
 }  // namespace

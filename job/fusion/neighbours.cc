@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "job/fusion/fusion.h"
+#include "job/fusion/join_chains.h"
 #include "job/fusion/rewriter.h"
-#include "job/kinds/chain.h"
 #include "job/kinds/elementwise.h"
 #include "job/kinds/images.h"
 #include "job/kinds/layers.h"
@@ -41,7 +41,7 @@ class NeighbourFuser {
       if (!node.op) continue;
       if (node.Is(ops::kLayerNorm, ops::kRmsNorm)) {
         AddBeforeNorm(node);
-      } else if (IsChainable(node)) {
+      } else if (IsChainable(graph_, node)) {
         FuseElementwise(node);
       }
       for (const ValueId input : node.inputs) read_[input] = true;
@@ -54,11 +54,6 @@ class NeighbourFuser {
     return graph_.shape(a) == graph_.shape(b) && graph_.layout(a) == graph_.layout(b);
   }
   DType TypeOf(ValueId value) const { return graph_.type(value).dtype; }
-
-  bool IsChainable(const Node& node) const {
-    return !node.outputs.empty() && IsFloat(TypeOf(node.outputs[0])) &&
-           !AsChain(node.op).steps.empty();
-  }
 
   // Views that change nothing would keep their neighbours apart.
   void SkipIdentities() {
@@ -114,13 +109,10 @@ class NeighbourFuser {
   }
 
   void FuseElementwise(const Node& node) {
-    const std::vector<ChainStep> steps = AsChain(node.op).steps;
-    const ScalarFunction function = steps[0].function;
     const auto through_any_input = [&](auto fuse) {
       for (size_t index = 0; index < node.inputs.size(); ++index) {
         if (!Alike(node.inputs[index], node.outputs[0])) continue;
-        if ((this->*fuse)(node, node.inputs[index], node.inputs[node.inputs.size() - 1 - index],
-                          function)) {
+        if ((this->*fuse)(node, node.inputs[index], node.inputs[node.inputs.size() - 1 - index])) {
           return true;
         }
       }
@@ -129,13 +121,14 @@ class NeighbourFuser {
     if (through_any_input(&NeighbourFuser::EndProduct)) return;
     if (through_any_input(&NeighbourFuser::EndBatchNorm)) return;
     if (through_any_input(&NeighbourFuser::EndNormGradient)) return;
-    through_any_input(&NeighbourFuser::ExtendChain);
+    while (TakeInChain()) {
+    }
   }
 
-  // Each of these four tries to join `node` to the producer of its input `value`. `other` is its
+  // Each of these three tries to join `node` to the producer of its input `value`. `other` is its
   // other input, if it has two.
 
-  bool EndProduct(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
+  bool EndProduct(const Node& node, ValueId value, ValueId other) {
     Node* product = Movable(value);
     const ValueId output = node.outputs[0];
     if (product == nullptr || !product->Is(ops::kMatmul) ||
@@ -144,13 +137,13 @@ class NeighbourFuser {
     }
     Node fused = *product;
     fused.outputs = {output};
-    if (function == ScalarFunction::kAdd) {
+    if (node.Is(ops::kAdd)) {
       const bool is_bias = graph_.shape(other) == Shape{graph_.shape(value).back()};
       if (!is_bias || fused.op.As<ops::Matmul>().bias || uses_[value] > 1) return false;
       fused.op.Edit<ops::Matmul>().bias = fused.AddInput(other);
-    } else if (function == ScalarFunction::kRelu || function == ScalarFunction::kTanhGelu) {
+    } else if (node.Is(ops::kRelu, ops::kTanhGelu)) {
       auto& matmul = fused.op.Edit<ops::Matmul>();
-      matmul.activation = function;
+      matmul.activation = node.op.kind();
       if (--uses_[value] > 0) matmul.preactivation = fused.AddOutput(value);
     } else {
       return false;
@@ -159,7 +152,7 @@ class NeighbourFuser {
     return true;
   }
 
-  bool EndBatchNorm(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
+  bool EndBatchNorm(const Node& node, ValueId value, ValueId other) {
     Node* norm = Movable(value);
     const ValueId output = node.outputs[0];
     if (norm == nullptr || !norm->Is(ops::kBatchNormApply) ||
@@ -169,9 +162,9 @@ class NeighbourFuser {
     }
     Node fused = *norm;
     fused.outputs = {output};
-    if (function == ScalarFunction::kRelu) {
+    if (node.Is(ops::kRelu)) {
       fused.op.Edit<ops::BatchNormApply>().relu = true;
-    } else if (function == ScalarFunction::kAdd && !fused.op.As<ops::BatchNormApply>().addend &&
+    } else if (node.Is(ops::kAdd) && !fused.op.As<ops::BatchNormApply>().addend &&
                Alike(other, value) && TypeOf(other) == TypeOf(value)) {
       fused.op.Edit<ops::BatchNormApply>().addend = fused.AddInput(other);
     } else {
@@ -182,12 +175,11 @@ class NeighbourFuser {
   }
 
   // Here the sum moves up instead, because the gradients of the norm's weights are read at once.
-  bool EndNormGradient(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
+  bool EndNormGradient(const Node& node, ValueId value, ValueId other) {
     const int position = producers_[value];
     Node& norm = graph_.nodes[position];
-    if (function != ScalarFunction::kAdd ||
-        !norm.Is(ops::kLayerNormBackward, ops::kRmsNormBackward) || value != norm.outputs[0] ||
-        norm.op.As<ops::NormBackward>().addend || uses_[value] > 1 ||
+    if (!node.Is(ops::kAdd) || !norm.Is(ops::kLayerNormBackward, ops::kRmsNormBackward) ||
+        value != norm.outputs[0] || norm.op.As<ops::NormBackward>().addend || uses_[value] > 1 ||
         producers_[other] >= position || changing_[other] || !Alike(other, value) ||
         !RunTogether(norm, node)) {
       return false;
@@ -200,37 +192,19 @@ class NeighbourFuser {
     return true;
   }
 
-  bool ExtendChain(const Node& node, ValueId value, ValueId other, ScalarFunction function) {
-    Node* head = Movable(value);
-    if (head == nullptr || !IsChainable(*head) || head->outputs.back() != value) return false;
-    ops::Chain chain = AsChain(head->op);
-    std::vector<ChainStep>& steps = chain.steps;
-    const bool drops = function == ScalarFunction::kDropout;
-    if (steps.size() == kMostChainSteps || (drops && chain.dropout) ||
-        (other != value && producers_[other] == producers_[value])) {
-      return false;
+  // Joins the current node to one elementwise node that made an input of it. Doing so for each
+  // input in turn gathers the branches of an expression.
+  bool TakeInChain() {
+    const Node& node = graph_.nodes[position_];
+    for (const ValueId input : node.inputs) {
+      Node* earlier = Alike(input, node.outputs[0]) ? Movable(input) : nullptr;
+      if (earlier == nullptr || !IsChainable(graph_, *earlier)) continue;
+      if (std::optional<Node> joined = JoinChains(graph_, *earlier, node, uses_)) {
+        Replace(*earlier, *std::move(joined), position_);
+        return true;
+      }
     }
-    Node fused = *head;
-
-    ChainStep step = AsChain(node.op).steps[0];
-    step.input = ChainStep::kNone;
-    if (other != value) {
-      step.input = static_cast<int>(fused.inputs.size());
-      step.swapped = node.inputs[0] == other;
-      fused.inputs.push_back(other);
-    }
-    uses_[value] -= static_cast<int>(std::ranges::count(node.inputs, value));
-    if (uses_[value] == 0) {
-      fused.outputs.pop_back();
-      steps.back().output = ChainStep::kNone;
-    }
-    step.output = static_cast<int>(fused.outputs.size());
-    fused.outputs.push_back(node.outputs[0]);
-    steps.push_back(step);
-    if (drops) chain.dropout = node.op.As<ops::Dropout>();
-    fused.op = ops::kChain(std::move(chain));
-    Replace(*head, std::move(fused), position_);
-    return true;
+    return false;
   }
 
   void AddBeforeNorm(const Node& norm) {

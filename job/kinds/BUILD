@@ -6,5 +6,6 @@ cc_library(
     name = "kinds",
     srcs = glob(["*.cc"]),
     hdrs = glob(["*.h"]),
+    textual_hdrs = ["scalar_table.inc"],
     deps = ["//base"],
 )

@@ -1,95 +1,37 @@
-// Elementwise ops that run as one kernel. A value starts as the kernel's first input, and each step
-// replaces it by a function of itself and perhaps of another input.
+// Elementwise ops that run as one kernel. Each step applies a scalar function to some of the
+// kernel's inputs and of the earlier steps' results. Steps compute in float32, with a BOOL as 0
+// or 1.
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <optional>
 #include <vector>
 
 #include "job/kinds/elementwise.h"
 #include "job/kinds/movement.h"
 #include "job/kinds/op.h"
+#include "job/kinds/scalar_functions.h"
 
 namespace troupe {
 
-// The functions of floats that a step can apply. Device code switches on these.
-enum class ScalarFunction : uint8_t {
-  kIdentity,
-  kNeg,
-  kScale,
-  kDropout,
-  kRelu,
-  kSilu,
-  kTanh,
-  kSigmoid,
-  kGelu,
-  kTanhGelu,
-  kExp,
-  kLog,
-  kSqrt,
-  kRsqrt,
-  kAdd,
-  kSub,
-  kMul,
-  kDiv,
-  kReluBackward,
-  kSiluBackward,
-  kTanhBackward,
-  kSigmoidBackward,
-  kGeluBackward,
-  kTanhGeluBackward,
+inline constexpr int kMostChainSteps = 12;
+inline constexpr int kMostChainInputs = 8;
+// A step passes its result straight to the next. One that a later step reads waits in a slot, and a
+// GPU thread keeps all slots in its registers.
+inline constexpr int kChainSlots = 3;
+
+struct ChainArgument {
+  bool is_step = false;  // Otherwise it is an input.
+  int index = 0;
 };
-
-struct ScalarFunctionRow {
-  ScalarFunction function;
-  OpKind kind;  // The op that is this function alone.
-  int arity = 1;
-  bool is_backward = false;  // Of a gradient and a saved activation.
-};
-
-// In the order of the enumeration.
-inline constexpr auto kScalarFunctions = std::to_array<ScalarFunctionRow>({
-    {ScalarFunction::kIdentity, ops::kIdentity},
-    {ScalarFunction::kNeg, ops::kNeg},
-    {ScalarFunction::kScale, ops::kScale},
-    {ScalarFunction::kDropout, ops::kDropout},
-    {ScalarFunction::kRelu, ops::kRelu},
-    {ScalarFunction::kSilu, ops::kSilu},
-    {ScalarFunction::kTanh, ops::kTanh},
-    {ScalarFunction::kSigmoid, ops::kSigmoid},
-    {ScalarFunction::kGelu, ops::kGelu},
-    {ScalarFunction::kTanhGelu, ops::kTanhGelu},
-    {ScalarFunction::kExp, ops::kExp},
-    {ScalarFunction::kLog, ops::kLog},
-    {ScalarFunction::kSqrt, ops::kSqrt},
-    {ScalarFunction::kRsqrt, ops::kRsqrt},
-    {ScalarFunction::kAdd, ops::kAdd, 2},
-    {ScalarFunction::kSub, ops::kSub, 2},
-    {ScalarFunction::kMul, ops::kMul, 2},
-    {ScalarFunction::kDiv, ops::kDiv, 2},
-    {ScalarFunction::kReluBackward, ops::kReluBackward, 2, true},
-    {ScalarFunction::kSiluBackward, ops::kSiluBackward, 2, true},
-    {ScalarFunction::kTanhBackward, ops::kTanhBackward, 2, true},
-    {ScalarFunction::kSigmoidBackward, ops::kSigmoidBackward, 2, true},
-    {ScalarFunction::kGeluBackward, ops::kGeluBackward, 2, true},
-    {ScalarFunction::kTanhGeluBackward, ops::kTanhGeluBackward, 2, true},
-});
-
-inline const ScalarFunctionRow& RowOf(ScalarFunction function) {
-  return kScalarFunctions[static_cast<size_t>(function)];
-}
-
-inline constexpr int kMostChainSteps = 6;
+constexpr ChainArgument FromInput(int index) { return {false, index}; }
+constexpr ChainArgument FromStep(int index) { return {true, index}; }
 
 struct ChainStep {
-  static constexpr int kNone = -1;
-
-  ScalarFunction function = ScalarFunction::kIdentity;
-  int input = kNone;     // The second argument. With kNone, the value is that too.
-  bool swapped = false;  // The input is the first argument, and the value the second.
-  int output = kNone;    // Where the new value is also stored.
-  float factor = 1;      // Of kScale.
+  OpKind function;  // Of the table of scalar functions.
+  std::vector<ChainArgument> arguments;
+  ops::OptionalOutput output;   // Where the result is also stored. Outputs are in the steps' order.
+  std::optional<float> factor;  // Of kScale.
+  bool rounds = false;          // The result is rounded to BF16 before later steps read it.
 };
 
 namespace ops {
@@ -98,8 +40,8 @@ struct Chain {
   std::vector<ChainStep> steps;
   std::optional<Dropout> dropout;  // Of the one step that may be kDropout.
 };
-// x... -> y...: the inputs broadcast to the outputs' one shape, and an output may be the first
-// input itself.
+// x... -> y..., each of floats or BOOL. The inputs broadcast to the outputs' one shape. An output
+// may be the first input itself, if only the first step reads that.
 inline constexpr Kind<Chain> kChain("chain");
 
 }  // namespace ops
@@ -108,7 +50,10 @@ inline constexpr Kind<Chain> kChain("chain");
 // no steps for an op of any other kind, or for an identity, which is a view.
 ops::Chain AsChain(const Op& op);
 
-// The chain that only stores its input, in the dtype of its output.
-inline Op ConvertingChain() { return ops::kChain({.steps = {{.output = 0}}}); }
+// The chain that only stores its input as floats, in the dtype of its output.
+Op ConvertingChain();
+
+// Each step's slot, or -1 if it needs none. Unset if there are too few slots.
+std::optional<std::vector<int>> AssignSlots(const ops::Chain& chain);
 
 }  // namespace troupe

@@ -1,5 +1,7 @@
 // Kinds that compute each element from the matching elements of their inputs, which broadcast as in
 // NumPy. Infinities, NaN and arguments outside the domain give IEEE results.
+//
+// scalar_table.inc defines the scalar functions. Those that code elsewhere names have handles here.
 #pragma once
 
 #include <cstdint>
@@ -38,7 +40,7 @@ inline constexpr Kind<Plain> kMul("mul");
 // a, b -> y. The power is C's `powf`.
 inline constexpr Kind<Plain> kDiv("div");
 inline constexpr Kind<Plain> kPow("pow");
-// a, b -> BOOL y. They also take I32 and I64.
+// a, b -> BOOL y. They also take I32 and I64, and the second takes BOOL.
 inline constexpr Kind<Plain> kLess("less");
 inline constexpr Kind<Plain> kEqual("equal");
 // BOOL condition, a, b -> y, of any dtype.

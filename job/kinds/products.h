@@ -18,7 +18,7 @@ struct Matmul {
 
   // Fusion adds these. The bias is [columns], and the activation is ReLU or the tanh GELU.
   OptionalInput bias;
-  std::optional<ScalarFunction> activation;
+  std::optional<OpKind> activation;
   OptionalOutput preactivation;
 };
 // a, b, [bias] -> y, [preactivation].

@@ -25,6 +25,7 @@ cc_library(
         "reduction.cc",
         "registry.cc",
         "rotary.cc",
+        "scalar_functions.cc",
         "selection.cc",
         "serialize.cc",
         "shape.cc",

@@ -34,10 +34,15 @@ void Walk(T& value, FieldVisitor& visitor) {
     std::string_view text;
     if constexpr (std::is_same_v<T, bool>) text = value ? "true" : "false";
     if constexpr (std::is_same_v<T, DType>) text = NameOf(value);
-    if constexpr (std::is_same_v<T, ScalarFunction>) text = RowOf(value).kind.name();
     auto integer = static_cast<int64_t>(value);
     visitor.Integer(integer, text);
     value = static_cast<T>(integer);
+  } else if constexpr (std::is_same_v<T, OpKind>) {
+    // An attribute only ever names a scalar function.
+    int64_t index = ScalarFunctionIndex(value);
+    visitor.Integer(index, value.name());
+    const std::span<const ScalarFunction> table = ScalarFunctions();
+    value = index >= 0 && index < std::ssize(table) ? table[index].kind : OpKind();
   } else if constexpr (std::is_same_v<T, ops::OptionalInput> ||
                        std::is_same_v<T, ops::OptionalOutput>) {
     int64_t index = value.index;
@@ -138,6 +143,7 @@ void DefineMatmulOps(OpTable& table);
 void DefineNormalizationOps(OpTable& table);
 void DefineReductionOps(OpTable& table);
 void DefineRotaryOps(OpTable& table);
+void DefineScalarFunctionOps(OpTable& table);
 void DefineSelectionOps(OpTable& table);
 void DefineShapeOps(OpTable& table);
 void DefineStepOps(OpTable& table);

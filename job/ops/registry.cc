@@ -17,7 +17,8 @@ const OpTable& Table() {
          {DefineAttentionOps, DefineBatchNormOps, DefineContractOps, DefineEinsumOps,
           DefineElementwiseOps, DefineEmbeddingOps, DefineImageOps, DefineIndexingOps,
           DefineLogicOps, DefineLossOps, DefineMatmulOps, DefineNormalizationOps,
-          DefineReductionOps, DefineRotaryOps, DefineSelectionOps, DefineShapeOps, DefineStepOps}) {
+          DefineReductionOps, DefineRotaryOps, DefineScalarFunctionOps, DefineSelectionOps,
+          DefineShapeOps, DefineStepOps}) {
       define(table);
     }
     return table;

@@ -1,6 +1,8 @@
 #include "job/passes/precision.h"
 
 #include <algorithm>
+#include <cmath>
+#include <optional>
 #include <ranges>
 #include <utility>
 #include <vector>
@@ -22,10 +24,14 @@ class PrecisionChooser {
       : graph_(graph),
         mixed_(mixed),
         device_(device),
+        constants_(graph.values.size()),
         demands_(graph.values.size()),
         converted_(graph.values.size(), kNoValue) {}
 
   void Run() {
+    for (const Node& node : graph_.nodes) {
+      if (node.Is(ops::kConstant)) constants_[node.outputs[0]] = node.op.As<ops::Constant>().value;
+    }
     FindDemands();
     for (const Variable& variable : graph_.variables) {
       if (variable.stored_as_bf16) graph_.values[variable.value].type.dtype = DType::kBF16;
@@ -66,6 +72,15 @@ class PrecisionChooser {
 
   bool HoldsFloats(ValueId value) const { return IsFloat(graph_.type(value).dtype); }
   bool IsBF16(ValueId value) const { return graph_.type(value).dtype == DType::kBF16; }
+  bool IsConstant(ValueId value) const {
+    return value < constants_.size() && constants_[value].has_value();
+  }
+  // Masks often fill in the lowest F32 value, which would round to minus infinity.
+  bool OverflowsBF16(ValueId value) const {
+    constexpr double kLargestBF16 = 0x1.FEp127;
+    if (!IsConstant(value)) return false;
+    return std::isfinite(*constants_[value]) && std::abs(*constants_[value]) > kLargestBF16;
+  }
   bool IsPartial(ValueId value) const {
     return std::ranges::any_of(graph_.layout(value).sbp, &Sbp::is_partial);
   }
@@ -102,6 +117,10 @@ class PrecisionChooser {
             precision == Precision::kF32 || ((passes_on || node.Is(ops::kAdd)) && after.any_f32);
         demand.any_bf16 |= precision == Precision::kBF16 || (passes_on && after.any_bf16);
         demand.any_either |= precision == Precision::kEither || (passes_on && after.any_either);
+        // The gradient of a maximum finds it again by equality. The maximum read F32, so a
+        // recomputed copy of what it read must be F32 too.
+        demand.any_f32 |=
+            node.Is(ops::kEqual) && node.role == Role::kBackward && !IsConstant(node.inputs[1]);
       }
     }
   }
@@ -121,13 +140,12 @@ class PrecisionChooser {
     if (!mixed_ || demands_[output].any_f32) return false;
     if (demands_[output].only_bf16() || OfInput(node, 0) == Precision::kBF16) return true;
     // An activation's gradient is stored as the activation is.
-    const std::vector<ChainStep> steps = AsChain(node.op).steps;
-    if (!steps.empty() && RowOf(steps[0].function).is_backward) {
-      return IsBF16(node.inputs[1]);
-    }
+    const ScalarFunction* function = FindScalarFunction(node.op.kind());
+    if (function != nullptr && function->is_backward) return IsBF16(node.inputs[1]);
     // A bias does not widen what it is added to, but a residual stream does.
     bool bf16 = false;
     for (const ValueId input : node.inputs) {
+      if (node.Is(ops::kWhere) && OverflowsBF16(input)) return false;
       if (!HoldsFloats(input) || graph_.shape(input) != graph_.shape(output)) continue;
       if (!IsBF16(input)) return false;
       bf16 = true;
@@ -170,6 +188,7 @@ class PrecisionChooser {
   Graph& graph_;
   const bool mixed_;
   const DeviceKind device_;
+  std::vector<std::optional<double>> constants_;
   std::vector<Demand> demands_;
   std::vector<ValueId> converted_;
 };

@@ -69,7 +69,7 @@ cc_library(
         "onednn.h",
         "pooling.cc",
         "reductions.cc",
-        "scalar_math.cc",
+        "rotary.cc",
         "scans.cc",
         "training.cc",
     ],

@@ -68,7 +68,8 @@ Body IntegerArithmetic(const KernelSpec& spec) {
   return spec.op.Is(ops::kSub) ? BinaryOf<Subtraction, T>(spec) : BinaryOf<Multiplication, T>(spec);
 }
 
-KernelOrError NewIntegerArithmetic(const KernelSpec& spec) {
+KernelOrError NewIntegerFunction(const KernelSpec& spec) {
+  if (!spec.op.Is(ops::kNeg, ops::kAdd, ops::kSub, ops::kMul)) return NewIntegerLogic(spec);
   return KernelFromBody(spec.outputs[0].dtype == DType::kI32 ? IntegerArithmetic<int32_t>(spec)
                                                              : IntegerArithmetic<int64_t>(spec));
 }
@@ -88,7 +89,7 @@ Body Accumulate(const KernelSpec& spec) {
 }
 
 void AddKernels(KernelTable& table) {
-  AddChainKinds(table, NewChain, NewIntegerArithmetic);
+  AddChainKinds(table, NewChain, NewIntegerFunction);
   AddKernel(table, ops::kAccumulate, Accumulate, {{kNumbers}, {kNumbers}});
 }
 

@@ -1,4 +1,4 @@
-// Arithmetic on floats, element by element. A chain runs its steps one after another on a block
+// Scalar functions of floats and BOOLs. A chain runs its steps one after another on a block
 // that stays in the first-level cache, so memory is read and written once however long the chain
 // is.
 
@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <array>
+#include <type_traits>
 
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
@@ -16,8 +17,8 @@
 #define HWY_TARGET_INCLUDE "runtime/cpu/chain.cc"
 #include "hwy/foreach_target.h"
 // Must follow the line above, which includes this file again for each instruction set.
-#include "runtime/cpu/activations-inl.h"
 #include "runtime/cpu/dropout-inl.h"
+#include "runtime/cpu/scalar_functions-inl.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace troupe::HWY_NAMESPACE {
@@ -26,82 +27,66 @@ namespace {
 constexpr int64_t kBlock = kMaxDropoutFactors;
 using Block = std::array<float, kBlock>;
 
-// y may be a or b. A function of one argument ignores b.
-using Loop = void (*)(const float* a, const float* b, int64_t count, float* y);
+using Arguments = std::array<const float*, kMostScalarArguments>;
 
-template <Floats (*kFunction)(Floats)>
-void Unary(const float* a, const float* /*b*/, int64_t count, float* y) {
-  ForEachVector(0, count, [=](auto lanes) { lanes.Store(kFunction(lanes.Load(a)), y); });
-}
+// Applies a function to a block. y may be one of the arguments.
+struct Loop {
+  void (*run)(const Arguments& x, int64_t count, float* y);
+  int64_t cost;  // Of an element, next to that in a vector loop.
+};
 
-template <Floats (*kFunction)(Floats, Floats)>
-void Binary(const float* a, const float* b, int64_t count, float* y) {
+template <auto kFunctor, size_t... kIndices>
+void RunVectors(const Arguments& arguments, int64_t count, float* y) {
+  const std::array x = {arguments[kIndices]...};
   ForEachVector(0, count,
-                [=](auto lanes) { lanes.Store(kFunction(lanes.Load(a), lanes.Load(b)), y); });
+                [=](auto lanes) { lanes.Store(kFunctor(lanes.Load(x[kIndices])...), y); });
 }
 
-Floats Negative(Floats x) { return hn::Neg(x); }
-Floats Sum(Floats a, Floats b) { return hn::Add(a, b); }
-Floats Difference(Floats a, Floats b) { return hn::Sub(a, b); }
-Floats Product(Floats a, Floats b) { return hn::Mul(a, b); }
-Floats Quotient(Floats a, Floats b) { return hn::Div(a, b); }
-// A dropped infinity is 0 too.
-Floats Dropped(Floats x, Floats factor) {
-  return hn::IfThenZeroElse(hn::Eq(factor, Splat(0.0F)), hn::Mul(x, factor));
+template <auto kFunctor, size_t... kIndices>
+void RunElements(const Arguments& arguments, int64_t count, float* y) {
+  const std::array x = {arguments[kIndices]...};
+  for (int64_t i = 0; i < count; ++i) y[i] = kFunctor(x[kIndices][i]...);
 }
 
-Loop LoopOf(ScalarFunction function) {
-  switch (function) {
-    case ScalarFunction::kIdentity:
-      return nullptr;
-    case ScalarFunction::kNeg:
-      return Unary<Negative>;
-    case ScalarFunction::kDropout:
-      return Binary<Dropped>;
-    case ScalarFunction::kRelu:
-      return Unary<Relu>;
-    case ScalarFunction::kSilu:
-      return Unary<Silu>;
-    case ScalarFunction::kTanh:
-      return Unary<HyperbolicTangent>;
-    case ScalarFunction::kSigmoid:
-      return Unary<Sigmoid>;
-    case ScalarFunction::kGelu:
-      return Unary<ExactGelu>;
-    case ScalarFunction::kTanhGelu:
-      return Unary<TanhGelu>;
-    case ScalarFunction::kExp:
-      return Unary<Exponential>;
-    case ScalarFunction::kLog:
-      return Unary<Logarithm>;
-    case ScalarFunction::kSqrt:
-      return Unary<SquareRoot>;
-    case ScalarFunction::kRsqrt:
-      return Unary<InverseSquareRoot>;
-    case ScalarFunction::kAdd:
-      return Binary<Sum>;
-    case ScalarFunction::kSub:
-      return Binary<Difference>;
-    case ScalarFunction::kScale:
-    case ScalarFunction::kMul:
-      return Binary<Product>;
-    case ScalarFunction::kDiv:
-      return Binary<Quotient>;
-    case ScalarFunction::kReluBackward:
-      return Binary<ReluGradient>;
-    case ScalarFunction::kSiluBackward:
-      return Binary<SiluGradient>;
-    case ScalarFunction::kTanhBackward:
-      return Binary<TanhGradient>;
-    case ScalarFunction::kSigmoidBackward:
-      return Binary<SigmoidGradient>;
-    case ScalarFunction::kGeluBackward:
-      return Binary<ExactGeluGradient>;
-    case ScalarFunction::kTanhGeluBackward:
-      return Binary<TanhGeluGradient>;
+template <auto kFunctor, typename Result, typename... Parameters>
+constexpr Loop LoopOf(Result (* /*functor*/)(Parameters...)) {
+  constexpr int64_t kCallCost = 16;
+  return []<size_t... kIndices>(std::index_sequence<kIndices...>) -> Loop {
+    if constexpr (std::is_same_v<Result, float>) {
+      return {RunElements<kFunctor, kIndices...>, kCallCost};
+    } else {
+      return {RunVectors<kFunctor, kIndices...>, 1};
+    }
+  }(std::index_sequence_for<Parameters...>());
+}
+
+constexpr std::array kLoops = {
+#define TROUPE_SCALAR_FUNCTION(Functor, ...) LoopOf<scalar::Functor>(scalar::Functor),
+#include "job/kinds/scalar_table.inc"
+};
+
+using ByteTag = hn::Rebind<uint8_t, FloatTag>;
+using IntegerTag = hn::RebindToSigned<FloatTag>;
+
+void LoadBools(const uint8_t* from, int64_t count, float* to) {
+  int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+    const auto integers = hn::PromoteTo(IntegerTag(), hn::LoadU(ByteTag(), from + i));
+    hn::StoreU(hn::ConvertTo(FloatTag(), integers), FloatTag(), to + i);
   }
-  return nullptr;
+  for (; i < count; ++i) to[i] = from[i];
 }
+
+void StoreBools(const float* from, int64_t count, uint8_t* to) {
+  int64_t i = 0;
+  for (; i + kLanes<float> <= count; i += kLanes<float>) {
+    const auto integers = hn::ConvertInRangeTo(IntegerTag(), hn::LoadU(FloatTag(), from + i));
+    hn::StoreU(hn::DemoteTo(ByteTag(), integers), ByteTag(), to + i);
+  }
+  for (; i < count; ++i) to[i] = from[i] != 0 ? 1 : 0;
+}
+
+Floats RoundToBF16(Floats x) { return WidenLanes(NarrowLanes(x)); }
 
 void Fill(float value, int64_t count, float* to) {
   ForEachVector(0, count, [=](auto lanes) { lanes.Store(Splat(value), to); });
@@ -110,12 +95,13 @@ void Fill(float value, int64_t count, float* to) {
 class Chain {
  public:
   explicit Chain(const KernelSpec& spec) : plan_(PlanChain(spec)), float_operands_(spec) {
-    for (int step = 0; step < plan_.length; ++step)
-      loops_[step] = LoopOf(plan_.steps[step].function);
+    for (int step = 0; step < plan_.length; ++step) {
+      cost_ += kLoops[plan_.steps[step].function].cost;
+    }
   }
 
   void operator()(const Launch& launch) const {
-    ParallelFor(plan_.count, plan_.length, [&](int64_t begin, int64_t end) {
+    ParallelFor(plan_.count, cost_, [&](int64_t begin, int64_t end) {
       for (; begin < end; begin += kBlock) RunBlock(launch, begin, std::min(kBlock, end - begin));
     });
   }
@@ -125,14 +111,18 @@ class Chain {
   const float* Read(const Launch& launch, int input, int64_t begin, int64_t count,
                     Block& spare) const {
     const FloatPointer from = float_operands_.Input(launch, input);
-    if (plan_.IsDense(input) && !from.is_bf16) return from.floats() + begin;
+    const auto* bools = plan_.input_is_bool[input] ? launch.Input<uint8_t>(input) : nullptr;
+    if (plan_.IsDense(input) && !from.is_bf16 && bools == nullptr) return from.floats() + begin;
     const StridedLoop<1>& walk = plan_.walks[input];
     ForEachStretch(walk, begin, begin + count, [&](auto offsets, int64_t first, int64_t length) {
+      const int64_t offset = offsets.of[0];
       float* to = spare.data() + (first - begin);
       if (walk.inner_stride(0) == 0) {
-        Fill(from[offsets.of[0]], length, to);
+        Fill(bools != nullptr ? static_cast<float>(bools[offset]) : from[offset], length, to);
+      } else if (bools != nullptr) {
+        LoadBools(bools + offset, length, to);
       } else {
-        CopyFloats(from + offsets.of[0], length, {to});
+        CopyFloats(from + offset, length, {to});
       }
     });
     return spare.data();
@@ -152,35 +142,59 @@ class Chain {
   }
 
   void RunBlock(const Launch& launch, int64_t begin, int64_t count) const {
-    HWY_ALIGN Block values;
-    HWY_ALIGN Block others;
-    const float* value = Read(launch, 0, begin, count, values);
+    using enum ChainPlan::From;
+    HWY_ALIGN std::array<Block, kMostScalarArguments> spares;
+    HWY_ALIGN std::array<Block, kChainSlots> slots;
+    HWY_ALIGN Block latest;
+    // A result that is stored as F32 is computed in its output, and read back from there.
+    std::array<const float*, kChainSlots> waiting = {};
+    const float* result = nullptr;
     for (int index = 0; index < plan_.length; ++index) {
-      const ChainStep& step = plan_.steps[index];
-      const float* other = others.data();
-      if (step.function == ScalarFunction::kScale) {
-        Fill(step.factor, count, others.data());
-      } else if (step.function == ScalarFunction::kDropout) {
-        DrawDropout(launch, begin, count, others);
-      } else {
-        other = step.input < 0 ? value : Read(launch, step.input, begin, count, others);
+      const ChainPlan::Step& step = plan_.steps[index];
+      Block& home = step.slot < 0 ? latest : slots[step.slot];
+      // A conversion has nothing to compute once its input is read.
+      const bool converts = step.function == identity_ && step.arguments[0].from == kInput;
+      Arguments x = {};
+      for (int i = 0; i < kMostScalarArguments && step.arguments[i].from != kNowhere; ++i) {
+        const auto [from, position] = step.arguments[i];
+        x[i] = spares[i].data();
+        if (from == kInput) {
+          x[i] = Read(launch, position, begin, count, converts ? home : spares[i]);
+        } else if (from == kPreviousStep) {
+          x[i] = result;
+        } else if (from == kSlot) {
+          x[i] = waiting[position];
+        } else if (from == kFactor) {
+          Fill(step.factor, count, spares[i].data());
+        } else {
+          DrawDropout(launch, begin, count, spares[i]);
+        }
       }
-      const FloatPointer output =
-          step.output < 0 ? FloatPointer() : float_operands_.Output(launch, step.output) + begin;
-      if (loops_[index] != nullptr) {
-        float* result = output && !output.is_bf16 ? output.floats() : values.data();
-        loops_[index](step.swapped ? other : value, step.swapped ? value : other, count, result);
-        value = result;
+
+      const bool stores_bools = step.output >= 0 && plan_.output_is_bool[step.output];
+      const FloatPointer output = step.output < 0 || stores_bools
+                                      ? FloatPointer()
+                                      : float_operands_.Output(launch, step.output) + begin;
+      float* y = output && !output.is_bf16 ? output.floats() : home.data();
+      if (!converts) kLoops[step.function].run(x, count, y);
+      result = converts ? x[0] : y;
+      if (step.rounds) {
+        RunVectors<RoundToBF16, 0>({result}, count, y);
+        result = y;
       }
-      if (output && output.data != value) {
-        ForEachVector(0, count, [=](auto lanes) { lanes.Store(lanes.Load(value), output); });
+      if (step.slot >= 0) waiting[step.slot] = result;
+      if (stores_bools) {
+        StoreBools(result, count, launch.Output<uint8_t>(step.output) + begin);
+      } else if (output && output.data != result) {
+        ForEachVector(0, count, [=](auto lanes) { lanes.Store(lanes.Load(result), output); });
       }
     }
   }
 
   ChainPlan plan_;
   FloatOperands float_operands_;
-  std::array<Loop, kMostChainSteps> loops_ = {};
+  int identity_ = ScalarFunctionIndex(ops::kIdentity);
+  int64_t cost_ = 0;
 };
 
 Body PrepareChain(const KernelSpec& spec) { return Chain(spec); }

@@ -1,4 +1,5 @@
-// Elementwise kinds that span dtypes: constants, ranges, casts, comparisons and choices.
+// Elementwise kinds that span dtypes: constants, ranges, casts, and comparing and choosing
+// integers.
 
 #include <algorithm>
 #include <array>
@@ -88,56 +89,62 @@ Body Cast(const KernelSpec& spec) {
   });
 }
 
-template <typename Comparison>
+template <typename Comparison, typename T>
 Body Compare(const KernelSpec& spec) {
-  return WithNumberType(spec.inputs[0].dtype, [&]<typename T>(T) -> Body {
-    return [loop = BroadcastLoop(spec)](const Launch& launch) {
-      ParallelFor(loop.count, 1, [&](int64_t begin, int64_t end) {
-        ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
-          const T* a = launch.Input<T>(0) + offsets.of[0];
-          const T* b = launch.Input<T>(1) + offsets.of[1];
-          bool* y = launch.Output<bool>(0) + first;
-          for (int64_t i = 0; i < length; ++i) {
-            y[i] = Comparison()(a[i * loop.inner_stride(0)], b[i * loop.inner_stride(1)]);
-          }
-        });
+  return [loop = BroadcastLoop(spec)](const Launch& launch) {
+    ParallelFor(loop.count, 1, [&](int64_t begin, int64_t end) {
+      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+        const T* a = launch.Input<T>(0) + offsets.of[0];
+        const T* b = launch.Input<T>(1) + offsets.of[1];
+        bool* y = launch.Output<bool>(0) + first;
+        for (int64_t i = 0; i < length; ++i) {
+          y[i] = Comparison()(a[i * loop.inner_stride(0)], b[i * loop.inner_stride(1)]);
+        }
       });
-    };
-  });
+    });
+  };
 }
 
+template <typename T>
 Body Where(const KernelSpec& spec) {
-  return WithElementSize(SizeOf(spec.outputs[0].dtype), [&]<typename T>(T) -> Body {
-    return [loop = BroadcastLoop<3>(spec)](const Launch& launch) {
-      ParallelFor(loop.count, 2, [&](int64_t begin, int64_t end) {
-        const std::array strides = {loop.inner_stride(0), loop.inner_stride(1),
-                                    loop.inner_stride(2)};
-        ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
-          const uint8_t* condition = launch.Input<uint8_t>(0) + offsets.of[0];
-          const T* a = launch.Input<T>(1) + offsets.of[1];
-          const T* b = launch.Input<T>(2) + offsets.of[2];
-          T* y = launch.Output<T>(0) + first;
-          for (int64_t i = 0; i < length; ++i) {
-            // With bits, because a branch on data is often mispredicted.
-            const T chosen = T{0} - condition[i * strides[0]];
-            y[i] = (a[i * strides[1]] & chosen) | (b[i * strides[2]] & static_cast<T>(~chosen));
-          }
-        });
+  return [loop = BroadcastLoop<3>(spec)](const Launch& launch) {
+    ParallelFor(loop.count, 2, [&](int64_t begin, int64_t end) {
+      const std::array strides = {loop.inner_stride(0), loop.inner_stride(1), loop.inner_stride(2)};
+      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+        const uint8_t* condition = launch.Input<uint8_t>(0) + offsets.of[0];
+        const T* a = launch.Input<T>(1) + offsets.of[1];
+        const T* b = launch.Input<T>(2) + offsets.of[2];
+        T* y = launch.Output<T>(0) + first;
+        for (int64_t i = 0; i < length; ++i) {
+          // With bits, because a branch on data is often mispredicted.
+          const T chosen = T{0} - condition[i * strides[0]];
+          y[i] = (a[i * strides[1]] & chosen) | (b[i * strides[2]] & static_cast<T>(~chosen));
+        }
       });
-    };
-  });
+    });
+  };
+}
+
+template <typename T>
+KernelOrError NewLogicOf(const KernelSpec& spec) {
+  if (spec.op.Is(ops::kLess)) return KernelFromBody(Compare<std::less<>, T>(spec));
+  if (spec.op.Is(ops::kEqual)) return KernelFromBody(Compare<std::equal_to<>, T>(spec));
+  if (spec.op.Is(ops::kWhere)) return KernelFromBody(Where<T>(spec));
+  return Refusal("there is no CPU kernel for integers");
 }
 
 }  // namespace
+
+KernelOrError NewIntegerLogic(const KernelSpec& spec) {
+  return spec.inputs.back().dtype == DType::kI32 ? NewLogicOf<int32_t>(spec)
+                                                 : NewLogicOf<int64_t>(spec);
+}
 
 void AddConversionKernels(KernelTable& table) {
   constexpr DTypeSet kBools = Only(DType::kBool);
   AddKernel(table, ops::kConstant, Constant, {.outputs = {kAnyDType}});
   AddKernel(table, ops::kArange, Arange, {.outputs = {kNumbers}});
-  AddKernel(table, ops::kWhere, Where, {{kBools, kAnyDType}, {kAnyDType}});
   AddKernel(table, ops::kCast, Cast, {{kNumbers | kBools}, {kNumbers | kBools}});
-  AddKernel(table, ops::kLess, Compare<std::less<>>, {{kNumbers}, {kBools}});
-  AddKernel(table, ops::kEqual, Compare<std::equal_to<>>, {{kNumbers}, {kBools}});
 }
 
 }  // namespace troupe

@@ -43,7 +43,7 @@ class CpuDevice final : public Device {
     AddNormalizationKernels(kernels_);
     AddPoolingKernels(kernels_);
     AddReductionKernels(kernels_);
-    AddScalarMathKernels(kernels_);
+    AddRotaryKernels(kernels_);
     AddScanKernels(kernels_);
     AddTrainingKernels(kernels_);
   }

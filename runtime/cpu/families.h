@@ -7,6 +7,8 @@
 namespace troupe {
 
 KernelOrError NewChain(const KernelSpec& spec);
+// For less, equal and where.
+KernelOrError NewIntegerLogic(const KernelSpec& spec);
 
 // `threads` is the size of the team that will run the kernels.
 void AddArithmeticKernels(KernelTable& table);
@@ -22,7 +24,7 @@ void AddMatmulKernels(KernelTable& table, int threads);
 void AddNormalizationKernels(KernelTable& table);
 void AddPoolingKernels(KernelTable& table);
 void AddReductionKernels(KernelTable& table);
-void AddScalarMathKernels(KernelTable& table);
+void AddRotaryKernels(KernelTable& table);
 void AddScanKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
 

@@ -1,16 +1,27 @@
-// Arithmetic on floats, element by element. A thread takes a packet through all of a chain's steps
+// Scalar functions of floats and BOOLs. A thread takes a packet through all of a chain's steps
 // in registers. All threads choose the same function at each step, so choosing costs little.
+
+#include <type_traits>
 
 #include "job/kinds/chain.h"
 #include "runtime/cuda/dropout.cuh"
 #include "runtime/cuda/families.h"
-#include "runtime/cuda/operations.cuh"
 #include "runtime/cuda/packet.cuh"
+#include "runtime/cuda/scalar_functions.cuh"
 #include "runtime/kernels/chain_plan.h"
 
 namespace troupe::cuda {
 namespace {
 
+using From = ChainPlan::From;
+
+// The positions in the table of scalar functions.
+enum class Function {
+#define TROUPE_SCALAR_FUNCTION(Functor, ...) k##Functor,
+#include "job/kinds/scalar_table.inc"
+};
+
+// A BOOL operand uses only the pointer's address.
 struct Operands {
   FloatPointer inputs[kMostChainInputs];
   FloatPointer outputs[kMostChainSteps];
@@ -34,15 +45,44 @@ __device__ __forceinline__ Packet Gather(const Lanes& lanes, Element element) {
   return packet;
 }
 
-__device__ __forceinline__ Packet Read(const StridedLoop<1>& walk, FloatPointer input,
+// Whether a packet of BOOLs is one 8-byte access.
+__device__ bool IsWord(const uint8_t* bools, const Lanes& lanes) {
+  return lanes.count == kPacket && reinterpret_cast<uintptr_t>(bools) % sizeof(uint64_t) == 0;
+}
+
+__device__ __forceinline__ Packet Read(const StridedLoop<1>& walk, FloatPointer input, bool is_bool,
                                        const Lanes& lanes) {
-  if (!HoldsPackets(walk)) return Gather(lanes, [&](int64_t i) { return input[walk.At(i).of[0]]; });
-  const int64_t offset = walk.At(lanes.first).of[0];
-  if (walk.inner_stride(0) != 0) return Lanes{offset, lanes.count}.Load(input);
-  Packet packet;
-  const float value = input[offset];
-  ForEachLane([&](int i) { packet.at[i] = value; });
-  return packet;
+  const auto* bools = static_cast<const uint8_t*>(input.data);
+  const auto element = [&](int64_t at) {
+    return is_bool ? static_cast<float>(bools[at]) : input[at];
+  };
+  if (HoldsPackets(walk)) {
+    const int64_t offset = walk.At(lanes.first).of[0];
+    Packet packet;
+    if (walk.inner_stride(0) == 0) {
+      const float value = element(offset);
+      ForEachLane([&](int i) { packet.at[i] = value; });
+      return packet;
+    }
+    if (!is_bool) return Lanes{offset, lanes.count}.Load(input);
+    if (IsWord(bools + offset, lanes)) {
+      const uint64_t word = *reinterpret_cast<const uint64_t*>(bools + offset);
+      ForEachLane([&](int i) { packet.at[i] = (word >> 8 * i & 1) != 0 ? 1.0F : 0.0F; });
+      return packet;
+    }
+  }
+  return Gather(lanes, [&](int64_t i) { return element(walk.At(i).of[0]); });
+}
+
+__device__ __forceinline__ void StoreBools(const Packet& packet, void* output, const Lanes& lanes) {
+  uint8_t* bools = static_cast<uint8_t*>(output) + lanes.first;
+  uint64_t word = 0;
+  ForEachLane([&](int i) { word |= uint64_t{packet.at[i] != 0} << 8 * i; });
+  if (IsWord(bools, lanes)) {
+    *reinterpret_cast<uint64_t*>(bools) = word;
+  } else {
+    for (int i = 0; i < lanes.count; ++i) bools[i] = static_cast<uint8_t>(word >> 8 * i);
+  }
 }
 
 // A bit for each lane.
@@ -59,67 +99,36 @@ __device__ __forceinline__ unsigned KeptLanes(const DropoutMask& mask, const Ope
   return kept;
 }
 
-template <typename Operation>
-__device__ __forceinline__ void Map(Operation operation, Packet& a, const Packet& b) {
+template <typename Functor>
+__device__ __forceinline__ void Map(Packet& a, const Packet& b, const Packet& c) {
   ForEachLane([&](int i) {
-    if constexpr (std::is_invocable_v<Operation, float>) {
-      a.at[i] = operation(a.at[i]);
+    if constexpr (std::is_invocable_v<Functor, float>) {
+      a.at[i] = Functor()(a.at[i]);
+    } else if constexpr (std::is_invocable_v<Functor, float, float>) {
+      a.at[i] = Functor()(a.at[i], b.at[i]);
     } else {
-      a.at[i] = operation(a.at[i], b.at[i]);
+      a.at[i] = Functor()(a.at[i], b.at[i], c.at[i]);
     }
   });
 }
 
 // Leaves the result in `a`.
-__device__ __forceinline__ void Apply(const ChainStep& step, Packet& a, const Packet& b) {
-  switch (step.function) {
-    case ScalarFunction::kIdentity:
-    case ScalarFunction::kDropout:
-      return;
-    case ScalarFunction::kNeg:
-      return Map(Negate(), a, b);
-    case ScalarFunction::kScale:
-      return Map(Scale{step.factor}, a, b);
-    case ScalarFunction::kRelu:
-      return Map(Relu(), a, b);
-    case ScalarFunction::kSilu:
-      return Map(Silu(), a, b);
-    case ScalarFunction::kTanh:
-      return Map(Tanh(), a, b);
-    case ScalarFunction::kSigmoid:
-      return Map(Sigmoid(), a, b);
-    case ScalarFunction::kGelu:
-      return Map(Gelu(), a, b);
-    case ScalarFunction::kTanhGelu:
-      return Map(TanhGelu(), a, b);
-    case ScalarFunction::kExp:
-      return Map(Exp(), a, b);
-    case ScalarFunction::kLog:
-      return Map(Log(), a, b);
-    case ScalarFunction::kSqrt:
-      return Map(Sqrt(), a, b);
-    case ScalarFunction::kRsqrt:
-      return Map(InverseSqrt(), a, b);
-    case ScalarFunction::kAdd:
-      return Map(Add(), a, b);
-    case ScalarFunction::kSub:
-      return Map(Subtract(), a, b);
-    case ScalarFunction::kMul:
-      return Map(Multiply(), a, b);
-    case ScalarFunction::kDiv:
-      return Map(Divide(), a, b);
-    case ScalarFunction::kReluBackward:
-      return Map(ReluBackward(), a, b);
-    case ScalarFunction::kSiluBackward:
-      return Map(SiluBackward(), a, b);
-    case ScalarFunction::kTanhBackward:
-      return Map(TanhBackward(), a, b);
-    case ScalarFunction::kSigmoidBackward:
-      return Map(SigmoidBackward(), a, b);
-    case ScalarFunction::kGeluBackward:
-      return Map(GeluBackward(), a, b);
-    case ScalarFunction::kTanhGeluBackward:
-      return Map(TanhGeluBackward(), a, b);
+__device__ __forceinline__ void Apply(int function, Packet& a, const Packet& b, const Packet& c) {
+  switch (static_cast<Function>(function)) {
+#define TROUPE_SCALAR_FUNCTION(Functor, ...) \
+  case Function::k##Functor:                 \
+    return Map<scalar::Functor>(a, b, c);
+#include "job/kinds/scalar_table.inc"
+  }
+}
+
+// Calls visit(packet) with the slot of this number, if there is one. Indexing the array by a number
+// that is known only at run time would move it from registers to memory.
+template <typename Visit>
+__device__ __forceinline__ void WithSlot(Packet (&slots)[kChainSlots], int number, Visit visit) {
+#pragma unroll
+  for (int slot = 0; slot < kChainSlots; ++slot) {
+    if (slot == number) visit(slots[slot]);
   }
 }
 
@@ -127,26 +136,40 @@ __device__ __forceinline__ void Apply(const ChainStep& step, Packet& a, const Pa
 __global__ void RunChain(const __grid_constant__ ChainPlan plan,
                          const __grid_constant__ Operands operands) {
   ForEachPacket(plan.count, [&](const Lanes& lanes) {
-    Packet value = Read(plan.walks[0], operands.inputs[0], lanes);
+    Packet value;
+    Packet slots[kChainSlots];
+    const auto fetch = [&](ChainPlan::Argument argument, Packet& into) {
+      const int index = argument.index;
+      if (argument.from == From::kInput) {
+        into = Read(plan.walks[index], operands.inputs[index], plan.input_is_bool[index], lanes);
+      } else if (argument.from == From::kSlot) {
+        WithSlot(slots, index, [&](const Packet& slot) { into = slot; });
+      }
+    };
 #pragma unroll 1
     for (int index = 0; index < plan.length; ++index) {
-      const ChainStep& step = plan.steps[index];
-      Packet other = value;
-      if (step.input >= 0) {
-        const Packet read = Read(plan.walks[step.input], operands.inputs[step.input], lanes);
-        ForEachLane([&](int i) {
-          other.at[i] = step.swapped ? value.at[i] : read.at[i];
-          value.at[i] = step.swapped ? read.at[i] : value.at[i];
-        });
-      }
-      if (step.function == ScalarFunction::kDropout) {
+      const ChainPlan::Step& step = plan.steps[index];
+      Packet second = value;
+      Packet third = value;
+      fetch(step.arguments[0], value);
+      fetch(step.arguments[1], second);
+      fetch(step.arguments[2], third);
+      if (step.arguments[1].from == From::kFactor) {
+        ForEachLane([&](int i) { second.at[i] = step.factor; });
+      } else if (step.arguments[1].from == From::kDropout) {
         const unsigned kept = KeptLanes(plan.dropout, operands, lanes);
-        ForEachLane([&](int i) {
-          value.at[i] = (kept >> i & 1) != 0 ? value.at[i] * plan.dropout.kept_scale : 0;
-        });
+        ForEachLane(
+            [&](int i) { second.at[i] = (kept >> i & 1) != 0 ? plan.dropout.kept_scale : 0; });
       }
-      Apply(step, value, other);
-      if (step.output >= 0) lanes.Store(value, operands.outputs[step.output]);
+      Apply(step.function, value, second, third);
+      if (step.rounds) ForEachLane([&](int i) { value.at[i] = FromBF16(ToBF16(value.at[i])); });
+      WithSlot(slots, step.slot, [&](Packet& slot) { slot = value; });
+      if (step.output < 0) continue;
+      if (plan.output_is_bool[step.output]) {
+        StoreBools(value, operands.outputs[step.output].data, lanes);
+      } else {
+        lanes.Store(value, operands.outputs[step.output]);
+      }
     }
   });
 }

@@ -1,3 +1,6 @@
+// Constants, ranges, casts, sums over micro-batches, and the scalar functions of integers.
+
+#include <limits>
 #include <type_traits>
 
 #include "job/kinds/elementwise.h"
@@ -5,13 +8,37 @@
 #include "runtime/cuda/element_types.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/grid.cuh"
-#include "runtime/cuda/operations.cuh"
+#include "runtime/cuda/scalar_functions.cuh"
 #include "runtime/kernels/broadcast.h"
 #include "runtime/kernels/chain_plan.h"
 #include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
 namespace {
+
+template <typename T>
+struct Constant {
+  T value;
+  __device__ T operator()() const { return value; }
+};
+
+template <typename Out>
+struct CastTo {
+  template <typename In>
+  __host__ __device__ Out operator()(In x) const {
+    if constexpr (std::is_same_v<Out, bool>) {
+      return x != 0;
+    } else if constexpr (std::is_floating_point_v<Out> ||
+                         (std::is_integral_v<In> && sizeof(In) <= sizeof(Out))) {
+      return static_cast<Out>(x);
+    } else {
+      using Limits = std::numeric_limits<Out>;
+      if (x != x) return 0;
+      if (x <= static_cast<In>(Limits::min())) return Limits::min();
+      return x >= static_cast<In>(Limits::max()) ? Limits::max() : static_cast<Out>(x);
+    }
+  }
+};
 
 // Reads as many inputs as the operation takes.
 template <typename Operation, typename Out, typename In>
@@ -73,11 +100,6 @@ KernelOrError NewMap(const KernelSpec& spec, Operation operation) {
   });
 }
 
-template <typename Operation>
-KernelOrError NewFloatMap(const KernelSpec& spec) {
-  return NewMap<float>(spec, Operation());
-}
-
 template <typename Operation, typename In>
 KernelOrError NewBroadcast(const KernelSpec& spec) {
   using Out = decltype(Operation()(In(), In()));
@@ -91,25 +113,6 @@ KernelOrError NewBroadcast(const KernelSpec& spec) {
 template <typename Make>
 KernelOrError WithCastType(DType dtype, Make make) {
   return dtype == DType::kBool ? make(bool()) : WithNumberType(dtype, make);
-}
-
-// Unsigned, so that it wraps.
-template <typename T>
-KernelOrError NewArithmeticOf(const KernelSpec& spec) {
-  if (spec.op.Is(ops::kNeg)) return NewMap<T>(spec, Negate());
-  if (spec.op.Is(ops::kAdd)) return NewBroadcast<Add, T>(spec);
-  return spec.op.Is(ops::kSub) ? NewBroadcast<Subtract, T>(spec) : NewBroadcast<Multiply, T>(spec);
-}
-
-KernelOrError NewIntegerArithmetic(const KernelSpec& spec) {
-  return spec.outputs[0].dtype == DType::kI32 ? NewArithmeticOf<uint32_t>(spec)
-                                              : NewArithmeticOf<uint64_t>(spec);
-}
-
-template <typename Operation>
-KernelOrError NewComparison(const KernelSpec& spec) {
-  return WithNumberType(spec.inputs[0].dtype,
-                        [&](auto in) { return NewBroadcast<Operation, decltype(in)>(spec); });
 }
 
 template <typename Out>
@@ -145,9 +148,22 @@ KernelOrError NewWhereOf(const KernelSpec& spec) {
   });
 }
 
-KernelOrError NewWhere(const KernelSpec& spec) {
-  return WithBitsType(SizeOf(spec.outputs[0].dtype),
-                      [&](auto bits) { return NewWhereOf<decltype(bits)>(spec); });
+template <typename T>
+KernelOrError NewIntegerFunctionOf(const KernelSpec& spec) {
+  using Bits = std::make_unsigned_t<T>;  // Its arithmetic wraps.
+  if (spec.op.Is(ops::kNeg)) return NewMap<Bits>(spec, scalar::Neg());
+  if (spec.op.Is(ops::kAdd)) return NewBroadcast<scalar::Add, Bits>(spec);
+  if (spec.op.Is(ops::kSub)) return NewBroadcast<scalar::Sub, Bits>(spec);
+  if (spec.op.Is(ops::kMul)) return NewBroadcast<scalar::Mul, Bits>(spec);
+  if (spec.op.Is(ops::kLess)) return NewBroadcast<scalar::Less, T>(spec);
+  if (spec.op.Is(ops::kEqual)) return NewBroadcast<scalar::Equal, T>(spec);
+  if (spec.op.Is(ops::kWhere)) return NewWhereOf<T>(spec);
+  return Refusal("there is no CUDA kernel for integers");
+}
+
+KernelOrError NewIntegerFunction(const KernelSpec& spec) {
+  return spec.inputs.back().dtype == DType::kI32 ? NewIntegerFunctionOf<int32_t>(spec)
+                                                 : NewIntegerFunctionOf<int64_t>(spec);
 }
 
 template <typename T>
@@ -188,17 +204,10 @@ KernelOrError NewAccumulate(const KernelSpec& spec) {
 void AddElementwiseKernels(KernelTable& table) {
   constexpr DTypeSet kCastable = kNumbers | Only(DType::kBool);
   const OperandTypes arithmetic = {{kNumbers}, {kNumbers}};
-  const OperandTypes comparison = {{kNumbers}, {Only(DType::kBool)}};
   table.Add(ops::kConstant, {.outputs = {kAnyDType}}, NewConstant);
   table.Add(ops::kArange, {.outputs = {kNumbers}}, NewArange);
   table.Add(ops::kCast, {{kCastable}, {kCastable}}, NewCast);
-  AddChainKinds(table, NewChain, NewIntegerArithmetic);
-  table.Add(ops::kPow, NewBroadcast<Power, float>);
-  table.Add(ops::kLess, comparison, NewComparison<Less>);
-  table.Add(ops::kEqual, comparison, NewComparison<Equal>);
-  table.Add(ops::kWhere, {{Only(DType::kBool), kAnyDType}, {kAnyDType}}, NewWhere);
-  table.Add(ops::kSin, NewFloatMap<Sin>);
-  table.Add(ops::kCos, NewFloatMap<Cos>);
+  AddChainKinds(table, NewChain, NewIntegerFunction);
   table.Add(ops::kAccumulate, arithmetic, NewAccumulate);
 }
 

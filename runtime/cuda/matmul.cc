@@ -125,7 +125,7 @@ absl::StatusOr<cublasLtEpilogue_t> EpilogueOf(const KernelSpec& spec, const Gemm
   if (!matmul.activation) return CUBLASLT_EPILOGUE_BIAS;
   const bool bias = static_cast<bool>(matmul.bias);
   const bool keeps_input = static_cast<bool>(matmul.preactivation);
-  if (matmul.activation != ScalarFunction::kTanhGelu) {
+  if (matmul.activation != ops::kTanhGelu) {
     if (keeps_input) return absl::UnimplementedError("cuBLASLt's ReLU cannot keep its input");
     return bias ? CUBLASLT_EPILOGUE_RELU_BIAS : CUBLASLT_EPILOGUE_RELU;
   }

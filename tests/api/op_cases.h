@@ -24,6 +24,10 @@ inline std::vector<std::pair<std::string, Tensor (*)(const Tensor&)>> OpCases() 
        [](X x) { return relu(x - 0.1) + gelu(x, true) * silu(x) + tanh(x) * sigmoid(x); }},
       {"functions",
        [](X x) { return log(exp(x) + 1) + sqrt(x + 2) * rsqrt(x + 3) + sin(x) * cos(x); }},
+      {"more functions",
+       [](X x) {
+         return erf(x) * log1p(x + 1.5) + floor(x * 3 + 0.05) + softplus(call("sin", {x}));
+       }},
       {"logic",
        [](X x) {
          const Tensor inside = logical_and(less(x, 0.55), greater_equal(x, -0.55));

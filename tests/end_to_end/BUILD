@@ -5,6 +5,7 @@ cc_test(
     size = "medium",
     srcs = [
         "basic_ops_test.cc",
+        "chain_test.cc",
         "command_test.cc",
         "fusion_test.cc",
         "gpu_test.cc",

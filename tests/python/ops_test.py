@@ -65,6 +65,18 @@ def test_arithmetic_and_reductions():
     )
 
 
+def test_scalar_functions():
+    checked(
+        of_x(
+            lambda x: x.erf() + torch.special.erf(3 * x),
+            lambda x: x.square().log1p() + (1e-9 * x).log1p() * 1e9,
+            lambda x: (3 * x).floor() + x * x.floor() + (x > 0).long().floor(),
+            lambda x: F.softplus(x) + F.softplus(100 * x) / 100,
+            lambda x: F.softplus(x, beta=3) + F.softplus(x, -2, 1) + F.softplus(x, threshold=0.5),
+        )
+    )
+
+
 def test_shapes_and_indexing():
     checked(
         [

@@ -18,6 +18,7 @@ cc_library(
     data = [":schema"],
     deps = [
         "//base",
+        "//job/kinds",
         "//job/ops",
         "//third_party:abseil",
         "//third_party:protobuf",

@@ -9,7 +9,9 @@
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "job/kinds/scalar_functions.h"
 #include "job/ops/job_op.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
@@ -89,6 +91,21 @@ absl::StatusOr<std::string> InputsOf(const JobOp& op, std::string_view names) {
   return std::string(names);
 }
 
+// What the table of scalar functions says of an op, if it is one.
+std::string DTypesOf(const Field& kind) {
+  using enum ScalarFunction::DTypes;
+  const ScalarFunction* function = FindScalarFunction(KindNamed(kind.name()).kind());
+  if (function == nullptr || function->is_special) return "";
+  const bool floats = function->dtypes == kFloats;
+  const bool numbers = function->dtypes == kNumbers || function->dtypes == kOrder;
+  std::string text = floats ? " For floats" : numbers ? " For numbers" : " For tensors";
+  if (function->arity > 1) {
+    absl::StrAppend(&text, floats || function->selects() ? "" : " of one dtype", " that broadcast");
+  }
+  return absl::StrCat(text, function->selects() ? "; the choices have one dtype." : ".",
+                      function->gives_f32 ? " Mixed precision keeps the result in F32." : "");
+}
+
 absl::StatusOr<std::string> RowOf(const Field& kind) {
   const JobOp* op = FindJobOp(static_cast<proto::Op::KindCase>(kind.number()));
   if (op == nullptr) return Refusal("has no definition in job/ops/");
@@ -100,8 +117,8 @@ absl::StatusOr<std::string> RowOf(const Field& kind) {
   TROUPE_ASSIGN_OR_RETURN(const std::string inputs, InputsOf(*op, comment.substr(1, end - 1)));
 
   return absl::StrCat("| `", kind.name(), "` | ", inputs, " | ", comment.substr(end + 2),
-                      op->is_view ? " Shares x's memory if the layout allows." : "", " | ",
-                      AttributesOf(*kind.message_type()), " |\n");
+                      DTypesOf(kind), op->is_view ? " Shares x's memory if the layout allows." : "",
+                      " | ", AttributesOf(*kind.message_type()), " |\n");
 }
 
 absl::StatusOr<std::string> PageOf(const protobuf::FileDescriptor& schema) {

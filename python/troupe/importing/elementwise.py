@@ -91,6 +91,21 @@ def _absolute(writer: Writer, result: Value, x: Value) -> Value:
     return writer.binary("mul", x, writer.binary("sub", above, below, x.dtype), x.dtype)
 
 
+def _floor(writer: Writer, result: Value, x: Value) -> Value:
+    return writer.map("floor", x) if x.dtype == "F32" else x
+
+
+def _softplus(
+    writer: Writer, result: Value, x: Value, beta: float = 1, threshold: float = 20
+) -> Value:
+    # From 20 on, softplus(x) rounds to x anyway.
+    if beta == 1 and threshold >= 20:
+        return writer.map("softplus", x)
+    scaled = writer.binary("mul", x, beta)
+    curve = writer.binary("div", writer.map("softplus", scaled), beta)
+    return writer.where(writer.binary("greater", scaled, threshold, of="BOOL"), x, curve)
+
+
 def _hard_sigmoid(writer: Writer, result: Value, x: Value) -> Value:
     return writer.binary("div", _clamp(writer, result, writer.binary("add", x, 3), 0, 6), 6)
 
@@ -154,7 +169,7 @@ def _copy(writer: Writer, result: Value, x: Value, *_: Any, **__: Any) -> Value:
     return writer.cast(x, result.dtype)
 
 
-SAME_NAME = "neg relu silu tanh sigmoid exp log sqrt rsqrt sin cos"
+SAME_NAME = "neg relu silu tanh sigmoid exp log sqrt rsqrt sin cos erf log1p"
 COMPARISONS = {
     "lt": "less",
     "le": "less_equal",
@@ -183,6 +198,10 @@ CONVERTERS: Converters = {
     "pow": _power,
     "square": partial(_power, b=2),
     "abs": _absolute,
+    "floor": _floor,
+    "softplus": _softplus,
+    "special_erf": partial(_function, "erf"),
+    "special_log1p": partial(_function, "log1p"),
     "maximum": partial(_extreme, "less"),
     "minimum": partial(_extreme, "greater"),
     "clamp": _clamp,

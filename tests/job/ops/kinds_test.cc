@@ -17,14 +17,13 @@ namespace troupe {
 namespace {
 
 std::vector<Op> Examples() {
-  return {ops::kRelu,
-          ops::kMatmul({.transpose_b = true,
-                        .leading_axes = Shape(),
-                        .bias = {2},
-                        .activation = ScalarFunction::kRelu}),
-          ops::kConstant({{DType::kI64, {2, 300}}, -0.5}),
-          ops::kCopyBoxes({{{1, 0, {4}, {0}, {7}}, {}}, true}),
-          ops::kChain({{{ScalarFunction::kDropout}}, ops::Dropout{0.25, {.key = 9}}})};
+  return {
+      ops::kRelu,
+      ops::kMatmul(
+          {.transpose_b = true, .leading_axes = Shape(), .bias = {2}, .activation = ops::kRelu}),
+      ops::kConstant({{DType::kI64, {2, 300}}, -0.5}),
+      ops::kCopyBoxes({{{1, 0, {4}, {0}, {7}}, {}}, true}),
+      ops::kChain({{{ops::kDropout, {FromInput(0)}, {0}}}, ops::Dropout{0.25, {.key = 9}}})};
 }
 
 TEST(Kinds, PrintTheirAttributesByName) {

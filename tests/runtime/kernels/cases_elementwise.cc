@@ -1,9 +1,11 @@
 // Cases for the kinds that move data or work element by element.
 
 #include <array>
+#include <cmath>
 
 #include "job/kinds/elementwise.h"
 #include "job/kinds/movement.h"
+#include "job/kinds/scalar_functions.h"
 #include "job/kinds/step.h"
 #include "tests/runtime/kernels/case_list.h"
 
@@ -56,7 +58,7 @@ void AddMovements(CaseList& cases, DType dtype) {
   cases.Add(ops::kCopyBoxes({.zero = true}), {}, {out({7})});
 }
 
-void AddBinary(CaseList& cases, DType dtype) {
+void AddBroadcasts(CaseList& cases, const ScalarFunction& function, DType dtype) {
   const std::vector<std::array<Shape, 3>> shapes = {
       {{{}, {}, {}}},
       {{{37}, {37}, {37}}},
@@ -65,18 +67,64 @@ void AddBinary(CaseList& cases, DType dtype) {
       {{{2, 3, 17}, {}, {2, 3, 17}}},
       {{{0, 4}, {1, 4}, {0, 4}}},
   };
-  for (const auto& [a, b, y] : shapes) {
-    const std::vector<TestTensor> inputs = {cases.Values(a, dtype), cases.Values(b, dtype)};
-    for (const auto kind : {ops::kAdd, ops::kSub, ops::kMul})
-      cases.Add(kind, inputs, {Output(y, dtype)});
-    if (dtype == kF32) {
-      for (const auto kind : {ops::kDiv, ops::kPow}) cases.Add(kind, inputs, {Output(y)});
+  for (const auto& [first, others, y] : shapes) {
+    std::vector<TestTensor> inputs;
+    for (int input = 0; input < function.arity; ++input) {
+      const Shape& shape = input == 0 ? first : others;
+      if (function.selects() && input == 0) {
+        inputs.push_back(cases.Values(shape, kBool));
+      } else if (function.compares() && dtype != kBool) {
+        inputs.push_back(cases.Integers(shape, dtype, -1, 2));  // Many are equal.
+      } else {
+        inputs.push_back(cases.Values(shape, dtype));
+      }
     }
-    const std::vector<TestTensor> tied = {cases.Integers(a, dtype, -1, 2),
-                                          cases.Integers(b, dtype, -1, 2)};
-    for (const auto kind : {ops::kLess, ops::kEqual}) cases.Add(kind, tied, {Output(y, kBool)});
+    cases.Add(function.handle(), inputs,
+              {Output(function.arity == 1 ? first : y, function.compares() ? kBool : dtype)});
   }
-  cases.Add(ops::kNeg, {cases.Values({37}, dtype)}, {Output({37}, dtype)});
+}
+
+// Every combination of awkward arguments, and then ranges of ordinary ones.
+void AddAccuracy(CaseList& cases, const ScalarFunction& function) {
+  const auto add = [&](std::vector<TestTensor> inputs, const Shape& shape, double slack) {
+    if (function.selects()) inputs[0] = cases.Values(inputs[0].shape, kBool);
+    const TestTensor y = Output(shape, function.compares() ? kBool : kF32);
+    cases.Add(function.handle(), std::move(inputs), {y}).slack = slack;
+  };
+  std::vector<double> awkward = {kNotANumber, kInfinite, -kInfinite, 0.0,  -0.0, 1e-30, -1e-30,
+                                 1e-4,        1,         -1,         88.5, 89,   -120,  3e38};
+  for (int power = -120; function.arity == 1 && power <= 120; ++power) {
+    awkward.insert(awkward.end(), {std::ldexp(1.3, power), std::ldexp(-1.3, power)});
+  }
+  // Gradients are of finite values.
+  if (!function.is_backward) {
+    std::vector<TestTensor> inputs;
+    for (Shape shape = {std::ssize(awkward)}; inputs.size() < function.arity; shape.push_back(1)) {
+      inputs.push_back(Tensor(shape, awkward));
+    }
+    add(inputs, Shape(function.arity, std::ssize(awkward)), 0);
+  }
+  for (const auto& [low, high] : {std::pair(-80, 80), {-6, 6}, {-1, 2}}) {
+    std::vector<TestTensor> inputs;
+    while (inputs.size() + 1 < function.arity) inputs.push_back(cases.Floats({1001}));
+    inputs.push_back(cases.Floats({1001}, low, high));
+    add(inputs, {1001}, function.slack);
+  }
+}
+
+void AddScalarFunctions(CaseList& cases) {
+  using enum ScalarFunction::DTypes;
+  for (const ScalarFunction& function : ScalarFunctions()) {
+    if (function.is_special) continue;
+    AddAccuracy(cases, function);
+    AddBroadcasts(cases, function, kF32);
+    if (function.dtypes == kFloats) continue;
+    for (const DType dtype : {kI32, kI64}) AddBroadcasts(cases, function, dtype);
+    if (function.dtypes == kEquality || function.selects()) AddBroadcasts(cases, function, kBool);
+  }
+}
+
+void AddAccumulate(CaseList& cases, DType dtype) {
   cases.Add(ops::kAccumulate, {cases.Values({37}, dtype)}, {Output({37}, dtype)});
   cases.Add(ops::kAccumulate, {cases.Values({37}, dtype)}, {cases.Values({37}, dtype)})
       .micro_batch = 2;
@@ -109,24 +157,9 @@ void AddConversions(CaseList& cases) {
   cases.Add(ops::kConstant({{kF32, {0}}, 1}), {}, {Output({0})});
 }
 
-void AddFunctions(CaseList& cases) {
-  const TestTensor special = Tensor({14}, {kNotANumber, kInfinite, -kInfinite, 0.0, -0.0, 1e-30,
-                                           -1e-30, 1e-4, 1, -1, 88.5, 89, -120, 3e38});
-  for (const auto kind : {ops::kRelu, ops::kSilu, ops::kTanh, ops::kSigmoid, ops::kExp, ops::kLog,
-                          ops::kSqrt, ops::kRsqrt, ops::kSin, ops::kCos}) {
-    for (const TestTensor& x :
-         {special, cases.Floats({0}), cases.Floats({1001}, -80, 80), cases.Floats({1001}, -1, 2)}) {
-      // A logarithm near 1 is small, and only its absolute error is.
-      cases.Add(kind, {x}, {Output(x.shape)}).slack = kind == ops::kLog ? 1e-7 : 0;
-    }
-  }
+// What the cases that follow from the table would not find.
+void AddHardArguments(CaseList& cases) {
   cases.Add(ops::kLog, {Tensor({2}, {1e-40, 0x1p-149})}, {Output({2})});
-  for (const auto kind : {ops::kAdd, ops::kMul, ops::kDiv, ops::kPow}) {
-    cases.Add(kind, {Tensor({14, 1}, special.values), special}, {Output({14, 14})}).slack = 0;
-  }
-  for (const auto kind : {ops::kLess, ops::kEqual}) {
-    cases.Add(kind, {Tensor({14, 1}, special.values), special}, {Output({14, 14}, kBool)});
-  }
   cases.Add(ops::kPow, {cases.Floats({37}), Tensor({4, 1}, {2, 3, 1, -0.5})}, {Output({4, 37})});
   cases.Add(ops::kScale({.factor = -0.3}), {cases.Floats({37})}, {Output({37})});
 
@@ -134,15 +167,10 @@ void AddFunctions(CaseList& cases) {
     return cases.Add(op, {cases.Floats(saved.shape), saved}, {Output(saved.shape)});
   };
   gradient(ops::kReluBackward, cases.Integers({77}, kF32, 0, 3));
-  gradient(ops::kTanhBackward, cases.Floats({77}, -1, 1));
-  gradient(ops::kSigmoidBackward, cases.Floats({77}, 0, 1));
   gradient(ops::kSiluBackward, cases.Floats({1001}, -100, 100));
-  gradient(ops::kSiluBackward, cases.Floats({1001}, -5, 5));
   for (const auto& [gelu, backward] : {std::pair(ops::kGelu, ops::kGeluBackward),
                                        std::pair(ops::kTanhGelu, ops::kTanhGeluBackward)}) {
-    cases.Add(gelu, {cases.Floats({1001}, -6, 6)}, {Output({1001})});
     cases.Add(gelu, {Tensor({4}, {kNotANumber, 0, 1e10, -1e10})}, {Output({4})}).slack = 0;
-    gradient(backward, cases.Floats({1001}, -6, 6));
     gradient(backward, cases.Floats({99}, -100, 100));
   }
   // Far out in the tail, 1 + erf has no correct digits.
@@ -190,10 +218,11 @@ void AddMovementCases(CaseList& cases) {
 }
 
 void AddElementwiseCases(CaseList& cases) {
-  for (const DType dtype : {kF32, kI32, kI64}) AddBinary(cases, dtype);
+  for (const DType dtype : {kF32, kI32, kI64}) AddAccumulate(cases, dtype);
   for (const DType dtype : {kI32, kI64}) AddOverflow(cases, dtype);
   AddConversions(cases);
-  AddFunctions(cases);
+  AddScalarFunctions(cases);
+  AddHardArguments(cases);
   AddDropout(cases);
   cases.Add(ops::kAdd, {cases.Floats({7, 71, 101}), cases.Floats({71, 1})}, {Output({7, 71, 101})});
   cases.Add(ops::kGelu, {cases.Floats({kManyElements})}, {Output({kManyElements})});

@@ -20,32 +20,55 @@
 namespace troupe {
 namespace {
 
-using enum ScalarFunction;
-constexpr int kNone = ChainStep::kNone;
-
 void AddChains(CaseList& cases) {
+  constexpr auto kIn = FromInput;
+  constexpr auto kStep = FromStep;
   for (const Shape& shape : {Shape{3, 5, 24}, {7, 1031, 7}, {2, 1, 1}, {3, 0, 4}}) {
     const TestTensor x = cases.Floats(shape);
     const TestTensor row = cases.Floats({shape[2]});
     const TestTensor column = cases.Floats({shape[1], 1}, 1, 2);
     const auto add = [&](std::vector<TestTensor> inputs, const std::vector<ChainStep>& steps,
                          std::optional<ops::Dropout> dropout = {}) {
-      const TestTensor y = Output(shape).Within({9, shape[1], shape[2]}, {2, 0, 0});
-      KernelCase& test = cases.Add(ops::kChain({steps, dropout}), std::move(inputs),
-                                   std::vector(steps.back().output + 1, y));
+      std::vector<TestTensor> outputs;
+      for (const ChainStep& step : steps) {
+        if (!step.output) continue;
+        const DType dtype =
+            FindScalarFunction(step.function)->compares() ? DType::kBool : DType::kF32;
+        outputs.push_back(Output(shape, dtype).Within({9, shape[1], shape[2]}, {2, 0, 0}));
+      }
+      KernelCase& test = cases.Add(ops::kChain({steps, dropout}), std::move(inputs), outputs);
       test.step = 5;
       test.micro_batch = 1;
     };
-    add({x}, {{kIdentity, kNone, false, 0}});
-    add({row, x}, {{kAdd, 1, false, 0}, {kGelu, kNone, false, 1}, {kIdentity, kNone, false, 2}});
-    add({x, row, x}, {{kAdd, 1}, {kDropout}, {kSub, 2, true, 0}},
+    add({x}, {{ops::kIdentity, {kIn(0)}, {0}}});
+    add({row, x}, {{ops::kAdd, {kIn(0), kIn(1)}, {0}},
+                   {ops::kGelu, {kStep(0)}, {1}},
+                   {ops::kIdentity, {kStep(1)}, {2}}});
+    add({x, row},
+        {{ops::kAdd, {kIn(0), kIn(1)}},
+         {ops::kDropout, {kStep(0)}},
+         {ops::kSub, {kIn(0), kStep(1)}, {0}}},
         ops::Dropout{0.3, InMicroBatches(0)});
-    add({x, column, cases.Floats({}), x}, {{kMul},
-                                           {kDiv, 1},
-                                           {kScale, kNone, false, 0, -0.5},
-                                           {kExp},
-                                           {kMul, 2},
-                                           {kTanhGeluBackward, 3, true, 1}});
+    add({x, column, cases.Floats({})}, {{ops::kMul, {kIn(0), kIn(0)}},
+                                        {ops::kDiv, {kStep(0), kIn(1)}},
+                                        {ops::kScale, {kStep(1)}, {0}, -0.5},
+                                        {ops::kExp, {kStep(2)}},
+                                        {ops::kMul, {kStep(3), kIn(2)}},
+                                        {ops::kTanhGeluBackward, {kIn(0), kStep(4)}, {1}}});
+    // All slots are in use at once, one of them by a stored result, and one is then used again.
+    add({x, row, cases.Values(shape, DType::kBool), cases.Values({shape[1], 1}, DType::kBool)},
+        {{ops::kIdentity, {kIn(0)}},
+         {ops::kSin, {kStep(0)}, {0}},
+         {ops::kLess, {kStep(0), kIn(1)}, {1}},
+         {ops::kCos, {kIn(1)}},
+         {ops::kWhere, {kStep(2), kStep(1), kStep(3)}},
+         {ops::kIdentity, {kIn(3)}},
+         {ops::kWhere, {kIn(2), kStep(5), kStep(0)}},
+         {ops::kAdd, {kStep(6), kStep(4)}, {2}}});
+    // The products equal the input only once they are rounded.
+    const TestTensor whole = cases.Integers(shape, DType::kF32, 1, 99);
+    add({whole},
+        {{ops::kScale, {kIn(0)}, {}, 1.001, true}, {ops::kEqual, {kStep(0), kIn(0)}, {0}}});
   }
 }
 
@@ -53,8 +76,7 @@ void AddEpilogues(CaseList& cases, const KernelCase& plain) {
   const TestTensor& y = plain.outputs[0];
   const std::vector<TestTensor> biased = {plain.inputs[0], plain.inputs[1],
                                           cases.Floats({y.shape.back()})};
-  const auto add = [&](bool adds_bias, std::optional<ScalarFunction> activation,
-                       bool keeps_argument) {
+  const auto add = [&](bool adds_bias, std::optional<OpKind> activation, bool keeps_argument) {
     ops::Matmul matmul = plain.op.As<ops::Matmul>();
     if (adds_bias) matmul.bias = {2};
     matmul.activation = activation;
@@ -63,9 +85,9 @@ void AddEpilogues(CaseList& cases, const KernelCase& plain) {
               std::vector(keeps_argument ? 2 : 1, y));
   };
   add(true, std::nullopt, false);
-  add(true, kRelu, false);
-  add(true, kTanhGelu, true);
-  add(false, kTanhGelu, true);
+  add(true, ops::kRelu, false);
+  add(true, ops::kTanhGelu, true);
+  add(false, ops::kTanhGelu, true);
 }
 
 template <typename Attributes>

@@ -1,11 +1,12 @@
 // The kinds that compute each output element from one element of each input.
 
 #include <algorithm>
+#include <array>
 #include <cmath>
-#include <numbers>
 
 #include "job/kinds/elementwise.h"
 #include "job/kinds/movement.h"
+#include "job/kinds/scalar_functions.h"
 #include "job/kinds/step.h"
 #include "tests/runtime/kernels/reference.h"
 
@@ -92,20 +93,25 @@ void Map(KernelCase& test, const std::function<double(double, double)>& function
   });
 }
 
-Function Unary(double (*function)(double)) {
-  return [=](KernelCase& test) { Map(test, [=](double x, double) { return function(x); }); };
+void Expand(KernelCase& test) {
+  Map(test, [](double x, double) { return x; });
 }
 
-Function Binary(double (*function)(double, double)) {
-  return [=](KernelCase& test) { Map(test, function); };
+void Exact(KernelCase& test) {
+  const ScalarFunction& function = *FindScalarFunction(test.op.kind());
+  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
+    std::array<double, kMostScalarArguments> arguments = {};
+    for (int i = 0; i < function.arity; ++i) arguments[i] = At(test.inputs.at(i), at);
+    At(test.outputs[0], at) = function.exact(arguments);
+  });
 }
 
+// Integers wrap, which doubles cannot.
 template <typename Operation>
 void Arithmetic(KernelCase& test) {
   const DType dtype = test.outputs[0].dtype;
-  Map(test, [=](double a, double b) {
-    return IsFloat(dtype) ? Operation()(a, b) : Wrap(Operation()(Bits(a), Bits(b)), dtype);
-  });
+  if (IsFloat(dtype)) return Exact(test);
+  Map(test, [=](double a, double b) { return Wrap(Operation()(Bits(a), Bits(b)), dtype); });
 }
 
 struct Negation {
@@ -140,9 +146,8 @@ void Accumulate(KernelCase& test) {
     test.outputs[0].values = test.inputs[0].values;
     return;
   }
-  test.inputs.push_back(test.outputs[0]);
-  Arithmetic<std::plus<>>(test);
-  test.inputs.pop_back();
+  const TestTensor& total = test.outputs[0];
+  test.outputs = RunReference({ops::kAdd, {test.inputs[0], total}, {total}}).outputs;
 }
 
 void Dropout(KernelCase& test) {
@@ -150,34 +155,6 @@ void Dropout(KernelCase& test) {
   ForEachPosition(x.shape, [&](const Shape& at) {
     const double factor = DropoutFactor(test, test.op.As<ops::Dropout>(), x, at);
     At(test.outputs[0], at) = factor == 0 ? 0 : At(x, at) * factor;
-  });
-}
-
-double Sigmoid(double x) { return 1 / (1 + std::exp(-x)); }
-
-// GELU is x * gate(x).
-struct Gate {
-  double value;
-  double slope;
-};
-
-Gate GeluGate(const KernelCase& test, double x) {
-  const double root = std::sqrt(2 / std::numbers::pi);
-  if (!test.op.Is(ops::kTanhGelu, ops::kTanhGeluBackward)) {
-    return {std::erfc(-x / std::numbers::sqrt2) / 2, root / 2 * std::exp(-x * x / 2)};
-  }
-  const double u = root * (x + 0.044715 * x * x * x);
-  return {Sigmoid(2 * u), root * (1 + 3 * 0.044715 * x * x) / std::pow(std::cosh(u), 2) / 2};
-}
-
-void Gelu(KernelCase& test) {
-  Map(test, [&](double x, double) { return x * GeluGate(test, x).value; });
-}
-
-void GeluBackward(KernelCase& test) {
-  Map(test, [&](double dy, double x) {
-    const Gate gate = GeluGate(test, x);
-    return dy * (gate.value + x * gate.slope);
   });
 }
 
@@ -190,7 +167,7 @@ Table Movements() {
       {ops::kPad,
        [](KernelCase& test) { Insert(test, test.inputs[0], test.op.As<ops::Pad>().before); }},
       {ops::kConcat, Concat},
-      {ops::kExpand, Unary([](double x) { return x; })},
+      {ops::kExpand, Expand},
       {ops::kDiagonal, Diagonal},
       {ops::kDiagonalBackward, DiagonalBackward},
       {ops::kTakeMicroBatch,
@@ -204,40 +181,22 @@ Table Movements() {
 }
 
 Table Elementwise() {
-  return {
+  Table table = {
       {ops::kConstant, Constant},
       {ops::kCast, Cast},
       {ops::kAdd, Arithmetic<std::plus<>>},
       {ops::kSub, Arithmetic<std::minus<>>},
       {ops::kMul, Arithmetic<std::multiplies<>>},
       {ops::kNeg, Arithmetic<Negation>},
-      {ops::kDiv, Binary([](double a, double b) { return a / b; })},
-      {ops::kLess, Binary([](double a, double b) { return a < b ? 1.0 : 0.0; })},
-      {ops::kEqual, Binary([](double a, double b) { return a == b ? 1.0 : 0.0; })},
       {ops::kScale, Scale},
-      {ops::kRelu, Unary([](double x) { return x < 0 ? 0 : x; })},
-      {ops::kSilu, Unary([](double x) { return x * Sigmoid(x); })},
-      {ops::kTanh, Unary([](double x) { return std::tanh(x); })},
-      {ops::kSigmoid, Unary(Sigmoid)},
-      {ops::kExp, Unary([](double x) { return std::exp(x); })},
-      {ops::kLog, Unary([](double x) { return std::log(x); })},
-      {ops::kSqrt, Unary([](double x) { return std::sqrt(x); })},
-      {ops::kRsqrt, Unary([](double x) { return 1 / std::sqrt(x); })},
-      {ops::kSin, Unary([](double x) { return std::sin(x); })},
-      {ops::kCos, Unary([](double x) { return std::cos(x); })},
-      {ops::kPow, Binary([](double a, double b) { return std::pow(a, b); })},
-      {ops::kGelu, Gelu},
-      {ops::kTanhGelu, Gelu},
-      {ops::kReluBackward, Binary([](double dy, double y) { return y > 0 ? dy : 0; })},
-      {ops::kTanhBackward, Binary([](double dy, double y) { return dy * (1 - y * y); })},
-      {ops::kSigmoidBackward, Binary([](double dy, double y) { return dy * y * (1 - y); })},
-      {ops::kSiluBackward,
-       Binary([](double dy, double x) { return dy * Sigmoid(x) * (1 + x * Sigmoid(-x)); })},
-      {ops::kGeluBackward, GeluBackward},
-      {ops::kTanhGeluBackward, GeluBackward},
       {ops::kAccumulate, Accumulate},
       {ops::kDropout, Dropout},
   };
+  // The first entry for a kind counts.
+  for (const ScalarFunction& function : ScalarFunctions()) {
+    if (!function.is_special) table.emplace_back(function.kind, Exact);
+  }
+  return table;
 }
 
 }  // namespace troupe::reference

@@ -32,22 +32,26 @@ TestTensor Plain(const KernelCase& test, Op op, std::vector<TestTensor> inputs,
 }
 
 TestTensor Step(const KernelCase& test, const ChainStep& step, std::vector<TestTensor> arguments) {
-  const ScalarFunctionRow& row = RowOf(step.function);
-  Op op = KindNamed(row.kind.name());
-  if (op.Is(ops::kIdentity, ops::kScale)) op = ops::kScale({step.factor});
+  Op op = KindNamed(step.function.name());
+  if (op.Is(ops::kIdentity, ops::kScale)) op = ops::kScale({step.factor.value_or(1)});
   if (op.Is(ops::kDropout)) op = ops::kDropout(test.op.As<ops::Chain>().dropout.value());
-  arguments.resize(row.arity);
-  return Plain(test, std::move(op), std::move(arguments), test.outputs[0]);
+  TestTensor result = Plain(test, std::move(op), std::move(arguments), test.outputs[0]);
+  if (step.rounds) std::ranges::transform(result.values, result.values.begin(), RoundedToBF16);
+  return result;
 }
 
 void Chain(KernelCase& test) {
-  TestTensor value =
-      Plain(test, ops::kExpand({test.outputs[0].shape}), {test.inputs[0]}, test.outputs[0]);
+  const TestTensor& like = test.outputs[0];
+  std::vector<TestTensor> results;
   for (const ChainStep& step : test.op.As<ops::Chain>().steps) {
-    std::vector<TestTensor> arguments = {value, step.input < 0 ? value : test.inputs[step.input]};
-    if (step.swapped) std::swap(arguments[0], arguments[1]);
-    value = Step(test, step, std::move(arguments));
-    if (step.output >= 0) test.outputs[step.output].values = value.values;
+    std::vector<TestTensor> arguments;
+    for (const auto& [is_step, index] : step.arguments) {
+      arguments.push_back(
+          is_step ? results.at(index)
+                  : Plain(test, ops::kExpand({like.shape}), {test.inputs.at(index)}, like));
+    }
+    results.push_back(Step(test, step, std::move(arguments)));
+    if (step.output) test.outputs[step.output.index].values = results.back().values;
   }
 }
 

@@ -72,12 +72,6 @@ void Arange(KernelCase& test) {
   }
 }
 
-void Where(KernelCase& test) {
-  ForEachPosition(test.outputs[0].shape, [&](const Shape& at) {
-    At(test.outputs[0], at) = At(test.inputs[At(test.inputs[0], at) != 0 ? 1 : 2], at);
-  });
-}
-
 // The elements of x along `axis`, through `position`.
 std::vector<double> Line(TestTensor& x, Shape position, int64_t axis) {
   std::vector<double> line;
@@ -145,7 +139,6 @@ Table Indexing() {
       {ops::kGather, Gather},
       {ops::kGatherBackward, GatherBackward},
       {ops::kArange, Arange},
-      {ops::kWhere, Where},
       {ops::kArgmax, Argmax},
       {ops::kCumsum, CumulativeSum},
       {ops::kSample, Sample},

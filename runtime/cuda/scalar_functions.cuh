@@ -1,34 +1,22 @@
-// What each elementwise kernel does to one element.
+// The GPU's functor for each row of job/kinds/scalar_table.inc. A backward function takes dy, and
+// the forward argument x or result y.
 #pragma once
 
 #include <cmath>
-#include <limits>
-#include <type_traits>
 
-namespace troupe::cuda {
+namespace troupe::cuda::scalar {
 
-template <typename T>
-struct Constant {
-  T value;
-  __device__ T operator()() const { return value; }
+struct Identity {
+  __device__ float operator()(float x) const { return x; }
 };
 
-template <typename Out>
-struct CastTo {
-  template <typename In>
-  __host__ __device__ Out operator()(In x) const {
-    if constexpr (std::is_same_v<Out, bool>) {
-      return x != 0;
-    } else if constexpr (std::is_floating_point_v<Out> ||
-                         (std::is_integral_v<In> && sizeof(In) <= sizeof(Out))) {
-      return static_cast<Out>(x);
-    } else {
-      using Limits = std::numeric_limits<Out>;
-      if (x != x) return 0;
-      if (x <= static_cast<In>(Limits::min())) return Limits::min();
-      return x >= static_cast<In>(Limits::max()) ? Limits::max() : static_cast<Out>(x);
-    }
-  }
+struct Scale {
+  __device__ float operator()(float x, float factor) const { return x * factor; }
+};
+
+// A dropped infinity is 0 too.
+struct Dropout {
+  __device__ float operator()(float x, float factor) const { return factor == 0 ? 0 : x * factor; }
 };
 
 struct Add {
@@ -38,29 +26,22 @@ struct Add {
   }
 };
 
-struct Subtract {
+struct Sub {
   template <typename T>
   __device__ T operator()(T a, T b) const {
     return a - b;
   }
 };
 
-struct Multiply {
+struct Mul {
   template <typename T>
   __device__ T operator()(T a, T b) const {
     return a * b;
   }
 };
 
-struct Divide {
-  template <typename T>
-  __device__ T operator()(T a, T b) const {
-    return a / b;
-  }
-};
-
-struct Power {
-  __device__ float operator()(float a, float b) const { return powf(a, b); }
+struct Div {
+  __device__ float operator()(float a, float b) const { return a / b; }
 };
 
 struct Less {
@@ -77,16 +58,21 @@ struct Equal {
   }
 };
 
-struct Negate {
+struct Neg {
   template <typename T>
   __device__ T operator()(T x) const {
     return -x;
   }
 };
 
-struct Scale {
-  float factor;
-  __device__ float operator()(float x) const { return x * factor; }
+struct Where {
+  __device__ float operator()(float condition, float a, float b) const {
+    return condition != 0 ? a : b;
+  }
+};
+
+struct Floor {
+  __device__ float operator()(float x) const { return floorf(x); }
 };
 
 struct Exp {
@@ -97,20 +83,37 @@ struct Log {
   __device__ float operator()(float x) const { return logf(x); }
 };
 
+struct Log1p {
+  __device__ float operator()(float x) const { return log1pf(x); }
+};
+
+struct Erf {
+  __device__ float operator()(float x) const { return erff(x); }
+};
+
 struct Sqrt {
   __device__ float operator()(float x) const { return sqrtf(x); }
 };
 
-struct InverseSqrt {
+struct Rsqrt {
   __device__ float operator()(float x) const { return 1 / sqrtf(x); }
 };
 
+// These three are long, so a packet's lanes call one copy of each.
+__device__ __attribute__((noinline)) inline float Sine(float x) { return sinf(x); }
+__device__ __attribute__((noinline)) inline float Cosine(float x) { return cosf(x); }
+__device__ __attribute__((noinline)) inline float Power(float a, float b) { return powf(a, b); }
+
 struct Sin {
-  __device__ float operator()(float x) const { return sinf(x); }
+  __device__ float operator()(float x) const { return Sine(x); }
 };
 
 struct Cos {
-  __device__ float operator()(float x) const { return cosf(x); }
+  __device__ float operator()(float x) const { return Cosine(x); }
+};
+
+struct Pow {
+  __device__ float operator()(float a, float b) const { return Power(a, b); }
 };
 
 struct Relu {
@@ -119,6 +122,10 @@ struct Relu {
 
 struct ReluBackward {
   __device__ float operator()(float dy, float y) const { return y <= 0 ? 0 : dy; }
+};
+
+struct Softplus {
+  __device__ float operator()(float x) const { return Relu()(x) + log1pf(expf(-fabsf(x))); }
 };
 
 struct Tanh {
@@ -184,4 +191,4 @@ struct TanhGeluBackward {
   }
 };
 
-}  // namespace troupe::cuda
+}  // namespace troupe::cuda::scalar

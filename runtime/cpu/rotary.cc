@@ -1,4 +1,4 @@
-// Kinds built on the C library's pow, sin and cos, which unlike Highway's take any argument.
+// Rotary embeddings. The C library's sin and cos, unlike Highway's, take any argument.
 
 #include <algorithm>
 #include <array>
@@ -6,12 +6,10 @@
 #include <numbers>
 #include <vector>
 
-#include "job/kinds/elementwise.h"
 #include "job/kinds/layers.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/parallel.h"
-#include "runtime/kernels/broadcast.h"
 #include "runtime/kernels/float_pointer.h"
 #include "runtime/kernels/rotary_geometry.h"
 
@@ -20,40 +18,6 @@ namespace {
 
 // A call takes about as long as this many elements of a vector loop.
 constexpr int64_t kCallCost = 16;
-
-float Sine(float x) { return std::sin(x); }
-float Cosine(float x) { return std::cos(x); }
-
-template <float (*kFunction)(float)>
-Body Unary(const KernelSpec& spec) {
-  return [count = ElementCount(spec.outputs[0].shape)](const Launch& launch) {
-    ParallelFor(count, kCallCost, [&](int64_t begin, int64_t end) {
-      const auto* x = launch.Input<float>(0);
-      std::transform(x + begin, x + end, launch.Output<float>(0) + begin, kFunction);
-    });
-  };
-}
-
-// Models mostly square, as in a norm, and the gradient of that has the exponent 1.
-float Raise(float base, float exponent) {
-  if (exponent == 2) return base * base;
-  return exponent == 1 ? base : std::pow(base, exponent);
-}
-
-Body Power(const KernelSpec& spec) {
-  return [loop = BroadcastLoop(spec)](const Launch& launch) {
-    ParallelFor(loop.count, kCallCost, [&](int64_t begin, int64_t end) {
-      const int64_t a_stride = loop.inner_stride(0);
-      const int64_t b_stride = loop.inner_stride(1);
-      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
-        const float* a = launch.Input<float>(0) + offsets.of[0];
-        const float* b = launch.Input<float>(1) + offsets.of[1];
-        float* y = launch.Output<float>(0) + first;
-        for (int64_t i = 0; i < length; ++i) y[i] = Raise(a[i * a_stride], b[i * b_stride]);
-      });
-    });
-  };
-}
 
 class Rotation {
  public:
@@ -124,10 +88,7 @@ Body Rotary(const KernelSpec& spec) { return Rotation(spec); }
 
 }  // namespace
 
-void AddScalarMathKernels(KernelTable& table) {
-  AddKernel(table, ops::kSin, Unary<Sine>);
-  AddKernel(table, ops::kCos, Unary<Cosine>);
-  AddKernel(table, ops::kPow, Power);
+void AddRotaryKernels(KernelTable& table) {
   AddKernel(table, ops::kRotary, Rotary, {{kF32OrBF16, kIntegers}, {kF32OrBF16}});
 }
 
