@@ -28,6 +28,8 @@ cc_library(
         "//comm/control:control_plane",
         "//job:compile",
         "//job/lower",
+        "//job/optimizers",
+        "//job/optimizers:state_names",
         "//runtime/execute:interpreter",
         "//runtime/execute:rank",
         "//runtime/session",

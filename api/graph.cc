@@ -10,6 +10,7 @@
 #include "api/internal/compiled_graph.h"
 #include "api/internal/optimizer_state.h"
 #include "google/protobuf/text_format.h"
+#include "job/passes/check_settings.h"
 #include "job/passes/import.h"
 
 namespace troupe::api {
@@ -26,7 +27,7 @@ class Graph::Implementation {
     latest_inputs_ = specs;
     int64_t& step = options_.optimizer ? options_.optimizer->state().steps : calls_;
     if (trace_) TROUPE_RETURN_IF_ERROR(TraceCall(*plan, step));
-    TROUPE_ASSIGN_OR_RETURN(CompiledGraph::Result result, plan->Run(inputs, {step}));
+    TROUPE_ASSIGN_OR_RETURN(CompiledGraph::Result result, plan->Run(inputs, step));
     ++step;
     gradient_norm_ = result.gradient_norm;
     if (options_.optimizer)
@@ -99,7 +100,13 @@ class Graph::Implementation {
 
   absl::StatusOr<Recording> Latest() {
     for (const auto& plan : plans_) {
-      if (plan->Takes(latest_inputs_) && plan->IsCurrent()) return plan->recording();
+      if (!plan->Takes(latest_inputs_) || !plan->IsCurrent()) continue;
+      Recording recording = plan->recording();
+      if (options_.optimizer) {
+        options_.optimizer->state().Refresh(recording.file.job, recording.variables);
+        TROUPE_RETURN_IF_ERROR(CheckSettings(recording.file.job));
+      }
+      return recording;
     }
     std::vector<SpecPointer> specs = latest_inputs_;
     if (specs.empty()) {

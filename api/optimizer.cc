@@ -1,19 +1,17 @@
 #include "api/optimizer.h"
 
-#include <algorithm>
+#include <span>
 
 #include "api/creation.h"
 #include "api/internal/context.h"
-#include "api/internal/op.h"
 #include "api/internal/optimizer_state.h"
-#include "api/internal/program.h"
 #include "api/internal/state.h"
-#include "job/kinds/elementwise.h"
-#include "job/kinds/step.h"
-#include "job/ops/registry.h"
+#include "api/ops.h"
+#include "job/ops/checks.h"
+#include "job/optimizers/groups.h"
+#include "job/optimizers/require.h"
+#include "job/optimizers/state_names.h"
 #include "job/passes/check_settings.h"
-#include "job/passes/optimizer.h"
-#include "job/passes/results.h"
 
 namespace troupe::api {
 namespace {
@@ -27,91 +25,74 @@ void WriteCommon(double clip_norm, const Schedule& schedule, proto::Train& train
   written.set_decay(static_cast<proto::Schedule::Decay>(schedule.decay));
   written.set_final_lr(schedule.final_lr);
   written.set_decay_steps(schedule.decay_steps);
+  written.set_stable_steps(schedule.stable_steps);
   if (written.ByteSizeLong() > 0) *train.mutable_schedule() = written;
 }
 
-// The end of a compiled step. Its variables are the parameters, their gradients, and their moments.
-absl::StatusOr<troupe::Graph> UpdateGraph(const proto::Job& job,
-                                          const std::vector<Parameter*>& parameters) {
-  TROUPE_RETURN_IF_ERROR(CheckSettings(job));
-  const Location& location = SpecOf(parameters[0]->tensor).location;
-  troupe::Graph graph;
-  graph.all_ranks =
-      (location.is_global() ? Location(Placement::all(location.is_cuda() ? "cuda" : "cpu"))
-                            : location)
-          .mesh();
-  for (const Parameter* parameter : parameters) AddVariable(graph, SpecOf(parameter->tensor), "");
-  for (int index = 0; index < parameters.size(); ++index) {
-    const ValueId gradient = AddVariable(graph, SpecOf(parameters[index]->tensor), "");
-    Variable& variable = graph.variables[index];
-    variable.job_index = index;
-    variable.trained = true;
-    variable.gradient = gradient;
-  }
-  AddGradientNorms(graph);
-  const size_t summary_start = graph.nodes.size();
-  AddUpdates(graph, job, AddSummary(graph));
-  // An eager op reports its own faults, and nobody else reads the summary.
-  std::erase_if(graph.nodes, [](const Node& node) { return node.Is(ops::kReport); });
-  for (Node& node : std::span(graph.nodes).subspan(summary_start)) {
-    if (node.Is(ops::kReadFault, ops::kReadStop)) node.op = ops::kConstant({});
-    if (!node.Is(ops::kOptimizerState)) continue;
-    node.op = ops::kVariable(node.op.As<ops::Source>());
-    graph.variables.push_back({.names = {""}, .value = node.outputs[0]});
-  }
-  return graph;
+void WriteAdam(const AdamWOptions& options, proto::AdamW& adam) {
+  adam.set_lr(options.lr);
+  adam.set_beta1(options.beta1);
+  adam.set_beta2(options.beta2);
+  adam.set_eps(options.eps);
+  adam.set_weight_decay(options.weight_decay);
 }
 
-absl::Status Step(OptimizerState& state) {
-  Context& context = Context::Current();
-  TROUPE_RETURN_IF_ERROR(state.status);
-  if (context.recorder != nullptr) return Refusal("a graph makes its own; give it the optimiser");
-  proto::Job job;
-  *job.mutable_train() = state.train;
-  job.mutable_train()->set_loss("loss");
-  std::vector<Parameter*> parameters;
-  std::string key = "update";
-  for (Parameter& parameter : state.parameters) {
-    if (!parameter.tensor.requires_grad() || !parameter.tensor.grad().defined()) continue;
-    parameters.push_back(&parameter);
-    *job.add_variable() = parameter.settings;
-    key += SpecOf(parameter.tensor).key;
-  }
-  if (parameters.empty()) return Refusal("no parameter has a gradient; call backward() first");
-  key += job.SerializeAsString();
+// To a Train or a VariableGroup.
+template <typename Message>
+void CopyOptimizer(const proto::Train& from, Message& to) {
+  if (from.has_sgd()) *to.mutable_sgd() = from.sgd();
+  if (from.has_adamw()) *to.mutable_adamw() = from.adamw();
+  if (from.has_adam()) *to.mutable_adam() = from.adam();
+  if (from.has_muon()) *to.mutable_muon() = from.muon();
+  *to.mutable_schedule() = from.schedule();
+}
 
-  const Location location = SpecOf(parameters[0]->tensor).location;
-  std::vector<const Data*> variables(2 * parameters.size());
-  for (size_t index = 0; index < parameters.size(); ++index) {
-    const Tensor& tensor = parameters[index]->tensor;
-    if (!SpecOf(tensor).location.SharesEngineWith(location)) {
-      return Refusal("one parameter is ", location.description(), ", but another is ",
-                     SpecOf(tensor).location.description());
+// Makes `part` the next group of `whole`.
+absl::Status AddGroup(const OptimizerState& part, bool is_first, OptimizerState& whole) {
+  TROUPE_RETURN_IF_ERROR(part.status);
+  if (part.steps != 0) return Refusal("has made a step already");
+  if (!part.train.group().empty()) return Refusal("has groups of its own; list them all at once");
+  if (part.train.has_average()) return Refusal("keeps an average; ask the combination for that");
+  if (const double clip_norm = part.train.clip_norm(); clip_norm != 0) {
+    if (whole.train.clip_norm() != 0 && whole.train.clip_norm() != clip_norm) {
+      return Refusal("has clip_norm ", clip_norm, ", but an earlier one has ",
+                     whole.train.clip_norm());
     }
-    TROUPE_ASSIGN_OR_RETURN(variables[index], DataOf(tensor));
-    TROUPE_ASSIGN_OR_RETURN(variables[parameters.size() + index], DataOf(tensor.grad()));
-    if (std::ranges::any_of(SpecOf(tensor).layout.sbp, &Sbp::is_partial)) {
-      return Refusal("cannot update a parameter that is ", tensor.sbp());
-    }
+    whole.train.set_clip_norm(clip_norm);
   }
-  TROUPE_ASSIGN_OR_RETURN(Engine* const engine, context.EngineFor(location));
-  const auto compile = [&]() -> absl::StatusOr<std::shared_ptr<Program>> {
-    TROUPE_ASSIGN_OR_RETURN(const troupe::Graph graph, UpdateGraph(job, parameters));
-    return Program::Compile(*engine, graph, {});
-  };
-  TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<Program> program, engine->Cached(key, compile));
-  const size_t moments = program->variable_count() / parameters.size() - 2;
-  for (Parameter* parameter : parameters) {
-    for (size_t index = 0; index < moments; ++index) {
-      TROUPE_ASSIGN_OR_RETURN(const Tensor moment,
-                              parameter->Moment(index, parameter->tensor.state()->data.spec));
-      TROUPE_ASSIGN_OR_RETURN(variables.emplace_back(), DataOf(moment));
-    }
+  std::string name;
+  if (is_first) {
+    CopyOptimizer(part.train, whole.train);
+  } else {
+    name = absl::StrCat(whole.train.group_size() + 1);
+    proto::VariableGroup& group = *whole.train.add_group();
+    group.set_name(name);
+    CopyOptimizer(part.train, group);
   }
-  TROUPE_RETURN_IF_ERROR(program->Run(*engine, variables, {state.steps}).status());
-  ++state.steps;
-  context.GeneratorFor(location).NextStep();
+  for (const Parameter& parameter : part.parameters) {
+    if (!whole.places.emplace(parameter.tensor.state().get(), whole.parameters.size()).second) {
+      return Refusal("has a parameter that an earlier one has too");
+    }
+    whole.parameters.push_back({parameter.tensor, parameter.settings});
+    whole.parameters.back().settings.set_group(name);
+  }
   return absl::OkStatus();
+}
+
+// A moment that ZeRO has split stays so.
+absl::StatusOr<Tensors> MomentsAsStored(const proto::Train& train,
+                                        std::span<const VariableGroup> groups,
+                                        Parameter& parameter) {
+  Tensors moments;
+  for (SpecPointer spec : MomentSpecs(train, groups, parameter)) {
+    const size_t index = moments.size();
+    if (index < parameter.moments.size() &&
+        SpecOf(parameter.moments[index]).location == spec->location) {
+      spec = parameter.moments[index].state()->data.spec;
+    }
+    TROUPE_ASSIGN_OR_RETURN(moments.emplace_back(), parameter.Moment(index, spec));
+  }
+  return moments;
 }
 
 // The count of steps, then the moments, which are named by their parameter's place in the list.
@@ -120,21 +101,31 @@ absl::StatusOr<StateDict> StoredState(OptimizerState& state) {
   if (state.parameters.empty()) return Refusal("the optimiser has no parameters");
   const TensorOptions beside = state.parameters[0].tensor.options();
   StateDict stored = {{"steps", from_values<int64_t>({state.steps}, {}, beside)}};
-  const size_t moments = state.train.has_adamw() ? 2 : state.train.sgd().momentum() != 0 ? 1 : 0;
+  const std::vector<VariableGroup> groups = GroupsOf(state.train);
   for (size_t place = 0; place < state.parameters.size(); ++place) {
     Parameter& parameter = state.parameters[place];
-    for (size_t index = 0; index < moments; ++index) {
-      SpecPointer spec = WithoutPartial(SpecOf(parameter.tensor));
-      // A moment that ZeRO has split stays so.
-      if (index < parameter.moments.size() &&
-          SpecOf(parameter.moments[index]).location == spec->location) {
-        spec = parameter.moments[index].state()->data.spec;
-      }
-      TROUPE_ASSIGN_OR_RETURN(Tensor moment, parameter.Moment(index, spec));
-      stored.emplace_back(absl::StrCat(place, ".moment", index + 1), std::move(moment));
+    TROUPE_ASSIGN_OR_RETURN(const Tensors moments, MomentsAsStored(state.train, groups, parameter));
+    const size_t of_rule = MomentsOfRule(groups, parameter);
+    for (size_t index = 0; index < of_rule; ++index) {
+      stored.emplace_back(absl::StrCat(place, ".moment", index + 1), moments[index]);
     }
+    if (!state.train.has_average()) continue;
+    stored.emplace_back(absl::StrCat(place, ".", kAverage), moments[of_rule]);
+    stored.emplace_back(absl::StrCat(place, ".", kAveragedSteps), moments[of_rule + 1]);
   }
   return stored;
+}
+
+absl::StatusOr<Tensor> AverageOf(OptimizerState& state, const Tensor& tensor) {
+  TROUPE_RETURN_IF_ERROR(state.status);
+  if (Context::Current().recorder != nullptr) return Refusal("cannot be used in a build");
+  Parameter* parameter = state.Find(tensor);
+  if (parameter == nullptr) return Refusal("the tensor is not one of the optimiser's parameters");
+  if (!state.train.has_average()) return Refusal("none is kept; call keep_average first");
+  TROUPE_ASSIGN_OR_RETURN(const Tensors moments,
+                          MomentsAsStored(state.train, GroupsOf(state.train), *parameter));
+  const NoGrad untaped;
+  return where(less(moments.back(), 1), tensor, moments[moments.size() - 2]);
 }
 
 template <typename Change>
@@ -162,6 +153,18 @@ Parameter* OptimizerState::Find(const Tensor& tensor) {
   return found == places.end() ? nullptr : &parameters[found->second];
 }
 
+void OptimizerState::Refresh(proto::Job& job, const StateDict& variables) {
+  proto::Train& recorded = *job.mutable_train();
+  recorded.clear_optimizer();
+  recorded.clear_group();
+  recorded.MergeFrom(train);
+  for (int index = 0; index < job.variable_size(); ++index) {
+    const Parameter* parameter = Find(variables[index].second);
+    proto::Variable& variable = *job.mutable_variable(index);
+    if (parameter != nullptr && variable.tied_to().empty()) variable.MergeFrom(parameter->settings);
+  }
+}
+
 Optimizer::Optimizer(const Tensors& parameters) : state_(std::make_shared<OptimizerState>()) {
   for (const Tensor& tensor : parameters) {
     state_->status.Update(tensor.status());
@@ -181,22 +184,70 @@ Optimizer Optimizer::sgd(const Tensors& parameters, const SgdOptions& options) {
   sgd.set_lr(options.lr);
   sgd.set_momentum(options.momentum);
   sgd.set_weight_decay(options.weight_decay);
+  sgd.set_nesterov(options.nesterov);
   return optimizer;
 }
 
 Optimizer Optimizer::adamw(const Tensors& parameters, const AdamWOptions& options) {
   Optimizer optimizer(parameters);
   WriteCommon(options.clip_norm, options.schedule, optimizer.state_->train);
-  proto::AdamW& adamw = *optimizer.state_->train.mutable_adamw();
-  adamw.set_lr(options.lr);
-  adamw.set_beta1(options.beta1);
-  adamw.set_beta2(options.beta2);
-  adamw.set_eps(options.eps);
-  adamw.set_weight_decay(options.weight_decay);
+  WriteAdam(options, *optimizer.state_->train.mutable_adamw());
   return optimizer;
 }
 
-absl::Status Optimizer::step() const { return Annotate(Step(*state_), "step"); }
+Optimizer Optimizer::adam(const Tensors& parameters, const AdamWOptions& options) {
+  Optimizer optimizer(parameters);
+  WriteCommon(options.clip_norm, options.schedule, optimizer.state_->train);
+  WriteAdam(options, *optimizer.state_->train.mutable_adam());
+  return optimizer;
+}
+
+Optimizer Optimizer::muon(const Tensors& parameters, const MuonOptions& options) {
+  Optimizer optimizer(parameters);
+  OptimizerState& state = *optimizer.state_;
+  WriteCommon(options.clip_norm, options.schedule, state.train);
+  proto::Muon& muon = *state.train.mutable_muon();
+  muon.set_lr(options.lr);
+  muon.set_momentum(options.momentum);
+  muon.set_nesterov(options.nesterov);
+  muon.set_weight_decay(options.weight_decay);
+  muon.set_adjust_lr(static_cast<proto::Muon::AdjustLr>(options.adjust_lr));
+  muon.set_ns_steps(options.ns_steps);
+  for (const double coefficient : options.ns_coefficients) muon.add_ns_coefficients(coefficient);
+  muon.set_eps(options.eps);
+  // An eager parameter has no name but its place in the list.
+  const std::unique_ptr<Rule> rule = MuonRule(muon);
+  for (size_t place = 0; place < parameters.size() && state.status.ok(); ++place) {
+    state.status = Annotate(rule->CheckShape(SpecOf(parameters[place]).type.shape),
+                            absl::StrCat("parameter ", place));
+  }
+  return optimizer;
+}
+
+Optimizer Optimizer::combine(const std::vector<Optimizer>& groups) {
+  Optimizer whole(Tensors{});
+  absl::Status& status = whole.state_->status;
+  if (groups.empty()) status = Refusal("combine: needs an optimiser");
+  for (size_t index = 0; index < groups.size() && status.ok(); ++index) {
+    status = Annotate(AddGroup(groups[index].state(), index == 0, *whole.state_),
+                      absl::StrCat("combine: optimiser ", index));
+  }
+  return whole;
+}
+
+absl::Status Optimizer::keep_average(double decay) const {
+  TROUPE_RETURN_IF_ERROR(Annotate(RequireRate("decay", decay), "keep_average"));
+  state_->train.mutable_average()->set_decay(decay);
+  ++state_->revision;
+  return absl::OkStatus();
+}
+
+Tensor Optimizer::average(const Tensor& parameter) const {
+  const absl::StatusOr<Tensor> result = AverageOf(*state_, parameter);
+  return result.ok() ? *result : Failed(Annotate(result.status(), "average"));
+}
+
+absl::Status Optimizer::step() const { return Annotate(EagerStep(*state_), "step"); }
 
 void Optimizer::zero_grad() const {
   for (const Parameter& parameter : state_->parameters) parameter.tensor.zero_grad();
@@ -222,9 +273,19 @@ absl::Status Optimizer::load(const std::string& path) const {
 }
 
 void Optimizer::set_lr(double lr) const {
-  proto::Train& train = state_->train;
-  train.has_sgd() ? train.mutable_sgd()->set_lr(lr) : train.mutable_adamw()->set_lr(lr);
+  SetRate(state_->train, lr);
   ++state_->revision;
+}
+
+absl::Status Optimizer::set_group_lr(size_t group, double lr) const {
+  proto::Train& train = state_->train;
+  if (group > train.group_size()) {
+    return Refusal("set_group_lr: the groups are 0 to ", train.group_size(), ", not ", group);
+  }
+  TROUPE_RETURN_IF_ERROR(Annotate(RequireNonNegative("lr", lr), "set_group_lr"));
+  group == 0 ? SetRate(train, lr) : SetRate(*train.mutable_group(static_cast<int>(group) - 1), lr);
+  ++state_->revision;
+  return absl::OkStatus();
 }
 
 absl::Status Optimizer::set_weight_decay(const Tensor& parameter, double weight_decay) const {

@@ -135,7 +135,7 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   }
   passes.Run("summary and updates", [&](Graph& graph) {
     const ValueId summary = AddSummary(graph);
-    if (trains) AddUpdates(graph, file.job, summary);
+    return trains ? AddUpdates(graph, file.job, summary) : absl::OkStatus();
   });
   ChooseKernels(passes, file.job, target);
   passes.Run("buckets", BucketGradients, kBucketBytes);

@@ -16,6 +16,7 @@
 DECLARE_double(stall_timeout);
 DEFINE_int64(steps, 0, "stop after step N, whatever the job says");
 DEFINE_string(save, "", "write every variable's final value to this safetensors file");
+DEFINE_string(save_average, "", "the same, but with the moving average of each trained variable");
 DEFINE_string(outputs, "", "write the job's outputs in the last step to this safetensors file");
 DEFINE_string(metrics, "", "write a JSON line for each step and each evaluation to this file");
 DEFINE_string(trace, "", "write every rank's actors and collectives to this Chrome trace");
@@ -38,12 +39,14 @@ namespace {
 
 // Only --save may replace a file that the run also reads, and only that of --load.
 absl::Status CheckFilesDiffer(const std::string& job, const std::string& load) {
-  const std::vector<std::pair<std::string_view, std::string>> files = {{"the job", job},
-                                                                       {"--load", load},
-                                                                       {"--save", FLAGS_save},
-                                                                       {"--outputs", FLAGS_outputs},
-                                                                       {"--metrics", FLAGS_metrics},
-                                                                       {"--trace", FLAGS_trace}};
+  const std::vector<std::pair<std::string_view, std::string>> files = {
+      {"the job", job},
+      {"--load", load},
+      {"--save", FLAGS_save},
+      {"--save_average", FLAGS_save_average},
+      {"--outputs", FLAGS_outputs},
+      {"--metrics", FLAGS_metrics},
+      {"--trace", FLAGS_trace}};
   const auto resolve = [](const std::string& path) {
     std::error_code ignored;
     const std::filesystem::path full = std::filesystem::absolute(path, ignored);
@@ -82,9 +85,9 @@ int Main(const Command& command, std::span<const std::string> arguments) {
 }  // namespace
 
 std::vector<std::string> RunFlags() {
-  return JobFlagsAnd({"steps", "data_dir", "load", "save", "outputs", "metrics", "trace",
-                      "trace_steps", "trace_ops", "crash_dir", "tensorboard", "checkpoint_dir",
-                      "checkpoint_every", "checkpoint_keep", "most_skipped_steps",
+  return JobFlagsAnd({"steps", "data_dir", "load", "save", "save_average", "outputs", "metrics",
+                      "trace", "trace_steps", "trace_ops", "crash_dir", "tensorboard",
+                      "checkpoint_dir", "checkpoint_every", "checkpoint_keep", "most_skipped_steps",
                       "communication_thread"});
 }
 
@@ -100,6 +103,7 @@ absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
   if (IsGiven("steps")) options.set_steps(FLAGS_steps);
   if (IsGiven("communication_thread")) options.set_communication_thread(FLAGS_communication_thread);
   options.set_save(FLAGS_save);
+  options.set_save_average(FLAGS_save_average);
   options.set_outputs(FLAGS_outputs);
   options.set_metrics(FLAGS_metrics);
   options.set_trace(FLAGS_trace);

@@ -35,8 +35,9 @@ using Operands = std::span<const std::string>;
 using Record = proto::JobRecord;
 
 // The pool has another working folder, so these go as absolute paths.
-constexpr auto kPathFlags = std::to_array<std::string_view>(
-    {"data_dir", "load", "save", "outputs", "trace", "checkpoint_dir", "crash_dir", "tensorboard"});
+constexpr auto kPathFlags =
+    std::to_array<std::string_view>({"data_dir", "load", "save", "save_average", "outputs", "trace",
+                                     "checkpoint_dir", "crash_dir", "tensorboard"});
 
 filesystem::path Absolute(const filesystem::path& path) {
   std::error_code ignored;

@@ -12,6 +12,7 @@
 #include "job/lower/lower.h"
 #include "job/ops/op_definition.h"
 #include "job/ops/registry.h"
+#include "job/passes/check_settings.h"
 
 namespace troupe::api {
 namespace {
@@ -64,6 +65,22 @@ absl::Status CompiledGraph::Compile() {
   TROUPE_RETURN_IF_ERROR(AgreeOn(*rank.host, plan.status()));
   TROUPE_ASSIGN_OR_RETURN(std::vector<std::byte*> addresses, PlaceState(graph, *plan));
   TROUPE_ASSIGN_OR_RETURN(id_, session_.AddPlanOver(*std::move(plan), std::move(addresses)));
+  if (optimizer_) settings_.emplace(file.job);
+  return absl::OkStatus();
+}
+
+absl::Status CompiledGraph::RefreshSettings() {
+  if (!optimizer_ || optimizer_->state().revision == optimizer_revision_) return absl::OkStatus();
+  proto::Job& job = recording_.file.job;
+  optimizer_->state().Refresh(job, recording_.variables);
+  // The ops have not changed, and there may be many.
+  proto::Job changed;
+  *changed.mutable_train() = job.train();
+  *changed.mutable_variable() = job.variable();
+  TROUPE_RETURN_IF_ERROR(CheckRanksAgree(*engine_.rank().host, changed));
+  TROUPE_RETURN_IF_ERROR(CheckSettings(changed));
+  settings_.emplace(changed);
+  optimizer_revision_ = optimizer_->state().revision;
   return absl::OkStatus();
 }
 
@@ -128,7 +145,8 @@ bool CompiledGraph::Takes(const std::vector<SpecPointer>& inputs) const {
 bool CompiledGraph::IsCurrent() const {
   const absl::StatusOr<Engine*> engine = Context::Current().EngineFor(recording_.locations[0]);
   if (!engine.ok() || *engine != &engine_) return false;
-  if (optimizer_ && optimizer_->state().revision != optimizer_revision_) return false;
+  const bool keeps_average = optimizer_ && optimizer_->state().train.has_average();
+  if (keeps_average != recording_.file.job.train().has_average()) return false;
   return std::ranges::all_of(borrowed_, [](const Borrowed& borrowed) {
     return borrowed.tensor.state()->data.memory == borrowed.data.memory &&
            borrowed.tensor.requires_grad() == borrowed.requires_grad;
@@ -160,8 +178,8 @@ void CompiledGraph::Read(int input, const Region& region, std::byte* out) const 
   });
 }
 
-absl::StatusOr<CompiledGraph::Result> CompiledGraph::Run(const Tensors& inputs,
-                                                         const StepSettings& settings) {
+absl::StatusOr<CompiledGraph::Result> CompiledGraph::Run(const Tensors& inputs, int64_t step) {
+  TROUPE_RETURN_IF_ERROR(RefreshSettings());
   const NoGrad untaped;
   Tensors held;
   for (size_t index = 0; index < inputs.size(); ++index) {
@@ -180,12 +198,13 @@ absl::StatusOr<CompiledGraph::Result> CompiledGraph::Run(const Tensors& inputs,
     Read(input, region, static_cast<std::byte*>(out));
     return absl::OkStatus();
   };
-  TROUPE_ASSIGN_OR_RETURN(const StepResult step, session_.Step(id(), settings, feed));
+  const StepSettings settings = {step, settings_ ? &*settings_ : nullptr};
+  TROUPE_ASSIGN_OR_RETURN(const StepResult ended, session_.Step(id(), settings, feed));
   // By the end of its first step, a plan has taken all the slow paths that it will.
   if (!std::exchange(has_run_, true)) TROUPE_RETURN_IF_ERROR(session_.ReportNotices());
   Result result;
-  TROUPE_ASSIGN_OR_RETURN(result.outputs, Outputs(step.metrics));
-  if (step.gradients) result.gradient_norm = step.gradients->norm;
+  TROUPE_ASSIGN_OR_RETURN(result.outputs, Outputs(ended.metrics));
+  if (ended.gradients) result.gradient_norm = ended.gradients->norm;
   return result;
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "api/internal/recorder.h"
+#include "job/optimizers/settings.h"
 #include "runtime/session/session.h"
 
 namespace troupe::api {
@@ -25,7 +26,7 @@ class CompiledGraph {
   PlanId id() const { return *id_; }
   const Recording& recording() const { return recording_; }
   bool Takes(const std::vector<SpecPointer>& inputs) const;
-  // False once a variable, a moment or the optimiser's settings are no longer those of the plan.
+  // False once the variables or the optimiser's state are no longer those of the plan.
   bool IsCurrent() const;
 
   const StateDict& changed_variables() const { return changed_variables_; }
@@ -39,7 +40,7 @@ class CompiledGraph {
     std::optional<double> gradient_norm;
   };
   // Every rank calls it.
-  absl::StatusOr<Result> Run(const Tensors& inputs, const StepSettings& settings);
+  absl::StatusOr<Result> Run(const Tensors& inputs, int64_t step);
 
  private:
   // A tensor whose memory is part of the plan's state.
@@ -60,6 +61,7 @@ class CompiledGraph {
   CompiledGraph(Engine& engine, Session& session) : engine_(engine), session_(session) {}
 
   absl::Status Compile();
+  absl::Status RefreshSettings();
   absl::Status Borrow(const Tensor& tensor, const SpecPointer& spec,
                       const proto::StoredTensor& stored, bool changes,
                       std::vector<std::byte*>& addresses);
@@ -73,7 +75,8 @@ class CompiledGraph {
   std::optional<PlanId> id_;
   Recording recording_;
   std::optional<Optimizer> optimizer_;
-  int64_t optimizer_revision_ = 0;
+  std::optional<OptimizerSettings> settings_;
+  int64_t optimizer_revision_ = 0;  // That those are from.
   std::vector<FedInput> inputs_;
   std::vector<Borrowed> borrowed_;
   StateDict changed_variables_;  // By a step.

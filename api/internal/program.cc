@@ -62,7 +62,6 @@ absl::StatusOr<std::shared_ptr<Program>> Program::Compile(Engine& engine,
   const proto::Plan plan = engine.Lower(graph, engine.rank().index(), &instructions);
 
   auto program = std::make_shared<Program>(engine, plan.buffer_size());
-  program->variable_count_ = graph.variables.size();
   program->may_fault_ = std::ranges::any_of(
       graph.nodes, [](const Node& node) { return DefinitionOf(node).accepts != nullptr; });
   for (const proto::PlannedBuffer& buffer : plan.buffer()) {

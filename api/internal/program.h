@@ -29,8 +29,6 @@ class Program {
   absl::StatusOr<DataList> Run(Engine& engine, std::span<const Data* const> variables,
                                const StepSettings& settings);
 
-  size_t variable_count() const { return variable_count_; }
-
   // Of an op whose result has a gradient.
   std::shared_ptr<const Derivative> derivative;
 
@@ -47,7 +45,6 @@ class Program {
 
   Interpreter interpreter_;
   BoundBlock instructions_;
-  size_t variable_count_ = 0;
   std::vector<size_t> changed_variables_;
   std::vector<Source> sources_;
   std::vector<std::pair<SpecPointer, Place>> outputs_;

@@ -60,7 +60,15 @@ absl::Status Measure(benchmark::State& state, const KernelSpec& spec) {
     pointers.push_back(arena.get() + offsets[i]);
     Fill(operands[i], pointers.back());
   }
-  if (spec.op.Is(ops::kAdamWUpdate)) static_cast<float*>(pointers[0])[2] = 0;  // Do not skip.
+  if (spec.op.Is(ops::kAdamWUpdate)) {
+    *static_cast<ops::UpdateFactors*>(pointers[0]) = {};  // Do not skip.
+    *static_cast<ops::UpdateSettings*>(pointers[1]) = {.beta1 = 0.9,
+                                                       .one_minus_beta1 = 0.1,
+                                                       .beta2 = 0.95,
+                                                       .one_minus_beta2 = 0.05,
+                                                       .eps = 1e-8,
+                                                       .step_size = 1e-3};
+  }
 
   Fault fault;
   const StepCounters counters;
@@ -133,8 +141,8 @@ class Model {
   void Optimizer(int64_t parameters) const {
     const Operand x = Floats({parameters});
     Add({ops::kSquaredNorm, {x}, {Floats({1})}});
-    Add({ops::kAdamWUpdate({.beta1 = 0.9, .beta2 = 0.95, .eps = 1e-8, .weight_decay = 0.1}),
-         {Floats({5}), x},
+    Add({ops::kAdamWUpdate({}),
+         {Floats({ops::kFloatsInUpdateFactors}), Floats({1, ops::kFloatsInUpdateSettings}), x},
          {x, x, x}});
   }
 

@@ -13,8 +13,6 @@
 namespace troupe {
 namespace {
 
-constexpr int kUpdatedInput = 2;  // After the factors and the gradient.
-
 bool OnlyConvertsToBF16(const Graph& graph, const Node& node) {
   if (!node.Is(ops::kChain) || graph.type(node.outputs[0]).dtype != DType::kBF16) return false;
   const std::vector<ChainStep>& steps = node.op.As<ops::Chain>().steps;
@@ -28,7 +26,8 @@ void UpdateBF16Copies(Graph& graph) {
   // A copy that is only padded, joined or transposed is soon freed, and so is better made anew.
   std::vector<bool> multiplied(graph.values.size());
   for (Node& node : std::views::reverse(graph.nodes)) {
-    if (node.Is(ops::kSgdUpdate, ops::kAdamWUpdate)) updates[node.inputs[kUpdatedInput]] = &node;
+    if (node.Is(ops::kSgdUpdate, ops::kAdamWUpdate))
+      updates[node.inputs[ops::kUpdatedInput]] = &node;
     if (!DefinitionOf(node).flops && !(IsView(node) && multiplied[node.outputs[0]])) continue;
     for (const ValueId input : node.inputs) multiplied[input] = true;
   }

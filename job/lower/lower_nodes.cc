@@ -137,6 +137,12 @@ class NodeLowering {
       LowerBF16Copy(node);
     } else if (node.Is(ops::kInput)) {
       LowerInput(node);
+    } else if (node.Is(ops::kReadSettings)) {
+      LowerSettings(node);
+    } else if (node.Is(ops::kReshardInto) &&
+               graph_.layout(node.inputs[0]) == graph_.layout(node.inputs[1])) {
+      shards_[node.outputs[0]] = At(node.inputs[1]);
+      emitter_.AddCopy(At(node.inputs[0]), At(node.outputs[0]));
     } else if (node.Is(ops::kReshard, ops::kReshardInto)) {
       const std::optional<Shard> into =
           node.inputs.size() > 1 ? shards_[node.inputs[1]] : std::nullopt;
@@ -172,6 +178,15 @@ class NodeLowering {
     load.set_input(node.op.As<ops::Source>().index);
     load.set_rows_per_micro_batch(node.per_micro_batch ? graph_.shape(value)[0] : 0);
     if (uploads) emitter_.AddCopy(loaded, shard, proto::Actor::UPLOAD);
+  }
+
+  void LowerSettings(const Node& node) {
+    const ValueId value = node.outputs[0];
+    const Shard written = emitter_.NewShard(graph_.values[value], RegionOf(value), Planned::HOST);
+    // The host writes the next step's while the device may still be copying this step's.
+    plan_.mutable_buffer(written.buffer)->set_slots(2);
+    emitter_.AddKernel(node.op, {}, {&written, 1});
+    emitter_.AddCopy(written, Allocate(value));
   }
 
   void LowerWhile(const Node& node) {

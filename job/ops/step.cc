@@ -11,8 +11,6 @@
 namespace troupe {
 namespace {
 
-constexpr int64_t kUpdateFactors = 5;
-
 template <typename Attributes>
 OpDefinition SourceOf() {
   return {.inputs = 0,
@@ -33,17 +31,27 @@ Inferred InferSquaredNorm(const Op& /*op*/, const InputTypes& inputs) {
   return OneIf(AllFloat(inputs), {DType::kF32, {static_cast<int64_t>(inputs.size())}});
 }
 
-Inferred InferFactors(const Op& /*op*/, const InputTypes& inputs) {
-  return OneIf(IsFloats(inputs[0], {1}) && IsFloats(inputs[1], {1}),
-               {DType::kF32, {kUpdateFactors}});
+Inferred InferSettings(const Op& op, const InputTypes& /*inputs*/) {
+  return One({DType::kF32, {op.As<ops::ReadSettings>().rows, ops::kFloatsInUpdateSettings}});
 }
 
-// All that follows the factors and the gradient is changed in place.
-Inferred InferUpdate(const Op& /*op*/, const InputTypes& inputs) {
-  if (!AllFloat(inputs) || inputs.shape(0) != Shape{kUpdateFactors}) return std::nullopt;
+Inferred InferFactors(const Op& /*op*/, const InputTypes& inputs) {
+  return OneIf(IsFloats(inputs[0], {1}) && IsFloats(inputs[1], {1}),
+               {DType::kF32, {ops::kFloatsInUpdateFactors}});
+}
+
+// All that follows the factors, the settings and the gradient is changed in place.
+template <typename Attributes>
+Inferred InferUpdate(const Op& op, const InputTypes& inputs) {
+  const Shape& settings = inputs.shape(1);
+  if (!AllFloat(inputs) || inputs.shape(0) != Shape{ops::kFloatsInUpdateFactors} ||
+      settings.size() != 2 || settings[0] <= op.As<Attributes>().row ||
+      settings[1] != ops::kFloatsInUpdateSettings) {
+    return std::nullopt;
+  }
   OutputTypes outputs;
-  for (size_t index = 2; index < inputs.size(); ++index) {
-    if (inputs.shape(index) != inputs.shape(1)) return std::nullopt;
+  for (size_t index = ops::kUpdatedInput; index < inputs.size(); ++index) {
+    if (inputs.shape(index) != inputs.shape(2)) return std::nullopt;
     outputs.push_back(inputs[index]);
   }
   return outputs;
@@ -83,11 +91,14 @@ void DefineStepOps(OpTable& table) {
   table.Define(ops::kReport, {.infer = [](const Op&, const InputTypes&) { return OutputTypes(); }});
 
   table.Define(ops::kSquaredNorm, {.variadic = true, .infer = InferSquaredNorm});
-  table.Define(ops::kUpdateFactors, {.inputs = 2, .infer = InferFactors, .reads_step = Always});
-  table.Define(ops::kSgdUpdate,
-               {.inputs = 3, .variadic = true, .infer = InferUpdate, .storage = kInPlace});
-  table.Define(ops::kAdamWUpdate,
-               {.inputs = 5, .variadic = true, .infer = InferUpdate, .storage = kInPlace});
+  table.Define(ops::kReadSettings, {.inputs = 0, .infer = InferSettings});
+  table.Define(ops::kUpdateFactors, {.inputs = 2, .infer = InferFactors});
+  table.Define(
+      ops::kSgdUpdate,
+      {.inputs = 4, .variadic = true, .infer = InferUpdate<ops::Sgd>, .storage = kInPlace});
+  table.Define(
+      ops::kAdamWUpdate,
+      {.inputs = 6, .variadic = true, .infer = InferUpdate<ops::AdamW>, .storage = kInPlace});
   table.Define(ops::kBF16Copy, {.infer = InferSame, .precisions = {{kF32}, {kBF16}}});
 }
 

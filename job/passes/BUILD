@@ -33,6 +33,7 @@ cc_library(
         "//base",
         "//job:job_proto",
         "//job/ops",
+        "//job/optimizers",
     ],
 )
 
@@ -145,9 +146,11 @@ cc_library(
     hdrs = ["optimizer.h"],
     deps = [
         ":results",
+        "//base",
         "//job:job_proto",
         "//job/graph",
-        "//job/ops",
+        "//job/kinds",
+        "//job/optimizers",
     ],
 )
 

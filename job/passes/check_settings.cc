@@ -1,50 +1,64 @@
 #include "job/passes/check_settings.h"
 
-#include <cmath>
 #include <string_view>
+#include <vector>
 
 #include "job/ops/checks.h"
+#include "job/optimizers/groups.h"
+#include "job/optimizers/require.h"
 
 namespace troupe {
 namespace {
 
 constexpr int64_t kMostMicroBatches = 1 << 16;
 
-absl::Status RequireNonNegative(std::string_view name, double value) {
-  if (value >= 0 && std::isfinite(value)) return absl::OkStatus();
-  return Refusal(name, " must be 0 or more, not ", value);
-}
-
-absl::Status CheckOptimizer(const proto::Train& train) {
-  if (train.has_sgd()) {
-    TROUPE_RETURN_IF_ERROR(RequireNonNegative("lr", train.sgd().lr()));
-    TROUPE_RETURN_IF_ERROR(RequireNonNegative("momentum", train.sgd().momentum()));
-    return RequireNonNegative("weight_decay", train.sgd().weight_decay());
-  }
-  if (!train.has_adamw()) return Refusal("needs an optimiser, as in adamw { lr: 1e-3 }");
-  TROUPE_RETURN_IF_ERROR(RequireNonNegative("lr", train.adamw().lr()));
-  TROUPE_RETURN_IF_ERROR(RequireRate("beta1", train.adamw().beta1()));
-  TROUPE_RETURN_IF_ERROR(RequireRate("beta2", train.adamw().beta2()));
-  TROUPE_RETURN_IF_ERROR(RequireNonNegative("eps", train.adamw().eps()));
-  return RequireNonNegative("weight_decay", train.adamw().weight_decay());
-}
-
-absl::Status CheckSchedule(const proto::Train& train) {
-  const proto::Schedule& schedule = train.schedule();
+absl::Status CheckSchedule(const proto::Schedule& schedule, int64_t steps) {
   TROUPE_RETURN_IF_ERROR(
       RequireNonNegative("warmup_steps", static_cast<double>(schedule.warmup_steps())));
+  TROUPE_RETURN_IF_ERROR(
+      RequireNonNegative("stable_steps", static_cast<double>(schedule.stable_steps())));
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("final_lr", schedule.final_lr()));
   if (schedule.decay() == proto::Schedule::NONE) {
+    if (schedule.stable_steps() != 0) return Refusal("stable_steps needs a decay to follow them");
     if (schedule.final_lr() == 0 && schedule.decay_steps() == 0) return absl::OkStatus();
-    return Refusal("final_lr and decay_steps need decay: COSINE or LINEAR");
+    return Refusal("final_lr and decay_steps need decay: COSINE or LINEAR, or else SQRT");
   }
-  const int64_t end = schedule.decay_steps() != 0 ? schedule.decay_steps() : train.steps();
-  if (end > schedule.warmup_steps()) return absl::OkStatus();
+  const int64_t end = schedule.decay_steps() != 0 ? schedule.decay_steps() : steps;
+  if (end > schedule.warmup_steps() && end - schedule.warmup_steps() > schedule.stable_steps()) {
+    return absl::OkStatus();
+  }
+  const int64_t stable = schedule.stable_steps();
   return Refusal("the decay ends at step ", end, ", which must be after the ",
-                 schedule.warmup_steps(), " warmup_steps");
+                 schedule.warmup_steps(), " warmup_steps",
+                 stable != 0 ? absl::StrCat(" and the ", stable, " stable_steps") : "");
 }
 
-absl::Status CheckTrain(const proto::Train& train) {
+absl::Status CheckGroup(const VariableGroup& group, int64_t steps) {
+  if (group.rule == nullptr) return Refusal("needs an optimiser, as in adamw { lr: 1e-3 }");
+  TROUPE_RETURN_IF_ERROR(group.rule->CheckSettings());
+  return Annotate(CheckSchedule(group.schedule, steps), "schedule");
+}
+
+absl::Status CheckGroups(const proto::Job& job) {
+  const std::vector<VariableGroup> groups = GroupsOf(job.train());
+  TROUPE_RETURN_IF_ERROR(CheckGroup(groups[0], job.train().steps()));
+  for (size_t index = 1; index < groups.size(); ++index) {
+    const std::string& name = groups[index].name;
+    if (name.empty()) return Refusal("a group needs a name");
+    if (FindGroup(groups, name) != index) return Refusal("two groups are named '", name, "'");
+    TROUPE_RETURN_IF_ERROR(Annotate(CheckGroup(groups[index], job.train().steps()),
+                                    absl::StrCat("group '", name, "'")));
+  }
+  for (const proto::Variable& variable : job.variable()) {
+    if (FindGroup(groups, variable.group()) < groups.size()) continue;
+    return Refusal("has no group '", variable.group(), "', which variable '", variable.name(),
+                   "' names");
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckTrain(const proto::Job& job) {
+  const proto::Train& train = job.train();
   if (train.loss().empty()) return Refusal("needs a loss");
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("steps", static_cast<double>(train.steps())));
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("clip_norm", train.clip_norm()));
@@ -55,8 +69,8 @@ absl::Status CheckTrain(const proto::Train& train) {
   if (train.zero() < 0 || train.zero() > 3) {
     return Refusal("zero must be 0, 1, 2 or 3, not ", train.zero());
   }
-  TROUPE_RETURN_IF_ERROR(CheckOptimizer(train));
-  return Annotate(CheckSchedule(train), "schedule");
+  TROUPE_RETURN_IF_ERROR(CheckGroups(job));
+  return Annotate(RequireRate("decay", train.average().decay()), "average");
 }
 
 absl::Status CheckEvaluation(const proto::Job& job) {
@@ -70,7 +84,7 @@ absl::Status CheckEvaluation(const proto::Job& job) {
 }  // namespace
 
 absl::Status CheckSettings(const proto::Job& job) {
-  if (job.has_train()) TROUPE_RETURN_IF_ERROR(Annotate(CheckTrain(job.train()), "train"));
+  if (job.has_train()) TROUPE_RETURN_IF_ERROR(Annotate(CheckTrain(job), "train"));
   return job.has_evaluation() ? Annotate(CheckEvaluation(job), "evaluation") : absl::OkStatus();
 }
 
@@ -80,6 +94,9 @@ absl::Status CheckVariable(const proto::Variable& variable) {
         variable.has_lr_scale()) {
       return Refusal("is tied to '", variable.tied_to(),
                      "', so it takes no shape, init, weight_decay or lr_scale of its own");
+    }
+    if (!variable.group().empty()) {
+      return Refusal("is tied to '", variable.tied_to(), "', so it is in that variable's group");
     }
     return absl::OkStatus();
   }

@@ -5,7 +5,7 @@
 
 namespace troupe {
 
-// Checks the numbers in `train` and `evaluation`.
+// Checks the numbers in `train` and `evaluation`, and that each variable's group exists.
 absl::Status CheckSettings(const proto::Job& job);
 
 // Checks what a variable says of itself, apart from its layout.

@@ -1,12 +1,13 @@
 #pragma once
 
+#include "base/status.h"
 #include "job/graph/graph.h"
 #include "job/job.pb.h"
 
 namespace troupe {
 
-// Appends one update for each trained variable, in the layout of its reduced gradient. Where the
-// variable is stored whole and updated in shards, the shards are gathered back into it.
-void AddUpdates(Graph& graph, const proto::Job& job, ValueId summary);
+// Has each group's rule append the updates of its trained variables, in the layouts of their
+// reduced gradients. The sources of all optimiser state come first, in the variables' order.
+absl::Status AddUpdates(Graph& graph, const proto::Job& job, ValueId summary);
 
 }  // namespace troupe

@@ -5,13 +5,16 @@ from troupe.errors import MismatchError, RefusedError, RunError, TroupeError, Un
 from troupe.importing import from_torch
 from troupe.job import Job, Plan
 from troupe.result import Result
-from troupe.settings import SGD, AdamW, Schedule
+from troupe.settings import SGD, Adam, AdamW, Group, Muon, Schedule
 
 __all__ = [
     "SGD",
+    "Adam",
     "AdamW",
+    "Group",
     "Job",
     "MismatchError",
+    "Muon",
     "Plan",
     "RefusedError",
     "Result",

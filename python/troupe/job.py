@@ -20,7 +20,7 @@ from troupe.data import FileName, Source, by_name, write
 from troupe.errors import RefusedError
 from troupe.model import Model
 from troupe.result import Result
-from troupe.settings import Message, Settings
+from troupe.settings import Group, Message, Optimizer, Settings
 
 JOB = "job.json"
 WEIGHTS = "weights.safetensors"
@@ -54,13 +54,17 @@ class Job:
         with _scratch() as folder:
             self._write(folder, data, settings)
             files = {"metrics": folder / "metrics", "save": folder / "end"} | flags
+            if settings.average_decay is not None:
+                files.setdefault("save_average", folder / "average")
             command.run(["run", str(folder)], files, launcher=launcher, show=True)
             lines = Path(files["metrics"]).read_text().splitlines()
             weights = _read(files["save"], self.model.changing)
+            average_file = files.get("save_average")
+            average = _read(average_file, self.model.changing) if average_file else None
         metrics = [json.loads(line) for line in lines]
         batches = max((line["step"] for line in metrics), default=0) * (settings.micro_batches or 1)
-        weights |= {name: count + batches for name, count in self.model.counters.items()}
-        return Result(metrics, weights)
+        counters = {name: count + batches for name, count in self.model.counters.items()}
+        return Result(metrics, weights | counters, None if average is None else average | counters)
 
     def forward(self, data: Any = None, **flags: command.Flag) -> dict[str, torch.Tensor]:
         """The model's outputs and the loss for all rows as one batch, as in `eval()` mode."""
@@ -149,24 +153,33 @@ class Job:
             "steps": max(1, (rows or 0) // batch) if settings.steps is None else settings.steps,
             "schedule": settings.schedule.message(),
             "precision": settings.precision.upper(),
-            **_optimizer(settings),
+            **_optimizer(settings.optimizer),
         }
+        if settings.groups:
+            train["group"] = [_group(*numbered) for numbered in enumerate(settings.groups)]
+        if settings.average_decay is not None:
+            train["average"] = {"decay": settings.average_decay}
         for name in ("clip_norm", "shuffle", "micro_batches", "zero"):
             train[name] = getattr(settings, name)
         return job | {
             "seed": settings.seed,
             "nondeterministic": settings.nondeterministic,
-            "variable": _with_overrides(model.variables, settings.per_parameter),
+            "variable": _with_overrides(model.variables, settings),
             "train": train,
             "evaluation": {"every": settings.evaluate_every} if held_out else None,
         }
 
 
-def _optimizer(settings: Settings) -> Message:
-    if not hasattr(settings.optimizer, "message"):
-        kind = type(settings.optimizer)
-        raise RefusedError(f"the optimizer must be troupe.AdamW or troupe.SGD, not {kind}")
-    return settings.optimizer.message()
+def _optimizer(optimizer: Optimizer) -> Message:
+    if not hasattr(optimizer, "message"):
+        kinds = "troupe.AdamW or troupe.Adam, troupe.SGD or troupe.Muon"
+        raise RefusedError(f"the optimizer must be {kinds}, not {type(optimizer)}")
+    return optimizer.message()
+
+
+def _group(number: int, group: Group) -> Message:
+    schedule = group.schedule.message() if group.schedule else None
+    return {"name": str(number), "schedule": schedule, **_optimizer(group.optimizer)}
 
 
 def _split(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
@@ -175,16 +188,23 @@ def _split(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
     return settings, {name: value for name, value in keywords.items() if name not in names}
 
 
-def _with_overrides(
-    variables: Sequence[Message], overrides: Mapping[str, Mapping[str, float]]
-) -> list[Message]:
+def _with_overrides(variables: Sequence[Message], settings: Settings) -> list[Message]:
     by_root = {variable["name"]: dict(variable) for variable in variables}
-    for pattern, fields in overrides.items():
+
+    def roots(keyword: str, pattern: str) -> list[Message]:
         matches = [variable for variable in variables if fnmatchcase(variable["name"], pattern)]
         if not matches:
-            raise RefusedError(f"per_parameter: no parameter's name matches '{pattern}'")
-        for variable in matches:
-            by_root[variable.get("tied_to", variable["name"])].update(fields)
+            raise RefusedError(f"{keyword}: no parameter's name matches '{pattern}'")
+        return [by_root[variable.get("tied_to", variable["name"])] for variable in matches]
+
+    for pattern, fields in settings.per_parameter.items():
+        for root in roots("per_parameter", pattern):
+            root.update(fields)
+    for number, group in enumerate(settings.groups):
+        patterns = [group.parameters] if isinstance(group.parameters, str) else group.parameters
+        for root in (root for pattern in patterns for root in roots("groups", pattern)):
+            if root.setdefault("group", str(number)) != str(number):
+                raise RefusedError(f"'{root['name']}' is in groups {root['group']} and {number}")
     return list(by_root.values())
 
 

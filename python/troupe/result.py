@@ -18,6 +18,14 @@ class Result:
     # What training changes, under its names in the model: trained parameters, and batch norm's
     # running values. A tied parameter is here once.
     weights: Mapping[str, torch.Tensor]
+    # The same with each trained parameter's moving average, if the run had an `average_decay`.
+    average: Mapping[str, torch.Tensor] | None = None
+
+    def averaged(self) -> "Result":
+        """This result with the moving average as its weights, to load or save."""
+        if self.average is None:
+            raise RefusedError("the run kept no average; give `train` an `average_decay`")
+        return Result(self.metrics, self.average)
 
     @property
     def losses(self) -> list[float]:

@@ -2,8 +2,6 @@
 
 #include "job/kinds/training.h"
 
-#include <cmath>
-
 #include "job/kinds/step.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
@@ -40,50 +38,44 @@ Body SquaredNorm(const KernelSpec& spec) {
 }
 
 Body ComputeFactors(const KernelSpec& spec) {
-  return [rule = UpdateRule::From(spec.op)](const Launch& launch) {
-    *launch.Output<UpdateFactors>(0) =
-        rule.FactorsAt(launch.counters->step, *launch.Input<float>(0), *launch.Input<float>(1));
+  return [clip_norm = spec.op.As<ops::Clipping>().clip_norm](const Launch& launch) {
+    *launch.Output<ops::UpdateFactors>(0) =
+        FactorsOf(clip_norm, *launch.Input<float>(0), *launch.Input<float>(1));
   };
 }
 
 Body SgdUpdate(const KernelSpec& spec) {
   const int64_t count = ElementCount(spec.outputs[0].shape);
   const auto update = spec.op.As<ops::Sgd>();
-  const auto momentum = static_cast<float>(update.momentum);
-  const auto weight_decay = static_cast<float>(update.weight_decay);
-  const double rate_scale = update.lr_scale;
   const FloatOperands float_operands(spec);
   return [=](const Launch& launch) {
-    const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
+    const auto factors = *launch.Input<ops::UpdateFactors>(0);
     if (factors.skip != 0) return;
-    const auto rate = static_cast<float>(factors.learning_rate * rate_scale);
-    const auto* gradient = launch.Input<float>(1);
+    const auto settings = launch.Input<ops::UpdateSettings>(1)[update.row];
+    const auto* gradient = launch.Input<float>(2);
     auto* variable = launch.Output<float>(0);
     auto* velocity = launch.Output<float>(update.velocity);
     const FloatPointer copy = float_operands.Output(launch, update.bf16_copy);
     ParallelForEachVector(count, [=](auto lanes) {
       const Floats value = lanes.Load(variable);
       Floats change = hn::Mul(lanes.Load(gradient), Splat(factors.gradient_scale));
-      change = hn::MulAdd(value, Splat(weight_decay), change);
+      change = hn::MulAdd(value, Splat(settings.weight_decay), change);
       if (velocity != nullptr) {
-        change = hn::MulAdd(lanes.Load(velocity), Splat(momentum), change);
-        lanes.Store(change, velocity);
+        const Floats momentum = Splat(settings.beta1);
+        const Floats next_velocity = hn::MulAdd(lanes.Load(velocity), momentum, change);
+        lanes.Store(next_velocity, velocity);
+        change = update.nesterov ? hn::MulAdd(next_velocity, momentum, change) : next_velocity;
       }
-      const Floats next = hn::NegMulAdd(change, Splat(rate), value);
+      const Floats next = hn::NegMulAdd(change, Splat(settings.rate), value);
       lanes.Store(next, variable);
       if (copy) lanes.Store(next, copy);
     });
   };
 }
 
-// An exponential moving average. The new value's weight comes from a double: 1 - 0.999F is 1e-5
-// off.
 struct MovingAverage {
   float old_weight;
   float new_weight;
-
-  explicit MovingAverage(double beta)
-      : old_weight(static_cast<float>(beta)), new_weight(static_cast<float>(1 - beta)) {}
 
   // Returns the new average.
   HWY_INLINE Floats Update(auto lanes, Floats value, float* average) const {
@@ -97,32 +89,33 @@ struct MovingAverage {
 Body AdamWUpdate(const KernelSpec& spec) {
   const int64_t count = ElementCount(spec.outputs[0].shape);
   const auto update = spec.op.As<ops::AdamW>();
-  const MovingAverage first_average(update.beta1);
-  const MovingAverage second_average(update.beta2);
-  const auto epsilon = static_cast<float>(update.eps);
-  const double weight_decay = update.weight_decay;
-  const double rate_scale = update.lr_scale;
   const FloatOperands float_operands(spec);
   return [=](const Launch& launch) {
-    const UpdateFactors factors = *launch.Input<UpdateFactors>(0);
+    const auto factors = *launch.Input<ops::UpdateFactors>(0);
     if (factors.skip != 0) return;
-    const double rate = factors.learning_rate * rate_scale;
-    const auto shrink = static_cast<float>(1 - rate * weight_decay);
-    const auto step_size = static_cast<float>(rate / factors.first_correction);
-    const float deviation_scale = 1 / std::sqrt(factors.second_correction);
-    const auto* gradients = launch.Input<float>(1);
+    const auto settings = launch.Input<ops::UpdateSettings>(1)[update.row];
+    const MovingAverage first_average{settings.beta1, settings.one_minus_beta1};
+    const MovingAverage second_average{settings.beta2, settings.one_minus_beta2};
+    const float shrink = update.coupled_decay ? 1 : settings.shrink;
+    const auto* gradients = launch.Input<float>(2);
     auto* variable = launch.Output<float>(0);
     auto* first_moment = launch.Output<float>(1);
     auto* second_moment = launch.Output<float>(2);
     const FloatPointer copy = float_operands.Output(launch, update.bf16_copy);
     ParallelForEachVector(count, [=](auto lanes) {
-      const Floats gradient = hn::Mul(lanes.Load(gradients), Splat(factors.gradient_scale));
-      const Floats shrunk = hn::Mul(lanes.Load(variable), Splat(shrink));
+      const Floats value = lanes.Load(variable);
+      Floats gradient = hn::Mul(lanes.Load(gradients), Splat(factors.gradient_scale));
+      if (update.coupled_decay) {
+        gradient = hn::MulAdd(value, Splat(settings.weight_decay), gradient);
+      }
+      const Floats shrunk = hn::Mul(value, Splat(shrink));
       const Floats first = first_average.Update(lanes, gradient, first_moment);
       const Floats second =
           second_average.Update(lanes, hn::Mul(gradient, gradient), second_moment);
-      const Floats deviation = hn::MulAdd(hn::Sqrt(second), Splat(deviation_scale), Splat(epsilon));
-      const Floats next = hn::NegMulAdd(hn::Div(first, deviation), Splat(step_size), shrunk);
+      const Floats deviation =
+          hn::MulAdd(hn::Sqrt(second), Splat(settings.deviation_scale), Splat(settings.eps));
+      const Floats next =
+          hn::NegMulAdd(hn::Div(first, deviation), Splat(settings.step_size), shrunk);
       lanes.Store(next, variable);
       if (copy) lanes.Store(next, copy);
     });

@@ -15,10 +15,9 @@ __global__ void ReadFault(const Fault* fault, float* y) {
   if (ThreadIndex() == 0) *y = fault->kernel != 0 ? 1 : 0;
 }
 
-__global__ void ComputeFactors(UpdateRule rule, const StepCounters* counters,
-                               const float* squared_norm, const float* faults,
-                               UpdateFactors* factors) {
-  if (ThreadIndex() == 0) *factors = rule.FactorsAt(counters->step, *squared_norm, *faults);
+__global__ void ComputeFactors(double clip_norm, const float* squared_norm, const float* faults,
+                               ops::UpdateFactors* factors) {
+  if (ThreadIndex() == 0) *factors = FactorsOf(clip_norm, *squared_norm, *faults);
 }
 
 // Tensors that share a launch, since a model has hundreds and most are small.
@@ -63,25 +62,22 @@ __global__ void SumBlocks(TensorBatch batch, const float* __restrict__ sums,
   });
 }
 
-struct SgdSettings {
-  float momentum;
-  float weight_decay;
-  float rate_scale;
-};
-
-__global__ void SgdUpdate(SgdSettings settings, int64_t count,
-                          const UpdateFactors* __restrict__ factors,
+__global__ void SgdUpdate(bool nesterov, int64_t count,
+                          const ops::UpdateFactors* __restrict__ factors,
+                          const ops::UpdateSettings* __restrict__ row,
                           const float* __restrict__ gradient, float* __restrict__ variable,
                           float* __restrict__ velocity, uint16_t* __restrict__ copy) {
   if (factors->skip != 0) return;
-  const float rate = factors->learning_rate * settings.rate_scale;
+  const ops::UpdateSettings settings = *row;
+  const float rate = settings.scheduled_rate * settings.lr_scale;
   const float gradient_scale = factors->gradient_scale;
   ForEachElement(count, [&](int64_t i) {
     const float value = variable[i];
     float direction = gradient[i] * gradient_scale + settings.weight_decay * value;
     if (velocity != nullptr) {
-      direction += settings.momentum * velocity[i];
-      velocity[i] = direction;
+      const float next_velocity = direction + settings.beta1 * velocity[i];
+      velocity[i] = next_velocity;
+      direction = nesterov ? direction + settings.beta1 * next_velocity : next_velocity;
     }
     const float next = value - rate * direction;
     variable[i] = next;
@@ -89,35 +85,30 @@ __global__ void SgdUpdate(SgdSettings settings, int64_t count,
   });
 }
 
-struct AdamWSettings {
-  // 1 - beta, worked out in double precision.
-  float first_rate;
-  float second_rate;
-  float epsilon;
-  float weight_decay;
-  float rate_scale;
-};
-
-__global__ void AdamWUpdate(AdamWSettings settings, int64_t count,
-                            const UpdateFactors* __restrict__ factors,
+template <bool kCoupledDecay>
+__global__ void AdamWUpdate(int64_t count, const ops::UpdateFactors* __restrict__ factors,
+                            const ops::UpdateSettings* __restrict__ row,
                             const float* __restrict__ gradient, float* __restrict__ variable,
                             float* __restrict__ first_moment, float* __restrict__ second_moment,
                             uint16_t* __restrict__ copy) {
   if (factors->skip != 0) return;
-  const float rate = factors->learning_rate * settings.rate_scale;
-  const float kept = 1 - rate * settings.weight_decay;
-  const float step_size = rate / factors->first_correction;
-  const float deviation_scale = 1 / sqrtf(factors->second_correction);
+  const ops::UpdateSettings settings = *row;
+  const float rate = settings.scheduled_rate * settings.lr_scale;
+  const float kept = kCoupledDecay ? 1 : 1 - rate * settings.weight_decay;
+  const float step_size = rate / settings.first_correction;
+  const float first_rate = settings.one_minus_beta1;
+  const float second_rate = settings.one_minus_beta2;
   const float gradient_scale = factors->gradient_scale;
   ForEachElement(count, [&](int64_t i) {
+    const float value = variable[i];
     const float scaled = gradient[i] * gradient_scale;
-    const float first = first_moment[i] + settings.first_rate * (scaled - first_moment[i]);
-    const float second =
-        (1 - settings.second_rate) * second_moment[i] + settings.second_rate * scaled * scaled;
+    const float decayed = kCoupledDecay ? scaled + settings.weight_decay * value : scaled;
+    const float first = first_moment[i] + first_rate * (decayed - first_moment[i]);
+    const float second = (1 - second_rate) * second_moment[i] + second_rate * decayed * decayed;
     first_moment[i] = first;
     second_moment[i] = second;
-    const float next = variable[i] * kept -
-                       step_size * first / (sqrtf(second) * deviation_scale + settings.epsilon);
+    const float next = value * kept - step_size * first /
+                                          (sqrtf(second) * settings.deviation_scale + settings.eps);
     variable[i] = next;
     if (copy != nullptr) copy[i] = ToBF16(next);
   });
@@ -165,40 +156,33 @@ KernelOrError NewSquaredNorm(const KernelSpec& spec) {
 
 KernelOrError NewUpdateFactors(const KernelSpec& spec) {
   const GpuFunction compute(ComputeFactors);
-  return KernelFrom([=, rule = UpdateRule::From(spec.op)](const Launch& launch) {
-    return compute.Start(*launch.stream, 1, rule, launch.counters, launch.Input<float>(0),
-                         launch.Input<float>(1), launch.Output<UpdateFactors>(0));
+  return KernelFrom([=, clip_norm = spec.op.As<ops::Clipping>().clip_norm](const Launch& launch) {
+    return compute.Start(*launch.stream, 1, clip_norm, launch.Input<float>(0),
+                         launch.Input<float>(1), launch.Output<ops::UpdateFactors>(0));
   });
 }
 
 KernelOrError NewSgdUpdate(const KernelSpec& spec) {
   const GpuFunction update(SgdUpdate);
   const auto op = spec.op.As<ops::Sgd>();
-  const SgdSettings settings = {static_cast<float>(op.momentum),
-                                static_cast<float>(op.weight_decay),
-                                static_cast<float>(op.lr_scale)};
   const int64_t count = ElementCount(spec.outputs[0].shape);
-
   return KernelFrom([=](const Launch& launch) {
-    return update.Start(*launch.stream, BlocksForElements(count), settings, count,
-                        launch.Input<UpdateFactors>(0), launch.Input<float>(1),
+    return update.Start(*launch.stream, BlocksForElements(count), op.nesterov, count,
+                        launch.Input<ops::UpdateFactors>(0),
+                        launch.Input<ops::UpdateSettings>(1) + op.row, launch.Input<float>(2),
                         launch.Output<float>(0), launch.Output<float>(op.velocity),
                         launch.Output<uint16_t>(op.bf16_copy));
   });
 }
 
 KernelOrError NewAdamWUpdate(const KernelSpec& spec) {
-  const GpuFunction update(AdamWUpdate);
   const auto op = spec.op.As<ops::AdamW>();
-  const AdamWSettings settings = {static_cast<float>(1 - op.beta1),
-                                  static_cast<float>(1 - op.beta2), static_cast<float>(op.eps),
-                                  static_cast<float>(op.weight_decay),
-                                  static_cast<float>(op.lr_scale)};
+  const GpuFunction update(op.coupled_decay ? AdamWUpdate<true> : AdamWUpdate<false>);
   const int64_t count = ElementCount(spec.outputs[0].shape);
-
   return KernelFrom([=](const Launch& launch) {
-    return update.Start(*launch.stream, BlocksForElements(count), settings, count,
-                        launch.Input<UpdateFactors>(0), launch.Input<float>(1),
+    return update.Start(*launch.stream, BlocksForElements(count), count,
+                        launch.Input<ops::UpdateFactors>(0),
+                        launch.Input<ops::UpdateSettings>(1) + op.row, launch.Input<float>(2),
                         launch.Output<float>(0), launch.Output<float>(1), launch.Output<float>(2),
                         launch.Output<uint16_t>(op.bf16_copy));
   });

@@ -3,6 +3,19 @@ load("@rules_cc//cc:defs.bzl", "cc_library")
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
+    name = "average_file",
+    srcs = ["average_file.cc"],
+    hdrs = ["average_file.h"],
+    deps = [
+        "//base",
+        "//comm:host_collectives",
+        "//job/optimizers:state_names",
+        "//runtime/session",
+        "//runtime/session:tensor_file",
+    ],
+)
+
+cc_library(
     name = "evaluator",
     srcs = ["evaluator.cc"],
     hdrs = ["evaluator.h"],
@@ -55,6 +68,7 @@ cc_library(
     srcs = ["run.cc"],
     hdrs = ["run.h"],
     deps = [
+        ":average_file",
         ":evaluator",
         ":preflight",
         "//base",
@@ -64,6 +78,7 @@ cc_library(
         "//job:compile",
         "//job/format",
         "//job/lower",
+        "//job/optimizers",
         "//job/plan",
         "//job/plan:plan_proto",
         "//runtime:options_proto",

@@ -11,7 +11,9 @@
 #include "comm/host_collectives.h"
 #include "job/compile.h"
 #include "job/lower/lower.h"
+#include "job/optimizers/settings.h"
 #include "job/plan/plan.h"
+#include "runtime/drivers/average_file.h"
 #include "runtime/drivers/evaluator.h"
 #include "runtime/drivers/preflight.h"
 #include "runtime/observe/progress.h"
@@ -88,6 +90,7 @@ class RankRun {
     const Target& target = rank_.target;
     TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file_, rank_.host->size(), target));
     TROUPE_ASSIGN_OR_RETURN(plans.emplace_back(), Lower(graph, job_, target));
+    if (job_.has_train()) optimizer_settings_.emplace(job_);
     TROUPE_ASSIGN_OR_RETURN(steps_, StepsToRun(file_, options_));
     TROUPE_ASSIGN_OR_RETURN(dataset_, Dataset::Open(job_, DataFolder(file_, options_)));
     TROUPE_RETURN_IF_ERROR(CheckVocabularies(graph, job_, *dataset_));
@@ -118,6 +121,9 @@ class RankRun {
     if (!options_.save().empty()) {
       TROUPE_ASSIGN_OR_RETURN(tensor_files_.emplace_back(),
                               TensorFile::Open(options_.save(), plan(), plan().variable()));
+    }
+    if (!options_.save_average().empty()) {
+      TROUPE_RETURN_IF_ERROR(average_file_.emplace(plan()).Open(options_.save_average()));
     }
     if (options_.outputs().empty()) return absl::OkStatus();
     if (done_ == steps_) {
@@ -171,7 +177,8 @@ class RankRun {
       const int64_t to_checkpoint = steps_until(options_.checkpoint_every());
       const int64_t to_evaluation = steps_until(job_.evaluation().every());
       const int64_t count = std::min({steps_ - done_, to_checkpoint, to_evaluation});
-      const absl::Status status = session_.Run(step_plan(), {done_}, count, feed, after_step);
+      const StepSettings first = {done_, optimizer_settings_ ? &*optimizer_settings_ : nullptr};
+      const absl::Status status = session_.Run(step_plan(), first, count, feed, after_step);
       TROUPE_RETURN_IF_ERROR(gradients);
       TROUPE_RETURN_IF_ERROR(Annotate(status, absl::StrCat("step ", done_ + 1)));
       if (done_ == steps_) break;
@@ -198,6 +205,7 @@ class RankRun {
     }
     for (TensorFile& file : tensor_files_)
       status.Update(file.Write(rank_, session_.state(step_plan())));
+    if (average_file_) status.Update(average_file_->Write(rank_, session_, step_plan()));
     return status;
   }
 
@@ -217,9 +225,11 @@ class RankRun {
   int64_t done_ = 0;  // Of those, in earlier runs too.
   std::unique_ptr<Dataset> dataset_;
   std::vector<Evaluator::Part> evaluation_parts_;
-  Session session_;            // After the dataset, which its threads read.
+  std::optional<OptimizerSettings> optimizer_settings_;
+  Session session_;            // After the dataset and the settings, which its threads read.
   std::vector<PlanId> plans_;  // As Compile gives them.
   std::vector<TensorFile> tensor_files_;
+  std::optional<AverageFile> average_file_;
   std::unique_ptr<Progress> progress_;
   std::optional<Evaluator> evaluator_;
 };

@@ -47,6 +47,8 @@ cc_library(
         "//actor:runner",
         "//base",
         "//comm:transport",
+        "//job/kinds",
+        "//job/optimizers",
         "//job/plan",
         "//job/plan:plan_proto",
         "//runtime/device",

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "job/kinds/step.h"
+#include "job/kinds/training.h"
 #include "job/ops/registry.h"
 #include "job/plan/plan.h"
 
@@ -110,6 +111,10 @@ class Binder {
     KernelSpec spec = KernelSpecOf(plan_, instruction);
     if (spec.op.Is(ops::kReadStop)) {
       bound.work = BoundStopFlag();
+      return absl::OkStatus();
+    }
+    if (spec.op.Is(ops::kReadSettings)) {
+      bound.work = BoundSettings{spec.op.As<ops::ReadSettings>().rows};
       return absl::OkStatus();
     }
     BoundKernel kernel{.workspace = call.workspace(),

@@ -32,6 +32,11 @@ struct BoundKernel {
 // Writes whether this rank wants the run to stop.
 struct BoundStopFlag {};
 
+// Writes the optimisers' settings for the step, in host memory.
+struct BoundSettings {
+  int64_t rows = 0;
+};
+
 struct BoundCopy {
   int64_t bytes = 0;
   // That side is row 0 of a stack, and the copy uses the row of the loop's iteration.
@@ -85,8 +90,8 @@ struct BoundInstruction {
     int64_t offset = 0;
   };
 
-  std::variant<BoundKernel, BoundStopFlag, BoundCopy, BoundLoad, BoundCollective, BoundExchange,
-               BoundLoop, BoundCudaGraph>
+  std::variant<BoundKernel, BoundStopFlag, BoundSettings, BoundCopy, BoundLoad, BoundCollective,
+               BoundExchange, BoundLoop, BoundCudaGraph>
       work;
   std::vector<Location> operands;  // The inputs, then the outputs.
   std::vector<void*> pointers;     // Their addresses in the current run.

@@ -9,6 +9,7 @@
 #include <utility>
 #include <variant>
 
+#include "job/optimizers/settings.h"
 #include "runtime/observe/trace.h"
 
 namespace troupe {
@@ -173,6 +174,16 @@ absl::Status Interpreter::Execute(BoundStopFlag& /*flag*/, Frame& frame) {
   const Call& call = frame.call;
   const bool stop = call.wants_stop != nullptr && (*call.wants_stop)();
   return faults_.WriteStop(stop, frame.launch.outputs[0], *call.stream);
+}
+
+absl::Status Interpreter::Execute(BoundSettings& settings, Frame& frame) {
+  const StepSettings& given = frame.call.settings;
+  if (given.optimizer == nullptr || given.optimizer->rows() != settings.rows) {
+    return absl::FailedPreconditionError("a plan that trains needs the settings of its job");
+  }
+  given.optimizer->Write(given.step,
+                         std::span(frame.launch.Output<ops::UpdateSettings>(0), settings.rows));
+  return absl::OkStatus();
 }
 
 absl::Status Interpreter::Execute(BoundCopy& copy, Frame& frame) {

@@ -77,6 +77,7 @@ class Interpreter {
   absl::Status RunBlock(BoundBlock& block, Frame& frame);
   absl::Status Execute(BoundKernel& kernel, Frame& frame);
   absl::Status Execute(BoundStopFlag& flag, Frame& frame);
+  absl::Status Execute(BoundSettings& settings, Frame& frame);
   absl::Status Execute(BoundCopy& copy, Frame& frame);
   absl::Status Execute(BoundLoad& load, Frame& frame);
   absl::Status Execute(BoundCollective& collective, Frame& frame);

@@ -13,11 +13,15 @@ namespace proto {
 class Actor;
 }  // namespace proto
 
+class OptimizerSettings;
+
 // All that may differ between two steps of one plan, apart from the batch. Nothing is compiled or
 // bound again when it changes.
 struct StepSettings {
   // From 0. Random numbers, the learning rate's schedule and the bias correction depend on it.
   int64_t step = 0;
+  // A plan that trains needs them. They must not change while its steps run.
+  const OptimizerSettings* optimizer = nullptr;
 };
 
 // Supplies the batch: writes `region` of an input's tensor for step number `step` to `out`, which

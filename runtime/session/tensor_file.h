@@ -17,7 +17,7 @@ class TensorFile {
  public:
   using Tensors = google::protobuf::RepeatedPtrField<proto::StoredTensor>;
 
-  // `tensors` are the plan's variables or its outputs.
+  // `tensors` are among the plan's state, and outlive the file.
   static absl::StatusOr<TensorFile> Open(const std::string& path, const proto::Plan& plan,
                                          const Tensors& tensors);
 

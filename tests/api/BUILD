@@ -16,6 +16,7 @@ cc_test(
         "//api:internal",
         "//comm:mpi_transport",
         "//inspect:trace_file",
+        "//job:compile",
         "//runtime/cpu:device",
         "//runtime/execute:rank",
         "//tests/comm:subprocess",

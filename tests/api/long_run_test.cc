@@ -68,8 +68,10 @@ TEST(GraphCheckpointTest, ResumesFromAPeriodicCheckpointInAnotherLayout) {
     Training run(1);
     ASSERT_EQ(run.graph.resume({folder, 2}, run.BatchOf(0)).value_or(-1), 0);
     run.Until(3);
-    // This makes a new plan, which the next checkpoint must follow.
-    run.optimizer.set_lr(0.02);
+    // Moving a weight away and back makes a new plan, which the next checkpoint must follow.
+    const Tensor weight = run.model.parameters()[0];
+    ASSERT_OK(weight.place(Placement::all(), "S(0)"));
+    ASSERT_OK(weight.place(Placement::all(), "B"));
     run.Until(5);
   });
   ASSERT_THAT(CheckpointsIn(folder), ElementsAre("step-000000002", "step-000000004"));

@@ -22,6 +22,7 @@ cc_test(
     deps = [
         "//job:compile",
         "//job/lower",
+        "//job/optimizers",
         "//job/plan",
         "//runtime/cpu:threads",
         "//runtime/drivers:generate",

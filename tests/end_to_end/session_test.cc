@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "job/compile.h"
 #include "job/lower/lower.h"
+#include "job/optimizers/settings.h"
 
 #define ASSERT_OK(...) ASSERT_EQ((__VA_ARGS__), absl::OkStatus())
 
@@ -22,8 +23,7 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 
 // The loss is the sum of x * w, so the gradient of each weight is the sum of its column of x.
-proto::Plan PlanFor(const Rank& rank, int64_t rows, const std::string& name = "w",
-                    const std::string& sbp = "B") {
+JobFile JobFor(int64_t rows, const std::string& name, const std::string& sbp) {
   const std::string text = absl::StrFormat(
       R"job(input { name: "x" shape: [%d, 2] sbp: "S(0)" }
             variable { name: "%s" shape: [2] sbp: "%s" init { constant: 1 } }
@@ -31,7 +31,17 @@ proto::Plan PlanFor(const Rank& rank, int64_t rows, const std::string& name = "w
             op { input: "y" output: "loss" sum {} }
             train { loss: "loss" sgd { lr: 1 momentum: 0.5 } })job",
       rows, name, sbp, name);
-  const JobFile file = ParseJob(text, "job").value();
+  return ParseJob(text, "job").value();
+}
+
+StepSettings SettingsOf(int64_t step) {
+  static const OptimizerSettings kOptimizer(JobFor(4, "w", "B").job);
+  return {step, &kOptimizer};
+}
+
+proto::Plan PlanFor(const Rank& rank, int64_t rows, const std::string& name = "w",
+                    const std::string& sbp = "B") {
+  const JobFile file = JobFor(rows, name, sbp);
   return Lower(CompileStep(file, rank.host->size(), rank.target).value(), file.job, rank.target)
       .value();
 }
@@ -42,7 +52,7 @@ absl::Status FeedOnes(int /*input*/, int64_t /*step*/, Region& region, void* out
 }
 
 double LossOf(Session& session, PlanId plan, int64_t step) {
-  const absl::StatusOr<StepResult> result = session.Step(plan, {step}, FeedOnes);
+  const absl::StatusOr<StepResult> result = session.Step(plan, SettingsOf(step), FeedOnes);
   EXPECT_EQ(result.status(), absl::OkStatus());
   return result.ok() ? *result->metrics.Find("loss") : 0;
 }
@@ -115,9 +125,9 @@ TEST(SessionTest, GoesOnAfterBadDataWithAnotherStepInFlight) {
     };
     std::vector<int64_t> ended;
     const auto note = [&](const StepResult& result) { ended.push_back(result.step); };
-    EXPECT_THAT(session.Run(plan, {10}, 5, feed, note).message(), HasSubstr("a bad row"));
+    EXPECT_THAT(session.Run(plan, SettingsOf(10), 5, feed, note).message(), HasSubstr("a bad row"));
     EXPECT_THAT(WeightsOf(session, plan), Each(1 - 4));
-    ASSERT_OK(session.Run(plan, {11}, 2, FeedOnes, note));
+    ASSERT_OK(session.Run(plan, SettingsOf(11), 2, FeedOnes, note));
     EXPECT_THAT(ended, ElementsAre(10, 11, 12));
     EXPECT_THAT(WeightsOf(session, plan), Each(1 - 4 - 6 - 7));
   });

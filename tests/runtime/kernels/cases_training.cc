@@ -1,5 +1,8 @@
 // Cases for losses and optimisers.
 
+#include <array>
+#include <bit>
+
 #include "job/kinds/losses.h"
 #include "job/kinds/step.h"
 #include "job/kinds/training.h"
@@ -32,37 +35,45 @@ void AddCrossEntropy(CaseList& cases, const TestTensor& logits, const TestTensor
 }
 
 void AddFactors(CaseList& cases) {
-  using enum ops::UpdateSchedule::Decay;
-  for (const auto decay : {kNone, kCosine, kLinear}) {
-    for (const int64_t step : {0, 3, 4, 6, 9, 50}) {
-      cases
-          .Add(ops::kUpdateFactors({.learning_rate = 0.01,
-                                    .warmup_steps = 4,
-                                    .decay = decay,
-                                    .final_learning_rate = 0.001,
-                                    .decay_steps = 10,
-                                    .clip_norm = 2.1,
-                                    .beta1 = 0.9,
-                                    .beta2 = 0.9999}),
-               {Tensor({}, {static_cast<double>(step)}), Tensor({}, {0})}, {Output({5})})
-          .step = step;
-    }
+  for (const double squared_norm : {0.0, 4.0, 50.0, kNotANumber, kInfinite}) {
+    cases.Add(ops::kUpdateFactors({.clip_norm = 2.1}),
+              {Tensor({1}, {squared_norm}), Tensor({1}, {0})}, {Output({2})});
   }
-  cases.Add(ops::kUpdateFactors({.learning_rate = 0.5}), {Tensor({}, {1e6}), Tensor({}, {2})},
-            {Output({5})});
+  cases.Add(ops::kUpdateFactors({}), {Tensor({1}, {1e6}), Tensor({1}, {2})}, {Output({2})});
+}
+
+// Row 1 is meant to be used. Row 0 would spoil any result.
+TestTensor Settings() {
+  const ops::UpdateSettings settings = {.rate = 0.05,
+                                        .weight_decay = 0.1,
+                                        .shrink = 1 - 0.05 * 0.1,
+                                        .beta1 = 0.9,
+                                        .one_minus_beta1 = 0.1,
+                                        .beta2 = 0.999,
+                                        .one_minus_beta2 = 0.001,
+                                        .eps = 1e-2,
+                                        .step_size = 0.05 / 0.19,
+                                        .deviation_scale = 22,
+                                        .scheduled_rate = 0.1,
+                                        .lr_scale = 0.5,
+                                        .first_correction = 0.19};
+  const auto row = std::bit_cast<std::array<float, ops::kFloatsInUpdateSettings>>(settings);
+  std::vector<double> values(row.size(), 1000);
+  values.insert(values.end(), row.begin(), row.end());
+  return Tensor({2, ops::kFloatsInUpdateSettings}, values);
 }
 
 void AddUpdates(CaseList& cases, int64_t count, double skip) {
-  const std::vector<TestTensor> inputs = {Tensor({5}, {0.1, 0.7, skip, 0.19, 0.002}),
+  const std::vector<TestTensor> inputs = {Tensor({2}, {0.7, skip}), Settings(),
                                           cases.Floats({count})};
   const TestTensor variable = cases.Floats({count});
-  cases.Add(ops::kSgdUpdate({.weight_decay = 0.1, .lr_scale = 1.0}), inputs, {variable});
-  cases.Add(
-      ops::kSgdUpdate({.momentum = 0.9, .weight_decay = 0.1, .lr_scale = 0.5, .velocity = {1}}),
-      inputs, {variable, cases.Floats({count})});
-  cases.Add(ops::kAdamWUpdate(
-                {.beta1 = 0.9, .beta2 = 0.999, .eps = 1e-2, .weight_decay = 0.1, .lr_scale = 0.5}),
-            inputs, {variable, cases.Floats({count}), cases.Floats({count}, 0, 0.001)});
+  cases.Add(ops::kSgdUpdate({.row = 1}), inputs, {variable});
+  for (const bool variant : {false, true}) {
+    cases.Add(ops::kSgdUpdate({.row = 1, .nesterov = variant, .velocity = {1}}), inputs,
+              {variable, cases.Floats({count})});
+    cases.Add(ops::kAdamWUpdate({.row = 1, .coupled_decay = variant}), inputs,
+              {variable, cases.Floats({count}), cases.Floats({count}, 0, 0.001)});
+  }
 }
 
 }  // namespace
@@ -102,10 +113,6 @@ void AddTrainingCases(CaseList& cases) {
   cases.Add(ops::kSquaredNorm,
             {cases.Floats({37}), Tensor({300'000}, std::vector<double>(300'000, 0.1))},
             {Output({2})});
-  for (const double norm : {kNotANumber, kInfinite}) {
-    cases.Add(ops::kUpdateFactors({.learning_rate = 0.1, .clip_norm = 1.0}),
-              {Tensor({1}, {norm}), Tensor({1}, {0})}, {Output({5})});
-  }
   AddFactors(cases);
   for (const int64_t count : Shape{0, 37, kManyElements}) AddUpdates(cases, count, 0);
   AddUpdates(cases, 37, 1);

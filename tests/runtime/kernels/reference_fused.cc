@@ -183,7 +183,7 @@ void UpdateWithCopy(KernelCase& test) {
   inner.op.Edit<Attributes>().bf16_copy = {};
   inner.outputs.pop_back();
   Finish(inner, test);
-  const bool skips = test.inputs[0].values[2] != 0;
+  const bool skips = test.inputs[0].values[1] != 0;
   if (!skips) test.outputs.back().values = test.outputs[0].values;
 }
 

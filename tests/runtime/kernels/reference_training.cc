@@ -1,8 +1,9 @@
 // Losses and optimisers.
 
 #include <algorithm>
+#include <array>
+#include <bit>
 #include <cmath>
-#include <numbers>
 #include <vector>
 
 #include "job/kinds/losses.h"
@@ -86,55 +87,54 @@ void SquaredNorm(KernelCase& test) {
 }
 
 void Factors(KernelCase& test) {
-  const auto& settings = test.op.As<ops::UpdateSchedule>();
-  using Decay = ops::UpdateSchedule::Decay;
-  const auto s = static_cast<double>(test.step + 1);
-  const auto warmup = static_cast<double>(settings.warmup_steps);
-  const auto last = static_cast<double>(settings.decay_steps);
-  double rate = settings.learning_rate;
-  if (s <= warmup) {
-    rate *= s / warmup;
-  } else if (settings.decay != Decay::kNone) {
-    double done = std::min(1.0, (s - warmup) / (last - warmup));
-    if (settings.decay == Decay::kCosine) done = (1 - std::cos(std::numbers::pi * done)) / 2;
-    rate = std::lerp(rate, settings.final_learning_rate, done);
-  }
+  const double clip_norm = test.op.As<ops::Clipping>().clip_norm;
   const double norm = std::sqrt(test.inputs[0].values[0]);
-  test.outputs[0].values = {
-      rate, settings.clip_norm > 0 ? std::min(1.0, settings.clip_norm / (norm + 1e-6)) : 1,
-      test.inputs[1].values[0] != 0 || !std::isfinite(norm) ? 1.0 : 0.0,
-      1 - std::pow(settings.beta1, s), 1 - std::pow(settings.beta2, s)};
+  test.outputs[0].values = {clip_norm > 0 ? std::min(1.0, clip_norm / (norm + 1e-6)) : 1,
+                            test.inputs[1].values[0] != 0 || !std::isfinite(norm) ? 1.0 : 0.0};
+}
+
+ops::UpdateSettings SettingsOf(const KernelCase& test, int64_t row) {
+  std::array<float, ops::kFloatsInUpdateSettings> fields{};
+  std::copy_n(&test.inputs[1].values[row * fields.size()], fields.size(), fields.begin());
+  return std::bit_cast<ops::UpdateSettings>(fields);
 }
 
 void Sgd(KernelCase& test) {
-  const auto& settings = test.op.As<ops::Sgd>();
+  const auto& op = test.op.As<ops::Sgd>();
+  const ops::UpdateSettings settings = SettingsOf(test, op.row);
   const std::vector<double>& factors = test.inputs[0].values;
-  if (factors[2] != 0) return;
-  for (size_t i = 0; i < test.inputs[1].values.size(); ++i) {
+  if (factors[1] != 0) return;
+  for (size_t i = 0; i < test.inputs[2].values.size(); ++i) {
     double& variable = test.outputs[0].values[i];
-    double change = factors[1] * test.inputs[1].values[i] + settings.weight_decay * variable;
-    if (settings.velocity) {
-      change += settings.momentum * test.outputs[1].values[i];
-      test.outputs[1].values[i] = change;
+    double change = factors[0] * test.inputs[2].values[i] + settings.weight_decay * variable;
+    if (op.velocity) {
+      double& velocity = test.outputs[1].values[i];
+      velocity = settings.beta1 * velocity + change;
+      change = op.nesterov ? change + settings.beta1 * velocity : velocity;
     }
-    variable -= factors[0] * settings.lr_scale * change;
+    variable -= settings.rate * change;
   }
 }
 
 void AdamW(KernelCase& test) {
-  const auto& settings = test.op.As<ops::AdamW>();
+  const auto& op = test.op.As<ops::AdamW>();
+  const ops::UpdateSettings settings = SettingsOf(test, op.row);
   const std::vector<double>& factors = test.inputs[0].values;
-  if (factors[2] != 0) return;
-  const double rate = factors[0] * settings.lr_scale;
-  for (size_t i = 0; i < test.inputs[1].values.size(); ++i) {
-    const double gradient = factors[1] * test.inputs[1].values[i];
+  if (factors[1] != 0) return;
+  for (size_t i = 0; i < test.inputs[2].values.size(); ++i) {
+    double gradient = factors[0] * test.inputs[2].values[i];
     double& variable = test.outputs[0].values[i];
     double& first = test.outputs[1].values[i];
     double& second = test.outputs[2].values[i];
-    first = std::lerp(gradient, first, settings.beta1);
-    second = std::lerp(gradient * gradient, second, settings.beta2);
-    variable *= 1 - rate * settings.weight_decay;
-    variable -= rate * first / factors[3] / (std::sqrt(second / factors[4]) + settings.eps);
+    if (op.coupled_decay) {
+      gradient += settings.weight_decay * variable;
+    } else {
+      variable *= settings.shrink;
+    }
+    first += settings.one_minus_beta1 * (gradient - first);
+    second += settings.one_minus_beta2 * (gradient * gradient - second);
+    variable -=
+        settings.step_size * first / (std::sqrt(second) * settings.deviation_scale + settings.eps);
   }
 }
 
