@@ -10,7 +10,7 @@
 
 namespace troupe::inspect {
 
-// A stretch of time on a chain of causes. Ranks are positions in the timeline.
+// An interval on a chain of causes. Ranks are positions in the timeline.
 struct Leg {
   enum class Kind : uint8_t {
     kCompute,

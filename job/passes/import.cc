@@ -66,8 +66,8 @@ class Importer {
       scope_.AddOrigin(file_.Where(file_.op_lines, index), job_.op(index));
     }
     for (int index = 0; index < job_.input_size(); ++index) {
-      const int origin = scope_.AddOrigin(file_.Where(file_.input_lines, index),
-                                          "input", job_.input(index).name());
+      const int origin = scope_.AddOrigin(file_.Where(file_.input_lines, index), "input",
+                                          job_.input(index).name());
       TROUPE_RETURN_IF_ERROR(scope_.At(origin, ImportInput(index, origin)));
     }
     TROUPE_RETURN_IF_ERROR(ImportVariables());
@@ -116,8 +116,8 @@ class Importer {
     const int first_origin = static_cast<int>(graph_.origins.size());
     for (int index = 0; index < job_.variable_size(); ++index) {
       const proto::Variable& variable = job_.variable(index);
-      const int origin = scope_.AddOrigin(file_.Where(file_.variable_lines, index),
-                                          "variable", variable.name());
+      const int origin =
+          scope_.AddOrigin(file_.Where(file_.variable_lines, index), "variable", variable.name());
       TROUPE_RETURN_IF_ERROR(scope_.At(origin, CheckVariable(variable)));
       variable_indices_.emplace(variable.name(), index);
       if (variable.tied_to().empty())

@@ -38,7 +38,7 @@ Body BinaryOf(const KernelSpec& spec) {
     ParallelFor(loop.count, 1, [&](int64_t begin, int64_t end) {
       const bool a_repeats = loop.inner_stride(0) == 0;
       const bool b_repeats = loop.inner_stride(1) == 0;
-      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+      ForEachRun(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
         const T* a = launch.Input<T>(0) + offsets.of[0];
         const T* b = launch.Input<T>(1) + offsets.of[1];
         T* y = launch.Output<T>(0) + first;

@@ -114,7 +114,7 @@ class Chain {
     const auto* bools = plan_.input_is_bool[input] ? launch.Input<uint8_t>(input) : nullptr;
     if (plan_.IsDense(input) && !from.is_bf16 && bools == nullptr) return from.floats() + begin;
     const StridedLoop<1>& walk = plan_.walks[input];
-    ForEachStretch(walk, begin, begin + count, [&](auto offsets, int64_t first, int64_t length) {
+    ForEachRun(walk, begin, begin + count, [&](auto offsets, int64_t first, int64_t length) {
       const int64_t offset = offsets.of[0];
       float* to = spare.data() + (first - begin);
       if (walk.inner_stride(0) == 0) {

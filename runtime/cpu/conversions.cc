@@ -93,7 +93,7 @@ template <typename Comparison, typename T>
 Body Compare(const KernelSpec& spec) {
   return [loop = BroadcastLoop(spec)](const Launch& launch) {
     ParallelFor(loop.count, 1, [&](int64_t begin, int64_t end) {
-      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+      ForEachRun(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
         const T* a = launch.Input<T>(0) + offsets.of[0];
         const T* b = launch.Input<T>(1) + offsets.of[1];
         bool* y = launch.Output<bool>(0) + first;
@@ -110,7 +110,7 @@ Body Where(const KernelSpec& spec) {
   return [loop = BroadcastLoop<3>(spec)](const Launch& launch) {
     ParallelFor(loop.count, 2, [&](int64_t begin, int64_t end) {
       const std::array strides = {loop.inner_stride(0), loop.inner_stride(1), loop.inner_stride(2)};
-      ForEachStretch(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+      ForEachRun(loop, begin, end, [&](auto offsets, int64_t first, int64_t length) {
         const uint8_t* condition = launch.Input<uint8_t>(0) + offsets.of[0];
         const T* a = launch.Input<T>(1) + offsets.of[1];
         const T* b = launch.Input<T>(2) + offsets.of[2];

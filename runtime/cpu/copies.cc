@@ -19,7 +19,7 @@ void CopyElements(const StridedCopy& copy, const Launch& launch) {
   ParallelFor(copy.loop.count, 1, [&](int64_t begin, int64_t end) {
     const int64_t from_stride = copy.loop.inner_stride(StridedCopy::kFrom);
     const int64_t to_stride = copy.loop.inner_stride(StridedCopy::kTo);
-    ForEachStretch(copy.loop, begin, end, [=](auto offsets, int64_t, int64_t length) {
+    ForEachRun(copy.loop, begin, end, [=](auto offsets, int64_t, int64_t length) {
       const T* from = input + offsets.of[StridedCopy::kFrom];
       T* to = output + offsets.of[StridedCopy::kTo];
       if (from_stride == 1 && to_stride == 1) {

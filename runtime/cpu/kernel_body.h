@@ -46,11 +46,11 @@ auto WithElementSize(int64_t bytes, Visit visit) {
   return visit(uint64_t{});
 }
 
-// Calls visit(offsets, first, length) for each stretch of the innermost axis that iterations
+// Calls visit(offsets, first, length) for each run along the innermost axis that iterations
 // [begin, end) of `loop` cover. Always inlined, so that it takes on its caller's instruction set.
 template <int kOperands, typename Visit>
-[[gnu::always_inline]] inline void ForEachStretch(const StridedLoop<kOperands>& loop, int64_t begin,
-                                                  int64_t end, Visit visit) {
+[[gnu::always_inline]] inline void ForEachRun(const StridedLoop<kOperands>& loop, int64_t begin,
+                                              int64_t end, Visit visit) {
   const int64_t size = loop.inner_size();
   const int row_axis = std::max(loop.axes - 2, 0);
   while (begin < end) {

@@ -55,7 +55,7 @@ HWY_INLINE hn::Vec<HalfTag> NarrowLanes(Floats values) {
 // Tails are rare, and inlining these would double the kernels' code.
 HWY_NOINLINE inline Floats LoadTail(FloatPointer from, int64_t count) {
   return from.is_bf16 ? WidenLanes(hn::LoadN(HalfTag(), from.halves(), count))
-                     : hn::LoadN(FloatTag(), from.floats(), count);
+                      : hn::LoadN(FloatTag(), from.floats(), count);
 }
 HWY_NOINLINE inline void StoreTail(Floats values, FloatPointer to, int64_t count) {
   if (to.is_bf16) {
@@ -88,7 +88,7 @@ struct Lanes {
   HWY_INLINE Floats Load(FloatPointer array) const {
     if constexpr (!kWhole) return LoadTail(array + first, count);
     return array.is_bf16 ? WidenLanes(hn::LoadU(HalfTag(), array.halves() + first))
-                        : hn::LoadU(FloatTag(), array.floats() + first);
+                         : hn::LoadU(FloatTag(), array.floats() + first);
   }
   HWY_INLINE void Store(Floats values, FloatPointer array) const {
     if constexpr (!kWhole) {

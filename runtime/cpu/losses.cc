@@ -208,7 +208,8 @@ Body MeanDivisor(const KernelSpec& /*spec*/) {
 void AddKernels(KernelTable& table) {
   constexpr DTypeSet kCount = Only(DType::kI64);
   AddKernel(table, ops::kCrossEntropySum, CrossEntropySum, {{kF32OrBF16, kIntegers, kFloats}});
-  AddKernel(table, ops::kCrossEntropyTokens, CrossEntropyTokens, {{kF32OrBF16, kIntegers, kFloats}});
+  AddKernel(table, ops::kCrossEntropyTokens, CrossEntropyTokens,
+            {{kF32OrBF16, kIntegers, kFloats}});
   AddKernel(table, ops::kCrossEntropyBackward, CrossEntropyBackward,
             {{kFloats, kF32OrBF16, kIntegers, kFloats}, {kF32OrBF16}});
   AddKernel(table, ops::kCrossEntropyAndGradient, CrossEntropyAndGradient,

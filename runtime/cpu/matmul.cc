@@ -58,12 +58,12 @@ class Product {
     Product product;
     product.gemm_ = gemm;
     product.accumulate_ = accumulate;
-    const bool narrow = gemm.factor_dtype == DType::kBF16;
-    if (!narrow && PrefersSgemm(gemm)) return product;
+    const bool in_bf16 = gemm.factor_dtype == DType::kBF16;
+    if (!in_bf16 && PrefersSgemm(gemm)) return product;
 
     const absl::StatusOr<onednn::Description> offer = Describe(engine, gemm, accumulate);
     // oneDNN multiplies BF16 only on processors with AVX-512 or later.
-    if (narrow && (!offer.ok() || offer->IsReference())) return product;
+    if (in_bf16 && (!offer.ok() || offer->IsReference())) return product;
     TROUPE_RETURN_IF_ERROR(offer.status());
     const onednn::Description& description = *offer;
     // dnnl_sgemm also takes the shapes that want more scratch memory than the plan sets aside.
@@ -77,7 +77,8 @@ class Product {
     return product;
   }
 
-  absl::Status Run(FloatPointer a, FloatPointer b, FloatPointer y, std::span<std::byte> workspace) const {
+  absl::Status Run(FloatPointer a, FloatPointer b, FloatPointer y,
+                   std::span<std::byte> workspace) const {
     if (primitive_.has_value()) return primitive_->Run({a.data, b.data, y.data, workspace.data()});
     if (a.is_bf16) return MultiplyWidened(gemm_, a, b, y, accumulate_, workspace);
     return RunSgemm(a.floats(), b.floats(), y.floats());
@@ -120,9 +121,10 @@ KernelOrError NewMatmul(const KernelSpec& spec, const Handle<dnnl_engine>& engin
                      float_operands = FloatOperands(spec)](const Launch& launch) {
     for (const GemmCall& call : calls) {
       const Product& product = call.accumulate ? add : write;
-      TROUPE_RETURN_IF_ERROR(product.Run(
-          float_operands.Input(launch, 0) + call.a_offset, float_operands.Input(launch, 1) + call.b_offset,
-          float_operands.Output(launch, 0) + call.y_offset, launch.workspace));
+      TROUPE_RETURN_IF_ERROR(product.Run(float_operands.Input(launch, 0) + call.a_offset,
+                                         float_operands.Input(launch, 1) + call.b_offset,
+                                         float_operands.Output(launch, 0) + call.y_offset,
+                                         launch.workspace));
     }
     return absl::OkStatus();
   });

@@ -2,8 +2,8 @@
 
 #include "runtime/cpu/onednn.h"
 #include "runtime/device/kernel.h"
-#include "runtime/kernels/matmul_plan.h"
 #include "runtime/kernels/float_pointer.h"
+#include "runtime/kernels/matmul_plan.h"
 
 namespace troupe {
 
@@ -15,7 +15,7 @@ KernelOrError NewMatmul(const KernelSpec& spec, const onednn::Handle<dnnl_engine
 std::unique_ptr<Kernel> NewEmptyProduct(const Operand& result);
 
 // A Gemm of BF16 factors in float32 arithmetic, for processors that cannot multiply BF16.
-absl::Status MultiplyWidened(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y, bool accumulate,
-                             std::span<std::byte> workspace);
+absl::Status MultiplyWidened(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y,
+                             bool accumulate, std::span<std::byte> workspace);
 
 }  // namespace troupe

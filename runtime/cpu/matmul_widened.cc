@@ -16,8 +16,8 @@ HWY_BEFORE_NAMESPACE();
 namespace troupe::HWY_NAMESPACE {
 namespace {
 
-void CopyRows(FloatPointer from, int64_t from_stride, int64_t rows, int64_t columns, FloatPointer to,
-              int64_t to_stride) {
+void CopyRows(FloatPointer from, int64_t from_stride, int64_t rows, int64_t columns,
+              FloatPointer to, int64_t to_stride) {
   for (int64_t row = 0; row < rows; ++row) {
     CopyFloats(from + row * from_stride, columns, to + row * to_stride);
   }
@@ -37,7 +37,7 @@ constexpr int64_t kTile = 400;
 constexpr int64_t kThreadBytes = WorkspaceBytes(DeviceKind::kCpu, 1);
 static_assert(3 * kTile * kTile * sizeof(float) <= kThreadBytes);
 
-// A stretch of rows or columns.
+// A range of rows or columns.
 struct Span {
   int64_t first;
   int64_t count;
@@ -59,8 +59,8 @@ int64_t WidenTile(FloatPointer matrix, Span rows, Span columns, bool transposed,
   return columns.count;
 }
 
-dnnl_status_t MultiplyTile(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y, Span rows, Span columns,
-                           bool accumulate, float* scratch) {
+dnnl_status_t MultiplyTile(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y,
+                           Span rows, Span columns, bool accumulate, float* scratch) {
   float* a_tile = scratch;
   float* b_tile = a_tile + kTile * kTile;
   float* y_tile = b_tile + kTile * kTile;
@@ -82,8 +82,8 @@ dnnl_status_t MultiplyTile(const Gemm& gemm, FloatPointer a, FloatPointer b, Flo
 
 }  // namespace
 
-absl::Status MultiplyWidened(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y, bool accumulate,
-                             std::span<std::byte> workspace) {
+absl::Status MultiplyWidened(const Gemm& gemm, FloatPointer a, FloatPointer b, FloatPointer y,
+                             bool accumulate, std::span<std::byte> workspace) {
   const int64_t down = Span::TilesOf(gemm.m);
   const int64_t across = Span::TilesOf(gemm.n);
   const int64_t tiles = gemm.batch * down * across;

@@ -49,7 +49,7 @@ hn::Vec<hn::ScalableTag<T>> ReduceRange(const StridedLoop<1>& loop, Pointer x, i
     return Operation::Apply(first_half, ReduceRange<Operation, T>(loop, x, middle, end));
   }
   auto total = Splat(kIdentity);
-  ForEachStretch(loop, begin, end, [&](auto offsets, int64_t, int64_t length) {
+  ForEachRun(loop, begin, end, [&](auto offsets, int64_t, int64_t length) {
     ForEachVector<T>(0, length, [&](auto lanes) {
       total = Operation::Apply(total, lanes.Fill(lanes.Load(x + offsets.of[0]), kIdentity));
     });
@@ -77,7 +77,7 @@ void ReduceSome(const Reduction& plan, Pointer x, T* y, int64_t begin, int64_t e
     }
   } else {
     const StridedLoop<1> rows = plan.reduced;
-    ForEachStretch(plan.kept, begin, end, [&](auto offsets, int64_t first, int64_t length) {
+    ForEachRun(plan.kept, begin, end, [&](auto offsets, int64_t first, int64_t length) {
       for (int64_t column = 0; column < length; column += kColumnTile) {
         const Pointer tile = x + offsets.of[0] + column;
         ReduceColumns<Operation>(
@@ -96,7 +96,8 @@ Body Reduce(const KernelSpec& spec) {
     return [plan, float_operands = FloatOperands(spec)](const Launch& launch) {
       ParallelFor(plan.kept.count, plan.reduced.count, [&](int64_t begin, int64_t end) {
         if constexpr (std::is_floating_point_v<T>) {
-          ReduceSome<Operation>(plan, float_operands.Input(launch, 0), launch.Output<T>(0), begin, end);
+          ReduceSome<Operation>(plan, float_operands.Input(launch, 0), launch.Output<T>(0), begin,
+                                end);
         } else {
           ReduceSome<Operation>(plan, launch.Input<T>(0), launch.Output<T>(0), begin, end);
         }

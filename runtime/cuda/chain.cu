@@ -28,7 +28,7 @@ struct Operands {
   const StepCounters* counters;
 };
 
-// Whether every packet lies within one stretch of the walk's innermost axis.
+// Whether every packet lies within one run along the walk's innermost axis.
 __device__ bool HoldsPackets(const StridedLoop<1>& walk) {
   return walk.axes == 1 || walk.inner_size() % kPacket == 0;
 }

@@ -15,7 +15,7 @@
 
 namespace troupe {
 
-// A stretch of a file sequence, cut into rows: an input's training part or its held-out part.
+// A range of a file sequence, cut into rows: an input's training part or its held-out part.
 struct Split {
   std::string source;  // Names the files in messages.
   FileSequence files;  // None for images.

@@ -38,12 +38,17 @@ NormOperands NormBinder::Backward(const Launch& launch) const {
 
 void AddNormKinds(KernelTable& table, const KernelTable::Factory& forward,
                   const KernelTable::Factory& backward) {
-  table.Add(ops::kLayerNorm, {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kFloats, kF32OrBF16}},
+  table.Add(ops::kLayerNorm,
+            {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kFloats, kF32OrBF16}},
             forward);
-  table.Add(ops::kRmsNorm, {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kF32OrBF16}}, forward);
-  table.Add(ops::kLayerNormBackward,
-            {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}}, backward);
-  table.Add(ops::kRmsNormBackward, {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}},
+  table.Add(ops::kRmsNorm, {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kF32OrBF16}},
+            forward);
+  table.Add(
+      ops::kLayerNormBackward,
+      {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}},
+      backward);
+  table.Add(ops::kRmsNormBackward,
+            {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}},
             backward);
 }
 

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "job/kinds/layers.h"
-#include "runtime/kernels/kernel_table.h"
 #include "runtime/kernels/float_pointer.h"
+#include "runtime/kernels/kernel_table.h"
 
 namespace troupe {
 

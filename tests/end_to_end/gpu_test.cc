@@ -6,11 +6,11 @@
 #include <vector>
 
 #include "absl/strings/str_split.h"
+#include "job/kinds/layers.h"
 #include "job/plan/plan.h"
 #include "runtime/cpu/threads.h"
 #include "tests/comm/subprocess.h"
 #include "tests/support/models.h"
-#include "job/kinds/layers.h"
 
 namespace troupe {
 namespace {

@@ -1,6 +1,6 @@
 """Finds the ops that reach the exported graph in pieces: activations, RMSNorm and rotary.
 
-Models spell each in many ways. So a stretch of the graph is recognised by what it computes on
+Models spell each in many ways. So a subgraph is recognised by what it computes on
 probes, and not by its form.
 """
 

@@ -31,7 +31,8 @@ double RoundedToBF16(double value) {
 }
 
 KernelSpec KernelCase::Spec() const {
-  return {op, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}, kId, workspace_bytes};
+  return {
+      op, {inputs.begin(), inputs.end()}, {outputs.begin(), outputs.end()}, kId, workspace_bytes};
 }
 
 std::string KernelCase::Name() const {
