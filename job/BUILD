@@ -46,6 +46,7 @@ cc_library(
         "//job/passes:choose_layouts",
         "//job/passes:decode",
         "//job/passes:expand",
+        "//job/passes:held_out",
         "//job/passes:import",
         "//job/passes:micro_batch",
         "//job/passes:optimizer",

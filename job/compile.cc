@@ -13,6 +13,7 @@
 #include "job/passes/buckets.h"
 #include "job/passes/choose_layouts.h"
 #include "job/passes/expand.h"
+#include "job/passes/held_out.h"
 #include "job/passes/import.h"
 #include "job/passes/micro_batch.h"
 #include "job/passes/optimizer.h"
@@ -67,6 +68,25 @@ absl::StatusOr<Graph> ImportForward(const JobFile& file, int ranks, int64_t rows
 }
 
 void ExpandAllBlocks(Graph& graph) { ForEachBlock(graph, ExpandOps); }
+
+absl::StatusOr<Graph> ImportEvaluation(const JobFile& file, int ranks, int64_t rows) {
+  Passes passes(ImportForward(file, ranks, rows));
+  passes.Run("expand", ExpandAllBlocks);
+  passes.Run("prune", Prune);
+  passes.Run("accuracy", AddAccuracy);
+  return std::move(passes).Finish();
+}
+
+absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file) {
+  const proto::Input& first = file.job.input(0);
+  for (const proto::Input& input : file.job.input()) {
+    if (input.shape(0) == first.shape(0)) continue;
+    return Refusal(file.name, ": evaluation: inputs '", first.name(), "' and '", input.name(),
+                   "' must have one batch size, not ", first.shape(0), " and ", input.shape(0));
+  }
+  return std::max<int64_t>(1,
+                           first.shape(0) / std::max<int64_t>(1, file.job.train().micro_batches()));
+}
 
 void StoreVariablesAsUpdated(Graph& graph) {
   std::vector<Layout> stored;
@@ -142,18 +162,61 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   return std::move(passes).Finish();
 }
 
-absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows,
-                                        const Target& target) {
+absl::StatusOr<Evaluation> CompileEvaluation(const JobFile& file, const Graph& training,
+                                             int64_t rows, const Target& target) {
   const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
-  Passes passes(ImportForward(file, ranks, rows));
-  passes.Run("expand", ExpandAllBlocks);
-  passes.Run("prune", Prune);
-  passes.Run("accuracy", AddAccuracy);
-  passes.Run("choose layouts", ChooseLayouts);
-  passes.Run("shard variables", StoreVariablesAs, training);
-  passes.Run("summary", AddSummary);
-  ChooseKernels(passes, file.job, target);
-  return std::move(passes).Finish();
+  TROUPE_ASSIGN_OR_RETURN(const int64_t batch, EvaluationBatch(file));
+  Evaluation evaluation;
+  const auto add = [&](Passes passes, Evaluation::Part part) {
+    passes.Run("choose layouts", ChooseLayouts);
+    passes.Run("shard variables", StoreVariablesAs, training);
+    passes.Run("summary", AddSummary);
+    ChooseKernels(passes, file.job, target);
+    TROUPE_ASSIGN_OR_RETURN(part.graph, std::move(passes).Finish());
+    evaluation.parts.push_back(std::move(part));
+    return absl::OkStatus();
+  };
+
+  const absl::StatusOr<Graph> whole = ImportEvaluation(file, ranks, rows);
+  if (!whole.ok() && rows % batch == 0) {
+    // A job that spells out its batch size says nothing about a larger batch.
+    const absl::StatusOr<Graph> one_batch = ImportEvaluation(file, ranks, batch);
+    TROUPE_RETURN_IF_ERROR(add(Passes(one_batch), {.rows = batch, .slices = rows / batch}));
+    if (one_batch->metrics.back().name != kLossWeight) {
+      evaluation.notice = absl::StrCat(
+          "the held-out loss is the mean of its batches' losses, and may depend on the batch "
+          "size: ",
+          whole.status().message());
+    }
+    return evaluation;
+  }
+  TROUPE_RETURN_IF_ERROR(whole.status());
+  if (rows <= batch) {
+    TROUPE_RETURN_IF_ERROR(add(Passes(whole), {.rows = rows}));
+    return evaluation;
+  }
+
+  TROUPE_ASSIGN_OR_RETURN(const HeldOutSplit split, HeldOutSplit::Of(*whole, rows));
+  for (const HeldOutSplit::Sum& sum : split.sums()) evaluation.sums.push_back(sum.type);
+  const auto add_slices = [&](int sweep, Evaluation::Part part) {
+    for (int sum = 0; sum < split.sums().size(); ++sum) {
+      if (split.sums()[sum].sweep == sweep) part.sums.push_back(sum);
+    }
+    Passes passes(whole);
+    passes.Run("slice", [&](Graph& graph) {
+      return split.Slice(graph, sweep, part.rows, file.job.input_size());
+    });
+    return add(std::move(passes), std::move(part));
+  };
+  for (int sweep = 0; sweep < split.sweeps(); ++sweep) {
+    TROUPE_RETURN_IF_ERROR(add_slices(sweep, {.rows = batch, .slices = rows / batch}));
+    // The rest has a smaller graph of its own, so that nothing is padded or dropped.
+    if (const int64_t rest = rows % batch; rest > 0) {
+      TROUPE_RETURN_IF_ERROR(add_slices(sweep, {.first_row = rows - rest, .rows = rest}));
+    }
+  }
+  TROUPE_RETURN_IF_ERROR(add_slices(split.sweeps(), {.rows = 1}));
+  return evaluation;
 }
 
 absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
@@ -167,17 +230,6 @@ absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampl
   passes.Run("summary", AddSummary);
   ChooseKernels(passes, file.job, target);
   return std::move(passes).Finish();
-}
-
-absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file) {
-  const proto::Input& first = file.job.input(0);
-  for (const proto::Input& input : file.job.input()) {
-    if (input.shape(0) == first.shape(0)) continue;
-    return Refusal(file.name, ": evaluation: inputs '", first.name(), "' and '", input.name(),
-                   "' must have one batch size, not ", first.shape(0), " and ", input.shape(0));
-  }
-  return std::max<int64_t>(1,
-                           first.shape(0) / std::max<int64_t>(1, file.job.train().micro_batches()));
 }
 
 }  // namespace troupe

@@ -4,7 +4,9 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/status.h"
 #include "job/format/job_file.h"
@@ -21,16 +23,28 @@ using PassObserver = std::function<void(std::string_view pass, const Graph& grap
 absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target = {},
                                   const PassObserver& observer = nullptr);
 
-// A step that measures `rows` held-out samples, with the variables as `training` stores them.
-absl::StatusOr<Graph> CompileEvaluation(const JobFile& file, const Graph& training, int64_t rows,
-                                        const Target& target = {});
+// The steps that measure all held-out rows as one batch; see passes/held_out.h.
+struct Evaluation {
+  // Consecutive slices of rows that one graph measures.
+  struct Part {
+    Graph graph;
+    int64_t first_row = 0;
+    int64_t rows = 0;
+    int64_t slices = 1;
+    std::vector<int> sums;  // Whose terms are its first metrics.
+  };
+  std::vector<Part> parts;       // In the order in which they run. The last reports the loss.
+  std::vector<TensorType> sums;  // Their totals are the inputs after the job's own.
+  std::string notice;
+};
+// A slice is at most a micro-batch, so it fits where training does. The variables lie as `training`
+// stores them.
+absl::StatusOr<Evaluation> CompileEvaluation(const JobFile& file, const Graph& training,
+                                             int64_t rows, const Target& target = {});
 
 // A step that continues a sequence with the language model that the job trains.
 absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
                                      const Target& target = {},
                                      const PassObserver& observer = nullptr);
-
-// The samples that one evaluation step takes: a micro-batch, so that it fits where training does.
-absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file);
 
 }  // namespace troupe

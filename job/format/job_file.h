@@ -19,6 +19,7 @@ struct JobFile {
   std::vector<int> input_lines;
   std::vector<int> variable_lines;
   std::vector<int> op_lines;
+  std::vector<int> laid_out_ops;  // Those whose `sbp` a layout flag has added.
 
   // As in "gpt.txtpb:41".
   std::string Where(const std::vector<int>& lines, int index) const;

@@ -35,6 +35,7 @@ enum class Role : uint8_t { kForward, kBackward, kUpdate };
 struct Origin {
   std::string description;  // As in "gpt.txtpb:41: matmul 'h0.up'".
   std::string name;
+  bool has_own_sbp = true;  // If it has an SBP, the user wrote it, and no layout flag did.
 };
 
 struct Node {

@@ -65,8 +65,9 @@ inline constexpr Kind<Diagonal> kDiagonalBackward("diagonal_backward");
 struct MicroBatches {
   int64_t axis = 0;
   int64_t count = 1;
+  int64_t span = 1;  // Only kTakeMicroBatch has this: how many consecutive ones it takes.
 };
-// x -> y: the launch's micro-batch, which is the rows from `micro_batch * y.shape[axis]`.
+// x -> y: the launch's micro-batch, which is the rows from `micro_batch * x.shape[axis] / count`.
 inline constexpr Kind<MicroBatches> kTakeMicroBatch("take_micro_batch");
 // x -> y: writes x to those rows of y, and leaves the others.
 inline constexpr Kind<MicroBatches> kCollectMicroBatches("collect_micro_batches");

@@ -81,10 +81,11 @@ struct OptionalOutput {
 // tensor takes word i % 4 of `Philox(key, i / 4, step)`; see runtime/device/random.h.
 struct Random {
   uint64_t key = 0;
-  // Above 1, the whole step's tensor is this many times as long along the axis as the op's logical
-  // one, and each micro-batch has the next part of it.
+  // Above 1, the whole step's tensor is cut into this many parts along the axis. The op's logical
+  // tensor is `span` of them, starting with the part that the launch's micro-batch number names.
   int64_t micro_batches = 1;
   int64_t micro_batch_axis = 0;
+  int64_t span = 1;
 };
 
 // What the job allows a kernel that multiplies.

@@ -1,11 +1,13 @@
 #include "job/lower/lower_nodes.h"
 
 #include <optional>
+#include <set>
 #include <utility>
 
 #include "base/buffer.h"
 #include "job/graph/loop.h"
 #include "job/kinds/chain.h"
+#include "job/kinds/images.h"
 #include "job/kinds/step.h"
 #include "job/kinds/training.h"
 #include "job/layout/reshard.h"
@@ -39,6 +41,10 @@ class NodeLowering {
   }
 
   void RunStep(const proto::Job& job) {
+    std::set<ValueId> running;
+    for (const Node& node : graph_.nodes) {
+      if (node.Is(ops::kMovingAverage)) running.insert(node.inputs.back());
+    }
     // Variables come first in every plan of a job, so that its plans can share them.
     for (const Variable& variable : graph_.variables) {
       if (Holds(variable.value)) Allocate(variable.value, Planned::STATE, Planned::VARIABLE);
@@ -46,6 +52,8 @@ class NodeLowering {
       stored.mutable_name()->Assign(variable.names.begin(), variable.names.end());
       const proto::Variable& written = job.variable(variable.job_index);
       if (written.has_init()) *stored.mutable_init() = written.init();
+      if (variable.trained) stored.set_change(proto::StoredTensor::UPDATED);
+      if (running.contains(variable.value)) stored.set_change(proto::StoredTensor::RUNNING);
     }
     LayOutBuckets();
     for (const Node& node : graph_.nodes) {
@@ -182,7 +190,7 @@ class NodeLowering {
 
   void LowerSettings(const Node& node) {
     const ValueId value = node.outputs[0];
-    const Shard written = emitter_.NewShard(graph_.values[value], RegionOf(value), Planned::HOST);
+    const Shard written = emitter_.NewShard(graph_.values[value], Planned::HOST);
     // The host writes the next step's while the device may still be copying this step's.
     plan_.mutable_buffer(written.buffer)->set_slots(2);
     emitter_.AddKernel(node.op, {}, {&written, 1});

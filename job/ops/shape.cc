@@ -293,11 +293,11 @@ Inferred InferExpand(const Op& op, const InputTypes& inputs) {
 }
 
 Inferred InferMicroBatches(const Op& op, const InputTypes& inputs) {
-  const auto [axis, count] = op.As<ops::MicroBatches>();
+  const auto [axis, count, span] = op.As<ops::MicroBatches>();
   if (!HasAxis(inputs.shape(0), axis)) return std::nullopt;
   const int64_t size = inputs.shape(0)[axis];
   if (op.Is(ops::kCollectMicroBatches)) return One(WithSize(inputs[0], axis, size * count));
-  return OneIf(size % count == 0, WithSize(inputs[0], axis, size / count));
+  return OneIf(size % count == 0, WithSize(inputs[0], axis, size / count * span));
 }
 
 }  // namespace

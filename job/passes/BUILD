@@ -75,6 +75,19 @@ cc_library(
 )
 
 cc_library(
+    name = "held_out",
+    srcs = ["held_out.cc"],
+    hdrs = ["held_out.h"],
+    deps = [
+        ":prune",
+        ":time_split",
+        "//base",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
     name = "import",
     srcs = ["import.cc"],
     hdrs = ["import.h"],

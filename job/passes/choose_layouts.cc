@@ -1,9 +1,12 @@
 #include "job/passes/choose_layouts.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 #include <vector>
 
+#include "job/kinds/elementwise.h"
+#include "job/kinds/losses.h"
 #include "job/kinds/movement.h"
 #include "job/layout/choose_signature.h"
 #include "job/layout/reshard.h"
@@ -17,7 +20,8 @@ namespace {
 
 class LayoutChooser {
  public:
-  explicit LayoutChooser(Graph& graph) : graph_(graph), versions_(graph.values.size()) {}
+  explicit LayoutChooser(Graph& graph)
+      : graph_(graph), versions_(graph.values.size()), is_plain_factor_(graph.values.size()) {}
 
   void Run() {
     for (Node& node : graph_.TakeNodes()) Place(std::move(node));
@@ -26,6 +30,7 @@ class LayoutChooser {
 
  private:
   void Place(Node node) {
+    if (GivesPlainFactor(node)) is_plain_factor_[node.outputs[0]] = true;
     if (node.loop || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) {
       PlaceAsDictated(std::move(node));
       return;
@@ -50,9 +55,37 @@ class LayoutChooser {
     if (!chosen.twice_axes.empty()) ReduceShardsFirst(builder, node, chosen.twice_axes);
     graph_.nodes.push_back(std::move(node));
     if (request.required) {
-      versions_[result] = {
-          Convert(builder, result, {request.placement, request.wanted}, "its sbp in the job")};
+      const char* needer = graph_.origins[builder.context().origin].has_own_sbp
+                               ? "its sbp in the job"
+                               : "the layout";
+      versions_[result] = {Convert(builder, result, {request.placement, request.wanted}, needer)};
     }
+  }
+
+  // Whether the node's result is known to be finite and not 0.
+  bool GivesPlainFactor(const Node& node) const {
+    if (node.Is(ops::kConstant)) {
+      return std::isnormal(static_cast<float>(node.op.As<ops::Constant>().value));
+    }
+    return node.Is(ops::kMeanDivisor) || (node.Is(ops::kIdentity, ops::kReshape, ops::kExpand) &&
+                                          is_plain_factor_[node.inputs[0]]);
+  }
+
+  // A sum times infinity, or divided by 0, is infinite, but its terms would give NaN: one of them
+  // may be 0, and two may differ in sign. So in the forward pass terms are added up before they
+  // meet a float that could be either. In a gradient, NaN and infinity both skip the update.
+  void KeepInfinitiesRight(const Node& node, ShardingRule& rule) const {
+    if (node.role == Role::kBackward && !node.recompute) return;
+    std::erase_if(rule.linear_in, [&](const std::vector<int>& terms) {
+      for (int index = 0; index < node.inputs.size(); ++index) {
+        const ValueId input = node.inputs[index];
+        if (std::ranges::count(terms, index) == 0 && IsFloat(graph_.type(input).dtype) &&
+            !is_plain_factor_[input]) {
+          return true;
+        }
+      }
+      return false;
+    });
   }
 
   std::string NameOf(const Node& node) const {
@@ -96,8 +129,10 @@ class LayoutChooser {
                              .wanted = node.required_sbp,
                              .required = !node.required_sbp.empty(),
                              .prefers_partial = node.role == Role::kBackward};
-    if (node.placement->ranks().size() > 1)
+    if (node.placement->ranks().size() > 1) {
       request.rule = DefinitionOf(node).sharding(graph_, node);
+      KeepInfinitiesRight(node, request.rule);
+    }
     for (const ValueId input : node.inputs) {
       request.bytes.push_back(graph_.type(input).bytes());
       std::vector<const Layout*>& layouts = request.available.emplace_back();
@@ -165,6 +200,7 @@ class LayoutChooser {
   // For each value of the graph as it came, the values that now hold it, in the order they were
   // made.
   std::vector<std::vector<ValueId>> versions_;
+  std::vector<bool> is_plain_factor_;  // By value of the graph as it came.
 };
 
 }  // namespace

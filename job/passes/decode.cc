@@ -115,7 +115,7 @@ class Decoder {
       current.push_back(from_ids_[input] ? inside_[input].time : Sbp());
     if (node.Is(ops::kAttention)) return Attend(node, current);
     const std::optional<TimeSignature> signature =
-        TimeSplitter(context_).Match(graph_, node, current);
+        TimeSplitter(context_, 1, "generate").Match(graph_, node, current);
     if (!signature || !signature->back().is_split()) {
       return Refusal(
           "it mixes positions, which in a model that generates only causal attention may");

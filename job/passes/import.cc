@@ -65,6 +65,7 @@ class Importer {
     for (int index = 0; index < job_.op_size(); ++index) {
       scope_.AddOrigin(file_.Where(file_.op_lines, index), job_.op(index));
     }
+    for (const int index : file_.laid_out_ops) graph_.origins[index].has_own_sbp = false;
     for (int index = 0; index < job_.input_size(); ++index) {
       const int origin = scope_.AddOrigin(file_.Where(file_.input_lines, index), "input",
                                           job_.input(index).name());

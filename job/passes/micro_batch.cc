@@ -37,7 +37,7 @@ class MicroBatcher {
   MicroBatcher(Graph& graph, int64_t count)
       : graph_(graph),
         count_(count),
-        splitter_(count),
+        splitter_(count, 1, absl::StrCat("run in ", count, " micro-batches")),
         from_variables_(DependsOn(graph, ops::kVariable)),
         facts_(graph.values.size()),
         wanted_whole_(graph.values.size()) {}
@@ -199,7 +199,7 @@ class MicroBatcher {
 
   void Shrink(ValueId value, const Sbp& time) {
     graph_.values[value].per_micro_batch = true;
-    if (time.is_split()) graph_.values[value].type.shape[time.axis] /= count_;
+    splitter_.Shrink(graph_.values[value], time);
   }
 
   // A copy of the node that runs once, on the whole step's batch.

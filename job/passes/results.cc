@@ -49,7 +49,7 @@ void AddAccuracy(Graph& graph) {
   const ValueId labels = count(ops::kCountLabels, {sum.inputs[1]});
   graph.metrics.push_back({"labels", labels});
   graph.metrics.push_back({"correct", count(ops::kCountCorrect, {sum.inputs[0], sum.inputs[1]})});
-  if (is_loss) graph.metrics.push_back({"weight", labels});
+  if (is_loss) graph.metrics.push_back({std::string(kLossWeight), labels});
 }
 
 void AddOutputs(Graph& graph) {

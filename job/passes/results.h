@@ -9,12 +9,14 @@
 namespace troupe {
 
 inline constexpr std::string_view kSquaredNormOf = "squared norm of ";
+inline constexpr std::string_view kLossWeight = "weight";
 
 // Whether the node is the part of a cross-entropy that takes the logits and the labels.
 bool IsCrossEntropy(const Node& node);
 
 // Before layouts are chosen. Adds the metrics "labels" and "correct" if the loss has one
-// cross-entropy, and "weight" if it is that cross-entropy, whose mean is over labels, not samples.
+// cross-entropy, and kLossWeight if it is that cross-entropy, whose mean is over labels, not
+// samples.
 void AddAccuracy(Graph& graph);
 
 // Copies each output, as a sum if it is partial, to memory that outlives the step.

@@ -13,8 +13,7 @@ namespace troupe {
 
 absl::Status TimeSplitter::Refuse(const Graph& graph, const Node& node,
                                   std::string_view why) const {
-  return Refusal(graph.origins[node.origin].description, ": cannot run in ", count_,
-                 " micro-batches: ", why);
+  return Refusal(graph.origins[node.origin].description, ": cannot ", purpose_, ": ", why);
 }
 
 std::optional<TimeSignature> TimeSplitter::Match(const Graph& graph, const Node& node,
@@ -44,8 +43,14 @@ std::optional<TimeSignature> TimeSplitter::Match(const Graph& graph, const Node&
 }
 
 ValueId TimeSplitter::Adapt(Builder& builder, ValueId value, const Sbp& needed) const {
-  if (needed.is_partial()) return builder.Scale(value, 1 / static_cast<double>(count_));
-  return builder.Emit(ops::kTakeMicroBatch({needed.axis, count_}), {value});
+  if (needed.is_partial()) {
+    return builder.Scale(value, static_cast<double>(span_) / static_cast<double>(count_));
+  }
+  return builder.Emit(ops::kTakeMicroBatch({needed.axis, count_, span_}), {value});
+}
+
+void TimeSplitter::Shrink(Value& value, const Sbp& time) const {
+  if (time.is_split()) value.type.shape[time.axis] = value.type.shape[time.axis] / count_ * span_;
 }
 
 void TimeSplitter::Locate(Node& node, const Sbp& output) const {
@@ -54,6 +59,7 @@ void TimeSplitter::Locate(Node& node, const Sbp& output) const {
   ops::Random& random = random_of(node.op);
   random.micro_batches = count_;
   random.micro_batch_axis = output.axis;
+  random.span = span_;
 }
 
 // Returns the time SBP of the block's outputs, of which the first `states` follow the loop's inputs
@@ -103,7 +109,7 @@ absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
   }
   // The values that Adapt added already have a micro-batch's shape.
   for (size_t value = 0; value < original_values; ++value) {
-    if (times[value].is_split()) block.values[value].type.shape[times[value].axis] /= count_;
+    Shrink(block.values[value], times[value]);
   }
   for (Node& node : block.nodes) Resize(block, node);
   return results;

@@ -4,6 +4,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
+#include <utility>
 #include <vector>
 
 #include "base/status.h"
@@ -17,7 +19,10 @@ using TimeSignature = std::vector<Sbp>;
 
 class TimeSplitter {
  public:
-  explicit TimeSplitter(int64_t micro_batches) : count_(micro_batches) {}
+  // The batch is cut into `count` equal parts, and a node takes `span` of them at once. `purpose`
+  // is for refusals, as in "run in 4 micro-batches".
+  TimeSplitter(int64_t count, int64_t span, std::string purpose)
+      : count_(count), span_(span), purpose_(std::move(purpose)) {}
 
   // A micro-batch cannot see the others, so inputs that are not B must be taken just as they are.
   // `output`, if split, is what the first output must be.
@@ -34,6 +39,8 @@ class TimeSplitter {
 
   // One micro-batch's rows, or its term, of a value that is B.
   ValueId Adapt(Builder& builder, ValueId value, const Sbp& needed) const;
+  // Gives a value the shape of one micro-batch's share.
+  void Shrink(Value& value, const Sbp& time) const;
   // Tells a random op where its micro-batch lies.
   void Locate(Node& node, const Sbp& output) const;
 
@@ -44,6 +51,8 @@ class TimeSplitter {
                                               int states) const;
 
   int64_t count_;
+  int64_t span_;
+  std::string purpose_;
 };
 
 }  // namespace troupe

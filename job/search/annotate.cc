@@ -159,6 +159,7 @@ class MeshAnnotator {
     for (const auto& [value, tensor] : split) {
       const std::vector<Sbp>& data = graph.layout(value).sbp;
       if (origins[value] >= job_.op_size() || data.empty()) continue;
+      if (job_.op(origins[value]).sbp().empty()) file_.laid_out_ops.push_back(origins[value]);
       SetSbp(*job_.mutable_op(origins[value]), data[0], tensor);
     }
   }

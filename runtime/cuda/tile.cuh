@@ -159,7 +159,7 @@ class Panel {
     ForEachCell([&](int i, int j) {
       const int row = FragmentRow() + i;
       const int column = FragmentColumn() + j;
-      (kTranspose ? shared[row][column] : stage[column][row]) = weights.at[i][j];
+      (kTranspose ? shared[row][column] : shared[column][row]) = weights.at[i][j];
     });
   }
 

@@ -21,7 +21,10 @@ cc_library(
     hdrs = ["evaluator.h"],
     deps = [
         "//base",
+        "//job:compile",
+        "//job/passes:results",
         "//runtime/data:dataset",
+        "//runtime/data:stored_array",
         "//runtime/observe:progress",
         "//runtime/session",
     ],

@@ -1,42 +1,40 @@
 #pragma once
 
 #include <cstdint>
-#include <utility>
 #include <vector>
 
 #include "base/status.h"
+#include "job/compile.h"
 #include "runtime/data/dataset.h"
 #include "runtime/observe/progress.h"
 #include "runtime/session/session.h"
 
 namespace troupe {
 
-// Measures every held-out sample exactly once: whole batches with one plan, and the rest with a
-// second, smaller one, so that nothing is padded or dropped.
+// Measures the held-out rows as one batch, in slices that fit where training does. The host adds up
+// the slices' terms of each sum over the rows; job/passes/held_out.h says how that works.
 class Evaluator {
  public:
-  // Held-out rows that one plan measures.
-  struct Part {
-    int64_t first_row = 0;
-    int64_t batch = 0;
-    int64_t batches = 0;
-  };
-  static std::vector<Part> PartsOf(int64_t rows, int64_t batch);
+  // `plans` has one of the session's plans for each part. The parts' graphs are no longer needed.
+  // `inputs` is the number of the job's.
+  Evaluator(Session& session, const Dataset& dataset, int inputs, Evaluation evaluation,
+            std::vector<PlanId> plans);
 
-  // `plans` has one of the session's plans for each part.
-  Evaluator(Session& session, const Dataset& dataset, std::vector<Part> parts,
-            std::vector<PlanId> plans)
-      : session_(session), dataset_(dataset), parts_(std::move(parts)), plans_(std::move(plans)) {}
-
-  // Every rank calls it, while no training step runs.
-  absl::StatusOr<EvaluationResult> Run();
+  // Every rank calls it, while no training step runs. Random ops draw by the steps that are done,
+  // so a resumed run measures what an unbroken one does.
+  absl::StatusOr<EvaluationResult> Run(int64_t steps_done);
 
  private:
+  absl::Status Feed(const Evaluation::Part& part, int input, int64_t slice, Region& region,
+                    void* out) const;
+  void AddTerms(const Evaluation::Part& part, const Metrics& metrics);
+
   Session& session_;
   const Dataset& dataset_;
-  std::vector<Part> parts_;
-  std::vector<PlanId> plans_;
-  int64_t runs_ = 0;
+  const int inputs_;
+  const Evaluation evaluation_;
+  const std::vector<PlanId> plans_;
+  std::vector<std::vector<double>> totals_;  // Of each sum.
 };
 
 }  // namespace troupe

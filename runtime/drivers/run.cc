@@ -95,12 +95,12 @@ class RankRun {
     TROUPE_ASSIGN_OR_RETURN(dataset_, Dataset::Open(job_, DataFolder(file_, options_)));
     TROUPE_RETURN_IF_ERROR(CheckVocabularies(graph, job_, *dataset_));
     if (!job_.has_evaluation()) return absl::OkStatus();
-    TROUPE_ASSIGN_OR_RETURN(const int64_t batch, EvaluationBatch(file_));
-    evaluation_parts_ = Evaluator::PartsOf(dataset_->held_out_rows(), batch);
-    for (const Evaluator::Part& part : evaluation_parts_) {
-      TROUPE_ASSIGN_OR_RETURN(const Graph evaluation,
-                              CompileEvaluation(file_, graph, part.batch, target));
-      TROUPE_ASSIGN_OR_RETURN(plans.emplace_back(), Lower(evaluation, job_, target));
+    TROUPE_ASSIGN_OR_RETURN(evaluation_,
+                            CompileEvaluation(file_, graph, dataset_->held_out_rows(), target));
+    session_.Notify(evaluation_.notice);
+    for (Evaluation::Part& part : evaluation_.parts) {
+      TROUPE_ASSIGN_OR_RETURN(plans.emplace_back(),
+                              Lower(std::exchange(part.graph, {}), job_, target));
     }
     return absl::OkStatus();
   }
@@ -138,7 +138,7 @@ class RankRun {
   absl::Status Start() {
     for (const PlanId id : plans_) TROUPE_RETURN_IF_ERROR(session_.Prepare(id));
     if (job_.has_evaluation()) {
-      evaluator_.emplace(session_, *dataset_, evaluation_parts_,
+      evaluator_.emplace(session_, *dataset_, job_.input_size(), std::move(evaluation_),
                          std::vector(plans_.begin() + 1, plans_.end()));
     }
     if (leads() && process_.progress != nullptr) {
@@ -191,7 +191,7 @@ class RankRun {
   }
 
   absl::Status Evaluate() {
-    const absl::StatusOr<EvaluationResult> result = evaluator_->Run();
+    const absl::StatusOr<EvaluationResult> result = evaluator_->Run(done_);
     if (!result.ok()) return Annotate(result.status(), "in the held-out data");
     progress_->Evaluated(done_, *result);
     return absl::OkStatus();
@@ -224,7 +224,7 @@ class RankRun {
   int64_t steps_ = 0;
   int64_t done_ = 0;  // Of those, in earlier runs too.
   std::unique_ptr<Dataset> dataset_;
-  std::vector<Evaluator::Part> evaluation_parts_;
+  Evaluation evaluation_;  // Until the evaluator takes it.
   std::optional<OptimizerSettings> optimizer_settings_;
   Session session_;            // After the dataset and the settings, which its threads read.
   std::vector<PlanId> plans_;  // As Compile gives them.

@@ -134,6 +134,9 @@ absl::Status Interpreter::Run(BoundBlock& block, const Call& call) {
                .fault = faults_.fault(),
                .counters = rank_.counters()}};
   frame.counters = {call.settings.step, call.firing.index};
+  if (const auto& slices = call.settings.slices) {
+    frame.counters = {slices->step, slices->first_row + call.settings.step * slices->rows};
+  }
   frame.times_ops = call.trace != nullptr && call.trace->TimesOps(frame.TracedFiring());
   return RunBlock(block, frame);
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "base/shape.h"
 #include "base/status.h"
@@ -22,6 +23,14 @@ struct StepSettings {
   int64_t step = 0;
   // A plan that trains needs them. They must not change while its steps run.
   const OptimizerSettings* optimizer = nullptr;
+
+  // For steps that are slices of one large batch, and draw the random numbers that it would.
+  struct Slices {
+    int64_t step = 0;       // The number that the whole batch draws with.
+    int64_t first_row = 0;  // Of slice 0.
+    int64_t rows = 0;       // Of each.
+  };
+  std::optional<Slices> slices;
 };
 
 // Supplies the batch: writes `region` of an input's tensor for step number `step` to `out`, which

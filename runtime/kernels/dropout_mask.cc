@@ -8,7 +8,8 @@ DropoutMask PlanDropoutMask(const Operand& shard, double rate, const ops::Random
   const bool micro_batched = random.micro_batches > 1;
   const int64_t axis = random.micro_batch_axis;
   Shape whole = shard.logical_shape;
-  if (micro_batched) whole[axis] *= random.micro_batches;
+  const int64_t part = micro_batched ? whole[axis] / random.span : 0;
+  if (micro_batched) whole[axis] = part * random.micro_batches;
   const Shape strides = RowMajorStrides(whole);
   return {
       .key = random.key,
@@ -16,7 +17,7 @@ DropoutMask PlanDropoutMask(const Operand& shard, double rate, const ops::Random
       .kept_scale = static_cast<float>(1 / (1 - rate)),
       .loop = Coalesce<1>(shard.shape, {strides}),
       .origin = std::inner_product(strides.begin(), strides.end(), shard.start.begin(), int64_t{0}),
-      .micro_batch_stride = micro_batched ? shard.logical_shape[axis] * strides[axis] : 0,
+      .micro_batch_stride = micro_batched ? part * strides[axis] : 0,
   };
 }
 

@@ -112,9 +112,9 @@ CopyPlan DiagonalBackward(const KernelSpec& spec) {
 }
 
 CopyPlan TakeMicroBatch(const KernelSpec& spec) {
-  const int64_t axis = spec.op.As<ops::MicroBatches>().axis;
+  const auto [axis, count, span] = spec.op.As<ops::MicroBatches>();
   const Operand& y = spec.outputs[0];
-  return OneCopy(y, Sliding(Whole(spec.inputs), axis, y.shape[axis]), Whole(spec.outputs));
+  return OneCopy(y, Sliding(Whole(spec.inputs), axis, y.shape[axis] / span), Whole(spec.outputs));
 }
 
 CopyPlan CollectMicroBatches(const KernelSpec& spec) {

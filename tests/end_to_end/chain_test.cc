@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "job/plan/plan.h"
 #include "tests/support/models.h"
 
 namespace troupe {
@@ -109,9 +110,9 @@ TEST(Chains, SelectAmongBF16Tensors) {
   const TestJob job = Between(Leaky, "precision: BF16");
   const proto::Plan plan = PlanOf(job, 1, "", {.one_op_per_actor = true});
   for (const OpKind kind : {ops::kLess, ops::kSin, ops::kCos}) {
-    EXPECT_EQ(Kernels(plan, kind).at(0).input(0).dtype(), proto::BF16) << kind.name();
+    EXPECT_EQ(PartOf(plan, Kernels(plan, kind).at(0).input(0)).dtype(), proto::BF16) << kind.name();
   }
-  EXPECT_EQ(Kernels(plan, ops::kWhere).at(0).output(0).dtype(), proto::BF16);
+  EXPECT_EQ(PartOf(plan, Kernels(plan, ops::kWhere).at(0).output(0)).dtype(), proto::BF16);
   EXPECT_NEAR(RunJob(job, 1).value().losses[0], RunJob(Between(Leaky), 1).value().losses[0], 0.02);
 }
 

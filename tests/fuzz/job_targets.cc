@@ -42,9 +42,13 @@ absl::Status Compile(std::string_view input) {
   TROUPE_RETURN_IF_ERROR(MakeForecast(file, ranks, {}).status());
   if (!file.job.has_evaluation()) return absl::OkStatus();
   TROUPE_ASSIGN_OR_RETURN(const Graph training, CompileStep(file, ranks));
-  TROUPE_ASSIGN_OR_RETURN(const int64_t rows, EvaluationBatch(file));
-  TROUPE_ASSIGN_OR_RETURN(const Graph evaluation, CompileEvaluation(file, training, rows));
-  return Lower(evaluation, file.job, {}).status();
+  constexpr int64_t kHeldOutRows = 13;
+  TROUPE_ASSIGN_OR_RETURN(const Evaluation evaluation,
+                          CompileEvaluation(file, training, kHeldOutRows));
+  for (const Evaluation::Part& part : evaluation.parts) {
+    TROUPE_RETURN_IF_ERROR(Lower(part.graph, file.job, {}).status());
+  }
+  return absl::OkStatus();
 }
 
 class FieldMutator {

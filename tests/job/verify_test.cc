@@ -11,6 +11,7 @@
 #include "job/graph/loop.h"
 #include "job/kinds/elementwise.h"
 #include "job/kinds/products.h"
+#include "job/kinds/reductions.h"
 #include "job/kinds/step.h"
 #include "job/ops/builder.h"
 
@@ -91,8 +92,8 @@ TEST_F(VerifyTest, WantsEveryOperandNamed) {
 
 TEST_F(VerifyTest, KnowsWhichOperandsMayBeBF16) {
   graph_.values[product_].type.dtype = DType::kBF16;
-  graph_.nodes[3].op = ops::kSin;
-  EXPECT_THAT(Flaw(), HasSubstr("sin for the test has no kernel from (BF16 [4, 8])"));
+  graph_.nodes[3].op = ops::kCumsum({.axis = 1});
+  EXPECT_THAT(Flaw(), HasSubstr("cumsum {axis=1} for the test has no kernel from (BF16 [4, 8])"));
 }
 
 TEST_F(VerifyTest, ChecksSignatures) {

@@ -46,7 +46,7 @@ def test_a_packed_plugin_takes_nvidias_libraries_from_the_host(tmp_path):
     add_binary(tmp_path / PLUGIN, packed, ENVIRONMENT)
     assert toolkit_of(packed) == "not found"
 
-    add_toolkit_folders(tmp_path / PLUGIN, packed, ENVIRONMENT)
+    add_toolkit_folders(tmp_path / PLUGIN, packed, tmp_path / "environment")
     assert toolkit_of(packed) == str(built)
     assert toolkit_of(packed, LD_LIBRARY_PATH=str(chosen)) == str(chosen)
 

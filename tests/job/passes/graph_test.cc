@@ -71,7 +71,7 @@ TEST(MicroBatch, CutsTheBatchAndAccumulatesItsSums) {
   EXPECT_THAT(ChangeBy("micro-batch", Linear() + Output("h") + Train("micro_batches: 2")),
               AllOf(Adds(R"(%h = matmul .* F32\[2, 8\].*micro-batch)"),
                     Adds(R"(accumulate \(%w/gradient\))"),
-                    Adds(R"(collect_micro_batches \{axis=0 count=2\} \(%h\) : F32\[4, 8\])"),
+                    Adds(R"(collect_micro_batches \{axis=0 count=2 span=1\} \(%h\) : F32\[4, 8\])"),
                     Keeps(R"(%w = variable .* B$)")));
   EXPECT_THAT(ChangeBy("micro-batch", Linear() + Train()), LeavesAlone());
 }
