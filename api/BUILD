@@ -22,6 +22,7 @@ cc_library(
     deps = [
         "//base",
         "//base:byte_size",
+        "//base:notice",
         "//comm:host_collectives",
         "//comm:mpi_transport",
         "//comm:thread_transport",

@@ -55,12 +55,12 @@ class Graph::Implementation {
     Session& session = plan->session();
     TROUPE_RETURN_IF_ERROR(session.OpenCheckpoints(flags));
     TROUPE_RETURN_IF_ERROR(SetCheckpointPlan(*plan));
-    TROUPE_ASSIGN_OR_RETURN(const std::optional<int64_t> restored, session.Resume(INT64_MAX));
+    TROUPE_ASSIGN_OR_RETURN(const std::optional<Resumption> restored, session.Resume(INT64_MAX));
     int64_t& steps = options_.optimizer->state().steps;
     if (restored) {
       plan->NoteRestored();
       Generator& generator = Context::Current().GeneratorFor(plan->recording().locations[0]);
-      generator.step = steps = *restored;
+      generator.step = steps = restored->step;
       generator.ops = {};
     }
     Checkpoints checkpoints{&session, specs, options.every, steps};
@@ -242,7 +242,7 @@ class Graph::Implementation {
 
   // A graph has no data set, so each batch counts as an epoch.
   static absl::Status SetCheckpointPlan(const CompiledGraph& plan) {
-    return plan.session().SetCheckpointPlan(plan.id(), plan.recording().file.job, 1);
+    return plan.session().SetCheckpointPlan(plan.id(), {&plan.recording().file.job});
   }
 
   // Eager steps count too, so a call may come some steps after a multiple of the period.
@@ -264,7 +264,7 @@ class Graph::Implementation {
                      "make a step first, or use save");
     }
     TROUPE_RETURN_IF_ERROR(SetCheckpointPlan(*plan));
-    TROUPE_RETURN_IF_ERROR(session.BeginCheckpoint(step));
+    TROUPE_RETURN_IF_ERROR(session.BeginCheckpoint({step}));
     checkpoints_->step = step;
     checkpoints_->stored_version = version;
     return absl::OkStatus();

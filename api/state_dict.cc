@@ -102,7 +102,7 @@ absl::Status Initialize(const Tensor& tensor) {
   proto::Init& written = *variables.plan.mutable_variable(0)->mutable_init();
   init.is_normal ? written.mutable_normal()->set_std(init.value) : written.set_constant(init.value);
   TROUPE_RETURN_IF_ERROR(
-      InitializeVariables(variables.view(), generator.seed, "", engine->stream()).status());
+      InitializeVariables(variables.view(), {generator.seed}, engine->stream()).status());
   state.data.memory = data.memory;
   state.deferred = false;
   return absl::OkStatus();
@@ -142,8 +142,9 @@ absl::Status Read(Engine& engine, const std::string& path, bool strict,
     TROUPE_ASSIGN_OR_RETURN(entry.data, engine.Allocate(WithoutPartial(SpecOf(entry.tensor))));
   }
   const Variables variables = AsVariables(engine, entries);
-  TROUPE_ASSIGN_OR_RETURN(const std::string unused,
-                          InitializeVariables(variables.view(), 0, path, engine.stream()));
+  TROUPE_ASSIGN_OR_RETURN(
+      const std::string unused,
+      InitializeVariables(variables.view(), {.file = file.get()}, engine.stream()));
   return strict && !unused.empty() ? Refusal(unused) : absl::OkStatus();
 }
 

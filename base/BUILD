@@ -36,3 +36,22 @@ cc_library(
     hdrs = ["byte_size.h"],
     deps = [":base"],
 )
+
+cc_library(
+    name = "list_of",
+    hdrs = ["list_of.h"],
+    deps = ["//third_party:abseil"],
+)
+
+cc_library(
+    name = "notice",
+    hdrs = ["notice.h"],
+    deps = [":utf8"],
+)
+
+cc_library(
+    name = "utf8",
+    srcs = ["utf8.cc"],
+    hdrs = ["utf8.h"],
+    deps = ["//third_party:abseil"],
+)

@@ -273,6 +273,14 @@ class MpiTransport final : public Transport {
 
 }  // namespace
 
+std::string MpiVersion() {
+  std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
+  int length = 0;
+  MPI_Get_library_version(text.data(), &length);
+  const std::string_view all = text.data();
+  return std::string(all.substr(0, all.find_first_of(",\n")));
+}
+
 bool LaunchedByMpi() {
   return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_SIZE", "PMIX_RANK", "PMI_RANK"},
                              [](const char* name) { return std::getenv(name) != nullptr; });
@@ -284,9 +292,10 @@ absl::StatusOr<std::unique_ptr<Transport>> NewMpiTransport() {
   if (initialized != 0) {
     return absl::FailedPreconditionError("MPI has already been initialised in this process");
   }
-  // Only Abort can overlap another call. It is worth trying at any level, as it ends the process.
+  // MPI_THREAD_MULTIPLE would make some builds of Open MPI leave UCX out. Only Abort can overlap
+  // another call, and it is worth trying at any level, as it ends the process.
   int level = 0;
-  TROUPE_MPI(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_MULTIPLE, &level);
+  TROUPE_MPI(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
   auto transport = std::make_unique<MpiTransport>();
   if (level < MPI_THREAD_SERIALIZED) {
     return absl::FailedPreconditionError("this MPI library was built without support for threads");

@@ -1,10 +1,14 @@
 #pragma once
 
 #include <memory>
+#include <string>
 
 #include "comm/transport.h"
 
 namespace troupe {
+
+// As in "Open MPI v5.0.8". MPI need not have been initialised.
+std::string MpiVersion();
 
 // Whether mpirun, or another launcher that speaks PMIx or PMI, started this process.
 bool LaunchedByMpi();

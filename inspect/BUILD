@@ -5,10 +5,13 @@ cc_library(
     name = "trace_file",
     srcs = [
         "links.cc",
+        "rank_arrows.cc",
+        "trace_events.h",
         "trace_file.cc",
     ],
     hdrs = [
         "links.h",
+        "rank_arrows.h",
         "timeline.h",
         "trace_file.h",
     ],
@@ -59,6 +62,7 @@ cc_library(
         "//base",
         "//base:byte_size",
         "//base:nearest",
+        "//base:utf8",
         "//third_party:json",
     ],
 )

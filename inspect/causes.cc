@@ -2,8 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <string_view>
-#include <tuple>
 
 namespace troupe::inspect {
 namespace {
@@ -24,19 +22,10 @@ Causes::Causes(const Timeline& timeline) : timeline_(timeline) {
 }
 
 void Causes::MatchCollectives() {
-  // A collective's id, step, micro-batch and, in a loop, iteration.
-  std::map<std::tuple<std::string_view, int64_t, int64_t, int>, std::vector<OpAddress>> meetings;
+  std::map<Meeting, std::vector<OpAddress>> meetings;
   for (int rank = 0; rank < timeline_.size(); ++rank) {
-    const RankTimeline& mine = timeline_[rank];
-    for (int firing = 0; firing < mine.firings.size(); ++firing) {
-      std::map<int, int> iterations;
-      for (const int op : links_[rank].Of(firing).ops) {
-        const Span& span = mine.ops[op];
-        if (!mine.OpOf(span).is_collective()) continue;
-        meetings[{mine.OpOf(span).id, span.step, span.micro_batch, iterations[span.op]++}]
-            .push_back({rank, op});
-      }
-    }
+    for (const auto& [op, meeting] : links_[rank].Collectives())
+      meetings[meeting].push_back({rank, op});
   }
   for (const auto& [key, members] : meetings) {
     for (const auto [rank, op] : members) {

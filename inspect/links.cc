@@ -72,6 +72,20 @@ std::vector<Message> Links::MessagesTo(int firing) const {
   return messages;
 }
 
+std::vector<std::pair<int, Meeting>> Links::Collectives() const {
+  std::vector<std::pair<int, Meeting>> collectives;
+  for (const FiringLinks& firing : firings_) {
+    std::map<int, int> iterations;
+    for (const int op : firing.ops) {
+      const Span& span = rank_.ops[op];
+      if (!rank_.OpOf(span).is_collective()) continue;
+      collectives.emplace_back(
+          op, Meeting(rank_.OpOf(span).id, span.step, span.micro_batch, iterations[span.op]++));
+    }
+  }
+  return collectives;
+}
+
 std::vector<SlotUse> Links::SlotUses() const {
   std::vector<SlotUse> uses;
   for (const Span& firing : rank_.firings) {

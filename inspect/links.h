@@ -8,6 +8,9 @@
 #include <cstdint>
 #include <map>
 #include <optional>
+#include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "inspect/timeline.h"
@@ -38,6 +41,10 @@ struct SlotUse {
 // Puts a rank's spans in the order in which they started.
 void SortSpans(RankTimeline& rank);
 
+// Names one run of a collective, alike on all its ranks: its id, its step, its micro-batch and, in
+// a loop, its iteration.
+using Meeting = std::tuple<std::string, int64_t, int64_t, int>;
+
 class Links {
  public:
   explicit Links(const RankTimeline& rank);
@@ -51,6 +58,8 @@ class Links {
   // Those that the firing needed, and that are in the trace.
   std::vector<Message> MessagesTo(int firing) const;
   std::vector<SlotUse> SlotUses() const;
+  // Every op that is a collective, with its meeting.
+  std::vector<std::pair<int, Meeting>> Collectives() const;
 
  private:
   // Firings and slots' contents ("pieces") are numbered through all steps.

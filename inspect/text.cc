@@ -7,6 +7,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
+#include "base/utf8.h"
 #include "inspect/document.h"
 
 namespace troupe::inspect {
@@ -14,15 +15,8 @@ namespace {
 
 constexpr size_t kLineWidth = 100;
 
-// Names come from a file, and must not steer the terminal.
-std::string Printable(std::string_view text) {
-  std::string printable(text);
-  std::ranges::replace_if(printable, absl::ascii_iscntrl, ' ');
-  return printable;
-}
-
 size_t WidthOf(std::string_view text) {
-  return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+  return std::ranges::count_if(Printable(text), [](char byte) { return (byte & 0xC0) != 0x80; });
 }
 
 void AppendWrapped(std::string& text, std::string_view indent, std::string_view words) {

@@ -29,6 +29,9 @@ struct Op {
   std::vector<int> peers;  // Ascending.
   std::string cause;
   std::vector<std::string> gradients;
+  // Only a run knows these two, to draw arrows with; a file does not keep them.
+  bool is_exchange = false;  // Point to point, and not among a whole group.
+  std::vector<int> receivers;
 
   bool is_collective() const { return !id.empty(); }
 };

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cmath>
 #include <fstream>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -12,6 +11,7 @@
 
 #include "absl/strings/str_join.h"
 #include "inspect/links.h"
+#include "inspect/trace_events.h"
 
 namespace troupe::inspect {
 
@@ -33,13 +33,6 @@ constexpr std::string_view kLastFirings = "last-firings-rank-";
 
 std::string Dump(const Json& json) {
   return json.dump(-1, ' ', false, Json::error_handler_t::replace);
-}
-
-// To the nanosecond.
-std::string Time(double microseconds) {
-  const int64_t nanoseconds = std::llround(std::abs(microseconds) * 1000);
-  return absl::StrCat(microseconds < 0 ? "-" : "", nanoseconds / 1000, ".",
-                      absl::Dec(nanoseconds % 1000, absl::kZeroPad3));
 }
 
 // There are many events, so they are pieced together from text that is quoted once.
@@ -67,16 +60,11 @@ class EventWriter {
   }
 
  private:
-  // Perfetto takes tid 0 for the pid, and would merge the stream of that number with compute.
-  size_t TrackOf(int stream) const {
-    return stream != kCompute && stream == rank_.rank ? kStreamNames.size() : stream;
-  }
-
   template <typename... Fields>
   void Add(char phase, int stream, const Fields&... fields) {
     absl::StrAppend(&text_, text_.empty() ? "" : kTraceSeparator, R"({"ph":")",
                     std::string_view(&phase, 1), R"(","pid":)", rank_.rank, R"(,"tid":)",
-                    TrackOf(stream), fields..., "}");
+                    TrackOf(rank_.rank, stream), fields..., "}");
   }
 
   void AddMetadata(std::string_view name, int stream, const Json& arguments) {
@@ -118,15 +106,15 @@ class EventWriter {
     const std::optional<double> ready = links_.ReadyTime(firing);
     if (!ready) return "";
     const Message& message = links_.Of(firing).last_message;
-    return absl::StrCat(R"(,"ready":)", Time(*ready), R"(,"register":)",
+    return absl::StrCat(R"(,"ready":)", FormatTimestamp(*ready), R"(,"register":)",
                         registers_[message.register_index], R"(,"awaited":")",
                         message.releases ? "release" : "arrival", "\"");
   }
 
   void AddSpan(const Span& span, std::string_view more_arguments) {
     const Actor& actor = rank_.ActorOf(span);
-    Add('X', actor.stream, R"(,"ts":)", Time(span.start), R"(,"dur":)", Time(span.duration()),
-        SharedFields(span), R"(,"step":)", span.step,
+    Add('X', actor.stream, R"(,"ts":)", FormatTimestamp(span.start), R"(,"dur":)",
+        FormatTimestamp(span.duration()), SharedFields(span), R"(,"step":)", span.step,
         actor.per_micro_batch ? absl::StrCat(R"(,"micro_batch":)", span.micro_batch) : "",
         span.unfinished ? R"(,"unfinished":true)" : "", more_arguments, "}");
   }
@@ -144,8 +132,8 @@ class EventWriter {
                        registers_[message.register_index], R"(,"id":)",
                        arrows_++ * rank_.ranks + rank_.rank, R"(,"ts":)");
       // Each end binds to the span that is open at its time.
-      Add('s', rank_.ActorOf(from).stream, fields, Time(from.start));
-      Add('f', stream, fields, Time(to.start), R"(,"bp":"e")");
+      Add('s', rank_.ActorOf(from).stream, fields, FormatTimestamp(from.start));
+      Add('f', stream, fields, FormatTimestamp(to.start), R"(,"bp":"e")");
     }
   }
 
@@ -164,7 +152,7 @@ class EventWriter {
       int occupied = 0;
       for (const auto& [time, change] : times) {
         occupied += change;
-        Add('C', 0, R"(,"cat":"register","name":)", name, R"(,"ts":)", Time(time),
+        Add('C', 0, R"(,"cat":"register","name":)", name, R"(,"ts":)", FormatTimestamp(time),
             R"(,"args":{"occupied slots":)", occupied, "}");
       }
     }
@@ -240,7 +228,7 @@ class EventReader {
   static bool BeginsAsATrace(const std::filesystem::path& path) {
     std::string line;
     return std::filesystem::is_regular_file(path) && std::getline(std::ifstream(path), line) &&
-           kTraceOpening.starts_with(line);
+           kTraceHeader.starts_with(line);
   }
 
   absl::Status Add(const Json& event) {

@@ -10,10 +10,10 @@
 
 namespace troupe::inspect {
 
-// A file is the opening, then the ranks' events with the separator between, then the closing.
-inline constexpr std::string_view kTraceOpening = "{\"traceEvents\": [\n";
+// A file is the header, then the events with the separator between them, then the footer.
+inline constexpr std::string_view kTraceHeader = "{\"traceEvents\": [\n";
 inline constexpr std::string_view kTraceSeparator = ",\n";
-inline constexpr std::string_view kTraceClosing = "\n]}\n";
+inline constexpr std::string_view kTraceFooter = "\n]}\n";
 
 std::string FormatEvents(const RankTimeline& rank);
 

@@ -9,6 +9,7 @@ cc_library(
     deps = [
         "//base",
         "//base:nearest",
+        "//base:utf8",
         "//third_party:abseil",
         "//third_party:gflags",
     ],
@@ -33,9 +34,12 @@ cc_binary(
     deps = [
         ":command",
         ":job_flags",
+        ":log_file",
         ":ranks",
         ":signals",
         "//base:nearest",
+        "//base:notice",
+        "//base:utf8",
         "//comm:host_collectives",
         "//inspect",
         "//inspect:trace_file",
@@ -50,6 +54,7 @@ cc_binary(
         "//runtime/data:atomic_file",
         "//runtime/data:tokenizer",
         "//runtime/drivers:generate",
+        "//runtime/drivers:overwrites",
         "//runtime/drivers:run",
         "//third_party:abseil",
         "//third_party:gflags",
@@ -66,6 +71,7 @@ cc_library(
         ":command",
         "//base",
         "//base:byte_size",
+        "//base:notice",
         "//job/format",
         "//job/kinds",
         "//job/lower",
@@ -80,20 +86,38 @@ cc_library(
 )
 
 cc_library(
+    name = "log_file",
+    srcs = ["log_file.cc"],
+    hdrs = ["log_file.h"],
+    deps = [
+        ":command",
+        "//base",
+        "//base:utf8",
+        "//comm:mpi_transport",
+        "//runtime/cpu:device",
+        "//runtime/drivers:process",
+        "//third_party:glog",
+    ],
+)
+
+cc_library(
     name = "ranks",
     srcs = ["ranks.cc"],
     hdrs = ["ranks.h"],
     deps = [
         ":command",
         ":job_flags",
+        ":log_file",
         ":world",
         "//base",
         "//comm:host_collectives",
         "//comm/control:watched_transport",
         "//job/format",
         "//runtime:options_proto",
+        "//runtime/data:dataset",
         "//runtime/drivers:run",
         "//third_party:gflags",
+        "//third_party:glog",
     ],
 )
 
@@ -101,6 +125,7 @@ cc_library(
     name = "signals",
     srcs = ["signals.cc"],
     hdrs = ["signals.h"],
+    deps = ["//third_party:glog"],
 )
 
 cc_library(
@@ -110,7 +135,9 @@ cc_library(
     deps = [
         ":command",
         ":job_flags",
+        ":log_file",
         "//base",
+        "//base:utf8",
         "//comm:host_collectives",
         "//comm:mpi_transport",
         "//comm:thread_transport",
@@ -118,5 +145,6 @@ cc_library(
         "//comm/control:control_plane",
         "//runtime/drivers:run",
         "//third_party:gflags",
+        "//third_party:glog",
     ],
 )

@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "base/nearest.h"
+#include "base/utf8.h"
 
 namespace troupe {
 namespace {
@@ -51,6 +52,13 @@ absl::Status SetFlag(const Command& command, std::string_view argument,
                    ", not '", *value, "'");
   }
   return absl::OkStatus();
+}
+
+// glog defines two of the flags, and describes them in its own terms.
+std::string DescriptionOf(const std::string& flag) {
+  if (flag == "log_dir") return "keep a log file for each process in this folder";
+  if (flag == "v") return "1 adds each actor and each step to that log";
+  return gflags::GetCommandLineFlagInfoOrDie(flag.c_str()).description;
 }
 
 // A job's folder stands for its job.json, and gives --load its default.
@@ -96,8 +104,7 @@ std::string HelpOf(const Command& command) {
       absl::StrCat("Usage: troupe ", command.name, command.operands.empty() ? "" : " ",
                    command.operands, " [FLAG...]\n\n", command.summary, "\n\n");
   for (const std::string& name : command.flags) {
-    absl::StrAppendFormat(&text, "  --%-22s%s\n", name,
-                          gflags::GetCommandLineFlagInfoOrDie(name.c_str()).description);
+    absl::StrAppendFormat(&text, "  --%-22s%s\n", name, DescriptionOf(name));
   }
   return text;
 }
@@ -108,7 +115,8 @@ int ExitStatusOf(const absl::Status& status) {
 }
 
 void PrintError(const absl::Status& status) {
-  if (!status.ok()) std::cerr << absl::StrCat("troupe: ", status.message(), "\n") << std::flush;
+  if (!status.ok())
+    std::cerr << absl::StrCat("troupe: ", PrintableLines(status.message()), "\n") << std::flush;
 }
 
 }  // namespace troupe

@@ -4,6 +4,7 @@
 
 #include <iostream>
 
+#include "base/notice.h"
 #include "launcher/command.h"
 
 namespace troupe {
@@ -12,9 +13,8 @@ namespace {
 absl::Status Export(const Command& command, std::span<const std::string> arguments) {
   TROUPE_ASSIGN_OR_RETURN(const std::vector<std::string> operands,
                           ParseArguments(command, arguments));
-  return ExportCheckpoint(operands[0], operands[1], [](const std::string& notice) {
-    std::cerr << "troupe: note: " << notice << '\n';
-  });
+  return ExportCheckpoint(operands[0], operands[1],
+                          [](const std::string& notice) { PrintNotice(std::cerr, notice); });
 }
 
 int Main(const Command& command, std::span<const std::string> arguments) {

@@ -32,7 +32,8 @@ absl::StatusOr<RankMain> Prepare(Launched& launched) {
   TROUPE_RETURN_IF_ERROR(Import(launched.file, {.ranks = launched.ranks}).status());
   TROUPE_ASSIGN_OR_RETURN(
       const Tokenizer tokenizer,
-      Tokenizer::Open(launched.file.job, DataFolder(launched.file, launched.options)));
+      Tokenizer::Open(launched.file.job, DataFolder(launched.file, launched.options),
+                      launched.options.load()));
   TROUPE_ASSIGN_OR_RETURN(const std::vector<int64_t> prompt, tokenizer.Encode(FLAGS_prompt));
   const Sampling sampling{FLAGS_temperature, FLAGS_top_k, tokenizer.vocabulary(), FLAGS_seed};
   return [=, &launched](Transport& host) -> absl::Status {

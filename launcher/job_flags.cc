@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "base/byte_size.h"
+#include "base/notice.h"
 #include "job/plan/plan.h"
 #include "job/report/forecast.h"
 #include "job/report/memory_advice.h"
@@ -23,7 +24,9 @@ DEFINE_int64(micro_batches, 1, "cut each step's batch into N parts");
 DEFINE_bool(recompute, false,
             "compute activations again in the backward pass; --norecompute keeps all");
 DEFINE_string(memory_limit, "", "the most that a rank's plan may hold, as in 80GiB");
-DEFINE_int32(threads, 0, "compute threads of a CPU rank; the default is its share of the cores");
+DEFINE_int32(
+    threads, 0,
+    "compute threads of a CPU rank; by default OMP_NUM_THREADS, or its share of the cores");
 DEFINE_bool(one_op_per_actor, false,
             "fuse nothing, and give each op its own actor, to see it in a trace");
 
@@ -120,7 +123,7 @@ absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, DefaultLayout layout, co
   std::string notice;
   TROUPE_ASSIGN_OR_RETURN(const Strategy strategy,
                           StrategyFromFlags(file, ranks, layout, target, notice));
-  if (notices != nullptr && !notice.empty()) *notices << "troupe: note: " << notice << '\n';
+  if (notices != nullptr) PrintNotice(*notices, notice);
   const Hardware hardware = HardwareOf(target.device, file.job.train().precision());
   return WithStrategy(std::move(file), strategy, hardware);
 }

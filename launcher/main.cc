@@ -1,5 +1,3 @@
-#include <glog/logging.h>
-
 #include <algorithm>
 #include <csignal>
 #include <iostream>
@@ -9,6 +7,7 @@
 #include "absl/strings/str_format.h"
 #include "base/nearest.h"
 #include "launcher/command.h"
+#include "launcher/log_file.h"
 
 namespace troupe {
 namespace {
@@ -49,10 +48,7 @@ int Dispatch(std::span<const std::string> arguments) {
 }  // namespace troupe
 
 int main(int argc, char** argv) {
-  // A crash prints its stack. Being told to stop is not one.
-  FLAGS_logtostderr = true;
-  google::InitGoogleLogging(argv[0]);
-  google::InstallFailureSignalHandler();
-  std::signal(SIGTERM, SIG_DFL);
+  troupe::InitializeLogging(argv[0]);
+  std::signal(SIGTERM, SIG_DFL);  // glog takes it for a crash.
   return troupe::Dispatch(std::vector<std::string>(argv + 1, argv + argc));
 }

@@ -10,6 +10,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_replace.h"
+#include "base/utf8.h"
 #include "job/compile.h"
 #include "job/passes/print.h"
 #include "job/report/forecast.h"
@@ -38,7 +39,7 @@ absl::Status DumpPasses(const JobFile& file, int ranks, const Target& target,
     const std::string name =
         absl::StrReplaceAll(absl::AsciiStrToLower(pass), {{" ", "_"}, {"-", "_"}});
     const std::filesystem::path path = folder / absl::StrFormat("%02d_%s.txt", number++, name);
-    if (std::ofstream(path) << ToString(graph) << std::flush) return;
+    if (std::ofstream(path) << PrintableLines(ToString(graph)) << std::flush) return;
     written.Update(
         absl::DataLossError(absl::StrCat("--dump_passes: cannot write ", path.string())));
   };

@@ -1,12 +1,15 @@
 #include "launcher/ranks.h"
 
 #include <gflags/gflags.h>
+#include <glog/logging.h>
 
 #include <iostream>
 #include <utility>
 
 #include "comm/control/watched_transport.h"
 #include "comm/host_collectives.h"
+#include "launcher/log_file.h"
+#include "runtime/data/dataset.h"
 
 DECLARE_int32(threads);
 DEFINE_string(data_dir, "",
@@ -18,6 +21,7 @@ namespace troupe {
 absl::Status Launcher::OpenCuda(std::optional<DeviceKind> wanted, Process& process) {
   if (wanted == DeviceKind::kCpu) return absl::OkStatus();
   if (!cuda_) cuda_ = LoadCudaBackend();
+  LOG_IF(INFO, !cuda_->ok()) << "no GPU is used, because " << cuda_->status().message();
   if (cuda_->ok()) {
     process.cuda = (*cuda_)->get();
   } else if (wanted) {
@@ -50,6 +54,9 @@ absl::Status Launcher::Run(absl::StatusOr<JobFile> written, DefaultLayout layout
     activity.NoteProgress();
     if (hook) hook(rank, actor);
   };
+  SharedDataset dataset;
+  process.dataset = &dataset;
+  process.log = LogForRank;
   Launched launched{.ranks = world_.ranks, .process = std::move(process)};
   const absl::Status read =
       written.ok() ? ApplyFlags(*std::move(written), layout, launched) : written.status();

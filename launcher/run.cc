@@ -3,15 +3,14 @@
 #include "launcher/run.h"
 
 #include <gflags/gflags.h>
-
-#include <filesystem>
-#include <utility>
+#include <glog/logging.h>
 
 #include "job/report/forecast.h"
 #include "launcher/command.h"
 #include "launcher/job_flags.h"
 #include "launcher/ranks.h"
 #include "launcher/signals.h"
+#include "runtime/drivers/overwrites.h"
 
 DECLARE_double(stall_timeout);
 DEFINE_int64(steps, 0, "stop after step N, whatever the job says");
@@ -23,6 +22,8 @@ DEFINE_string(trace, "", "write every rank's actors and collectives to this Chro
 DEFINE_bool(
     communication_thread, false,
     "overlap a CPU rank's collectives with its compute; the default if it has a spare core");
+DEFINE_bool(renumber, false,
+            "number characters and classes by the data, and not as the weights were trained with");
 
 DEFINE_string(checkpoint_dir, "", "resume from this folder's newest checkpoint, and write to it");
 DEFINE_int64(checkpoint_every, 0, "write a checkpoint every N steps, and not only at the end");
@@ -37,37 +38,8 @@ DEFINE_string(tensorboard, "", "write TensorBoard's event files into this folder
 namespace troupe {
 namespace {
 
-// Only --save may replace a file that the run also reads, and only that of --load.
-absl::Status CheckFilesDiffer(const std::string& job, const std::string& load) {
-  const std::vector<std::pair<std::string_view, std::string>> files = {
-      {"the job", job},
-      {"--load", load},
-      {"--save", FLAGS_save},
-      {"--save_average", FLAGS_save_average},
-      {"--outputs", FLAGS_outputs},
-      {"--metrics", FLAGS_metrics},
-      {"--trace", FLAGS_trace}};
-  const auto resolve = [](const std::string& path) {
-    std::error_code ignored;
-    const std::filesystem::path full = std::filesystem::absolute(path, ignored);
-    return path.empty() || std::filesystem::is_other(full, ignored)
-               ? std::filesystem::path()
-               : std::filesystem::weakly_canonical(full, ignored);
-  };
-  for (size_t later = 2; later < files.size(); ++later) {
-    const std::filesystem::path path = resolve(files[later].second);
-    for (size_t earlier = 0; earlier < later && !path.empty(); ++earlier) {
-      if (files[earlier].first == "--load" && files[later].first == "--save") continue;
-      if (resolve(files[earlier].second) != path) continue;
-      return Refusal(files[later].first, " would overwrite ", files[earlier].first, ", ",
-                     files[later].second);
-    }
-  }
-  return absl::OkStatus();
-}
-
 int Main(const Command& command, std::span<const std::string> arguments) {
-  const StopSignals signals;
+  const StopSignals signals(OnBrokenPipe::kStop);
   const auto prepare = [&](Launched& launched) -> absl::StatusOr<RankMain> {
     launched.process.stop = &signals.stop();
     TROUPE_ASSIGN_OR_RETURN(const RankMain main, PrepareRun(launched));
@@ -75,6 +47,7 @@ int Main(const Command& command, std::span<const std::string> arguments) {
     return [main, &launched](Transport& host) {
       absl::Status status = main(host);
       if (!absl::IsCancelled(status)) return status;
+      LOG(INFO) << "rank " << host.rank() << ": " << status.message();
       if (host.rank() == 0) launched.process.Notify(std::string(status.message()));
       return absl::OkStatus();
     };
@@ -88,12 +61,11 @@ std::vector<std::string> RunFlags() {
   return JobFlagsAnd({"steps", "data_dir", "load", "save", "save_average", "outputs", "metrics",
                       "trace", "trace_steps", "trace_ops", "crash_dir", "tensorboard",
                       "checkpoint_dir", "checkpoint_every", "checkpoint_keep", "most_skipped_steps",
-                      "communication_thread"});
+                      "communication_thread", "renumber"});
 }
 
 absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
   proto::RunOptions& options = launched.options;
-  TROUPE_RETURN_IF_ERROR(CheckFilesDiffer(launched.file.name, options.load()));
   if (IsGiven("memory_limit")) {
     TROUPE_ASSIGN_OR_RETURN(
         const Forecast forecast,
@@ -117,6 +89,8 @@ absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
   options.set_trace_ops(FLAGS_trace_ops);
   options.set_crash_dir(FLAGS_crash_dir);
   options.set_tensorboard(FLAGS_tensorboard);
+  options.set_renumber(FLAGS_renumber);
+  TROUPE_RETURN_IF_ERROR(CheckNothingIsOverwritten(launched.file, options));
   return [&](Transport& host) {
     return RunRank(launched.file, launched.options, launched.process, host);
   };

@@ -9,7 +9,7 @@
 
 namespace troupe {
 
-// Without those of the control plane.
+// Without those of the control plane and the log.
 std::vector<std::string> RunFlags();
 
 // Turns those flags into options. The ranks return kCancelled if they were stopped.

@@ -1,6 +1,7 @@
 // `troupe serve`
 
 #include <gflags/gflags.h>
+#include <glog/logging.h>
 
 #include <chrono>
 #include <fstream>
@@ -9,6 +10,7 @@
 #include <thread>
 #include <utility>
 
+#include "base/utf8.h"
 #include "comm/host_collectives.h"
 #include "comm/host_name.h"
 #include "launcher/run.h"
@@ -62,7 +64,9 @@ class Pool {
         std::this_thread::sleep_for(kBetweenPolls);
         continue;
       }
+      LOG(INFO) << "job " << assignment.id() << " starts";
       const absl::Status result = Run(assignment.submission(), assignment.folder());
+      LOG(INFO) << "job " << assignment.id() << " ends: " << Printable(result.ToString());
       if (queue_) queue_->Finish(assignment.id(), result);
     }
     if (queue_) std::cout << "the pool has closed, and keeps its queue" << std::endl;
@@ -146,7 +150,7 @@ class Pool {
 };
 
 int Main(const Command& command, std::span<const std::string> arguments) {
-  const StopSignals signals;
+  const StopSignals signals(OnBrokenPipe::kGoOn);
   return LaunchWorld(command, arguments, [&](const World& world, auto /*operands*/) {
     return Pool(world, signals.stop()).Serve();
   });

@@ -16,10 +16,14 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "base/utf8.h"
 #include "job/format/job_file.h"
 #include "launcher/run.h"
 #include "launcher/serve/protocol.h"
+#include "runtime/drivers/overwrites.h"
 
+DECLARE_string(data_dir);
+DECLARE_string(load);
 DECLARE_string(metrics);
 DEFINE_string(pool, "", "the pool's folder; the default is ~/.local/state/troupe");
 DEFINE_string(connect, "", "reach the pool over TCP, at PORT or HOST:PORT");
@@ -83,7 +87,7 @@ void PrintLines(std::string& text) {
   size_t start = 0;
   for (size_t end = 0; (end = text.find('\n', start)) != std::string::npos; start = end + 1) {
     const std::string_view line = std::string_view(text).substr(start, end + 1 - start);
-    (line.starts_with("troupe: ") ? std::cerr : std::cout) << line << std::flush;
+    (line.starts_with("troupe: ") ? std::cerr : std::cout) << PrintableLines(line) << std::flush;
   }
   text.erase(0, start);
 }
@@ -123,6 +127,12 @@ absl::StatusOr<proto::Submission> ReadSubmission(const filesystem::path& path) {
   }
   // A slip of the pen should not wait for its turn in the queue.
   TROUPE_ASSIGN_OR_RETURN(const JobFile file, ParseJob(submission.job(), path));
+  // The pool checks the files that it writes, and this one is the client's.
+  proto::RunOptions own;
+  own.set_data_dir(FLAGS_data_dir);
+  own.set_load(FLAGS_load);
+  own.set_metrics(FLAGS_metrics);
+  TROUPE_RETURN_IF_ERROR(CheckNothingIsOverwritten(file, own));
   submission.set_name(file.job.name().empty() ? path.filename().string() : file.job.name());
   submission.set_path(Absolute(path).string());
   for (const std::string& name : SubmittedFlags()) {
@@ -138,9 +148,6 @@ absl::Status Submit(Operands operands) {
   if (FLAGS_detach && !FLAGS_metrics.empty()) {
     return Refusal(
         "--metrics needs a client that follows the job; give it to 'troupe jobs ID --follow'");
-  }
-  if (std::error_code ignored; filesystem::equivalent(operands[0], FLAGS_metrics, ignored)) {
-    return Refusal("--metrics would overwrite the job, ", FLAGS_metrics);
   }
   proto::Request request;
   TROUPE_ASSIGN_OR_RETURN(*request.mutable_submit(), ReadSubmission(operands[0]));
@@ -166,7 +173,7 @@ void PrintTable(const proto::Reply& reply) {
                        const std::string& name, const std::string& detail) {
     const std::string line = absl::StrFormat("%5s  %-9s  %-16s  %-*s  %s", id, state, submitted,
                                              width, name, detail.substr(0, detail.find('\n')));
-    std::cout << absl::StripTrailingAsciiWhitespace(line) << '\n';
+    std::cout << Printable(absl::StripTrailingAsciiWhitespace(line)) << '\n';
   };
   row("ID", "STATE", "SUBMITTED", "NAME", "DETAIL");
   for (const Record& record : reply.job()) {

@@ -1,6 +1,7 @@
 #include "launcher/world.h"
 
 #include <gflags/gflags.h>
+#include <glog/logging.h>
 
 #include <chrono>
 #include <condition_variable>
@@ -8,16 +9,19 @@
 #include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 
 #include "absl/strings/numbers.h"
+#include "base/utf8.h"
 #include "comm/control/control_plane.h"
 #include "comm/host_collectives.h"
 #include "comm/host_name.h"
 #include "comm/mpi_transport.h"
 #include "comm/thread_transport.h"
 #include "launcher/job_flags.h"
+#include "launcher/log_file.h"
 #include "runtime/drivers/run.h"
 
 DEFINE_double(stall_timeout, 60,
@@ -31,10 +35,17 @@ namespace {
 // How much longer than --stall_timeout MPI may take to start, and to finish.
 constexpr int kMpiSeconds = 60;
 
-void Print(std::string_view lines) { std::fwrite(lines.data(), 1, lines.size(), stderr); }
+void Print(std::string_view lines) {
+  const std::string printable = PrintableLines(lines);
+  std::fputs(printable.c_str(), stderr);
+  LOG(ERROR) << printable;
+}
 
 // Other threads are stuck in collectives, so nothing can be unwound. mpirun ends the other ranks.
-[[noreturn]] void EndProcess() { std::_Exit(1); }
+[[noreturn]] void EndProcess() {
+  LOG(ERROR) << "ending with status 1, because a rank has failed, stalled or gone";
+  std::_Exit(1);
+}
 
 // Stands in for the control plane until that is up. Its end disarms it.
 std::jthread StartDeadline(double seconds) {
@@ -59,16 +70,29 @@ absl::Status CheckTimeout() {
                  FLAGS_stall_timeout);
 }
 
+std::optional<int64_t> NumberIn(const char* variable) {
+  const char* const value = std::getenv(variable);
+  if (int64_t number = 0; value != nullptr && absl::SimpleAtoi(value, &number)) return number;
+  return std::nullopt;
+}
+
+// A batch script, or the shell of salloc, is one process whose SLURM_NTASKS only says what has been
+// allocated. It is task 0, of no step or of one whose number is reserved.
+bool LaunchedBySrun() {
+  constexpr int64_t kFirstReservedStep = 0xFFFFFFF0;
+  const int64_t step = NumberIn("SLURM_STEP_ID").value_or(-1);
+  return (step >= 0 && step < kFirstReservedStep) || NumberIn("SLURM_PROCID").value_or(0) > 0;
+}
+
 // Processes that MPI has not joined would each train alone, into the same files. The innermost
 // launcher counts: mpirun may use part of a Slurm allocation, and srun part of its tasks.
 absl::Status CheckTaskCount(int processes) {
   for (const char* name :
        {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "WORLD_SIZE"}) {
-    const char* value = std::getenv(name);
-    int tasks = 0;
-    if (value == nullptr || !absl::SimpleAtoi(value, &tasks)) continue;
+    const std::optional<int64_t> tasks = NumberIn(name);
+    if (!tasks || (name == std::string_view("SLURM_NTASKS") && !LaunchedBySrun())) continue;
     if (tasks == processes) break;
-    return Refusal(name, " is ", tasks, ", but MPI sees ", processes,
+    return Refusal(name, " is ", *tasks, ", but MPI sees ", processes,
                    processes == 1 ? " process" : " processes",
                    ", so the tasks would train independent copies. Start them with Open MPI's "
                    "mpirun or with srun --mpi=pmix, or unset ",
@@ -111,7 +135,7 @@ absl::Status World::RunRanks(const RankMain& main) const {
 }
 
 std::vector<std::string> WithWorldFlags(std::vector<std::string> own) {
-  own.insert(own.end(), {"stall_timeout", "control_interface"});
+  own.insert(own.end(), {"stall_timeout", "control_interface", "log_dir", "v"});
   return own;
 }
 
@@ -122,6 +146,10 @@ int LaunchWorld(
   const absl::StatusOr<std::vector<std::string>> operands = ParseArguments(command, arguments);
   const absl::Status parsed = operands.ok() ? CheckTimeout() : operands.status();
   const double timeout = parsed.ok() ? FLAGS_stall_timeout : 0;
+  const auto start = std::chrono::steady_clock::now();
+  const auto seconds = [&] {
+    return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  };
   std::jthread deadline;
   if (LaunchedByMpi() && timeout > 0) deadline = StartDeadline(timeout + kMpiSeconds);
   absl::StatusOr<std::unique_ptr<Transport>> transport =
@@ -135,19 +163,26 @@ int LaunchWorld(
   Activity activity;
   std::unique_ptr<ControlPlane> plane;
   const absl::Status status = [&] {
-    const absl::StatusOr<int> ranks = parsed.ok() ? CountRanks(plain.size()) : parsed;
+    const absl::Status logs =
+        parsed.ok() ? OpenLogFile(plain.rank(), plain.size(), command.name, arguments) : parsed;
+    LOG_IF(INFO, LaunchedByMpi()) << "starting MPI took " << seconds() << " s";
+    const absl::StatusOr<int> ranks = logs.ok() ? CountRanks(plain.size()) : logs;
     TROUPE_RETURN_IF_ERROR(AgreeOn(plain, ranks.status()));
     TROUPE_RETURN_IF_ERROR(CheckSameCommand(plain, command.name));
     TROUPE_ASSIGN_OR_RETURN(
         plane, ControlPlane::Start(plain, activity,
                                    {timeout, FLAGS_control_interface, Print, EndProcess}));
     deadline = {};
+    LOG(INFO) << "the control plane is up after " << seconds() << " s";
     WatchedTransport watched(plain, activity, [&](const absl::Status& reason) {
+      LOG(ERROR) << "aborting the run: " << PrintableLines(reason.message());
       plane != nullptr ? plane->Fail(reason) : plain.Abort(reason);
     });
     return main({watched, activity, *ranks}, *operands);
   }();
   if (plain.rank() == 0) PrintError(status);
+  LOG(INFO) << "ending with status " << ExitStatusOf(status) << " after " << seconds() << " s"
+            << (status.ok() ? "" : ": " + PrintableLines(status.message()));
 
   // MPI's end waits for all ranks, so none exits before rank 0 has said why. That wait is watched
   // too.

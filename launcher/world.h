@@ -26,7 +26,7 @@ struct World {
   absl::Status RunRanks(const RankMain& main) const;
 };
 
-// The flags of the control plane, after a command's own.
+// The flags of the control plane and the log, after a command's own.
 std::vector<std::string> WithWorldFlags(std::vector<std::string> own);
 
 // Parses the arguments, starts MPI and the control plane, and calls `main`, which returns the same

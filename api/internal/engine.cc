@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "base/byte_size.h"
+#include "base/notice.h"
 #include "job/lower/lower_nodes.h"
 #include "runtime/options.pb.h"
 
@@ -23,9 +24,7 @@ int64_t BlockBytes(int64_t bytes) {
 
 }  // namespace
 
-void PrintNotice(const std::string& notice) {
-  std::cerr << absl::StrCat("troupe: note: ", notice, "\n");
-}
+void PrintNotice(const std::string& notice) { troupe::PrintNotice(std::cerr, notice); }
 
 Memory::~Memory() {
   if (engine == nullptr) {

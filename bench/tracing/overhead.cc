@@ -118,7 +118,7 @@ absl::Status Measure(const JobFile& file, Transport& host) {
   // on the same memory.
   Session session({rank.get()});
   TROUPE_ASSIGN_OR_RETURN(const PlanId id, session.AddPlan(plan));
-  TROUPE_RETURN_IF_ERROR(session.InitializeVariables(id, 0, ""));
+  TROUPE_RETURN_IF_ERROR(session.InitializeVariables(id, {}));
   TROUPE_ASSIGN_OR_RETURN(const Buffer scratch,
                           rank->device->Allocate(Executor::ScratchBytes(plan)));
   const auto feed = [&](int input, int64_t step, Region& region, void* out) {

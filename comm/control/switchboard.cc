@@ -230,12 +230,23 @@ class AsioSwitchboard final : public Switchboard {
   }
 
   bool MakeRoom() {
-    if (lines_.size() < limits_.lines) return true;
+    if (lines_.size() < limits_.lines * (limits_.drops_quietest ? 2 : 1)) return true;
     const auto oldest =
         std::ranges::find_if(lines_, [](const auto& it) { return !it.second->admitted; });
     if (oldest == lines_.end()) return false;
     Remove(oldest->first);
     return true;
+  }
+
+  void DropQuietestIfFull() {
+    Shared quietest;
+    size_t admitted = 0;
+    for (const auto& [line, connection] : lines_) {
+      if (!connection->admitted) continue;
+      ++admitted;
+      if (quietest == nullptr || connection->heard < quietest->heard) quietest = connection;
+    }
+    if (quietest != nullptr && admitted >= limits_.lines) Drop(quietest->line);
   }
 
   Shared Add(Protocol::socket socket, std::optional<std::string> token) {
@@ -303,6 +314,7 @@ class AsioSwitchboard final : public Switchboard {
                                                           : "";
       Send(connection.line, refusal);  // Asio tries a write at once, so closing does not lose it.
     }
+    if (refusal.empty() && limits_.drops_quietest) DropQuietestIfFull();
     connection.admitted = refusal.empty();
     connection.heard = Clock::now();
     Error unless_tcp;

@@ -34,6 +34,9 @@ class Switchboard {
     Duration greeting = std::chrono::seconds(10);
     std::optional<Duration> idle;  // Without a message, or 64 KiB of one.
     size_t lines = 64;             // Callers that have yet to greet make room first.
+    // With this, `lines` callers may be greeting besides as many that were admitted, and a new one
+    // is let in by dropping the admitted one that has been quiet for longest.
+    bool drops_quietest = false;
   };
 
   struct Event {

@@ -26,6 +26,7 @@ cc_library(
     deps = [
         ":forecast",
         "//base:byte_size",
+        "//base:utf8",
         "//job/plan",
         "//third_party:abseil",
         "//third_party:json",

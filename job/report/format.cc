@@ -11,6 +11,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_replace.h"
 #include "base/byte_size.h"
+#include "base/utf8.h"
 #include "job/plan/plan.h"
 
 namespace troupe {
@@ -89,7 +90,9 @@ std::array<std::pair<std::string_view, int64_t>, 5> PartsOf(const proto::Memory&
 
 std::string Quoted(std::string_view text) {
   return absl::StrCat(
-      "\"", absl::StrReplaceAll(text, {{"\\", "\\\\"}, {"\"", "\\\""}, {"\n", "\\n"}}), "\"");
+      "\"",
+      absl::StrReplaceAll(PrintableLines(text), {{"\\", "\\\\"}, {"\"", "\\\""}, {"\n", "\\n"}}),
+      "\"");
 }
 
 void AppendDot(const proto::Plan& plan, const std::vector<int>& ranks, std::string& text) {
@@ -136,7 +139,7 @@ std::string FormatText(const Forecast& forecast) {
     ForEachCollective(plan, [&](const proto::Collective& collective, int64_t times) {
       collectives.Add(forecast.classes[index],
                       {KindName(collective), FormatBytes(collective.bytes()), absl::StrCat(times),
-                       collective.cause()},
+                       Printable(collective.cause())},
                       collective.id());
     });
   }

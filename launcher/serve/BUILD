@@ -18,6 +18,8 @@ cc_library(
     deps = [
         ":serve_proto",
         "//base",
+        "//base:notice",
+        "//base:utf8",
         "//runtime/data:atomic_file",
     ],
 )

@@ -14,7 +14,10 @@
 #include <utility>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
+#include "base/notice.h"
+#include "base/utf8.h"
 #include "runtime/data/atomic_file.h"
 
 namespace troupe {
@@ -25,12 +28,14 @@ using Record = proto::JobRecord;
 
 constexpr const char* kRecordFile = "record.binpb";
 constexpr const char* kSubmissionFile = "submission.binpb";
+// Users delete the folders of old jobs, and their numbers must not come back.
+constexpr const char* kLastIdFile = "last-job";
 constexpr size_t kLongestName = 100;
 constexpr size_t kLongestDetail = 4096;
 
-absl::Status Write(const filesystem::path& path, const google::protobuf::Message& message) {
+absl::Status Write(const filesystem::path& path, std::string_view bytes) {
   TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<AtomicFile> file, AtomicFile::Create(path));
-  TROUPE_RETURN_IF_ERROR(file->Append(message.SerializeAsString()));
+  TROUPE_RETURN_IF_ERROR(file->Append(bytes));
   return file->Commit();
 }
 
@@ -52,6 +57,14 @@ absl::Status MakeFolder(const filesystem::path& path) {
     close(parent);
   }
   return absl::OkStatus();
+}
+
+// Only a code and a message pass between ranks, and the code is the same for a lack of memory.
+bool SaysDiskIsFull(const absl::Status& status, const filesystem::path& folder) {
+  return absl::StrContains(status.message(), folder.native()) &&
+         std::ranges::any_of(std::array{ENOSPC, EDQUOT, EFBIG}, [&](int error) {
+           return absl::StrContains(status.message(), std::generic_category().message(error));
+         });
 }
 
 }  // namespace
@@ -107,6 +120,8 @@ absl::Status JobQueue::Lock() {
 }
 
 absl::Status JobQueue::Load(int retries) {
+  const std::string last = ReadPart(folder_ / kLastIdFile, 0, 32).value_or("");
+  if (int32_t id = 0; absl::SimpleAtoi(last, &id)) last_id_ = std::max(id, 0);
   std::error_code error;
   for (filesystem::directory_iterator entry(folder_ / "jobs", error), end; entry != end;
        entry.increment(error)) {
@@ -134,8 +149,14 @@ absl::Status JobQueue::Load(int retries) {
              absl::StrCat("the pool died under it; retry ", deaths, " of ", retries));
     }
   }
-  if (!error) return absl::OkStatus();
-  return Refusal("cannot read the jobs in ", folder_.string(), ": ", error.message());
+  if (error) return Refusal("cannot read the jobs in ", folder_.string(), ": ", error.message());
+  // A folder from a release that kept no such file gets one now, or else with its next job.
+  if (last.empty() && last_id_ > 0) StoreLastId().IgnoreError();
+  return absl::OkStatus();
+}
+
+absl::Status JobQueue::StoreLastId() const {
+  return Write(folder_ / kLastIdFile, absl::StrCat(last_id_, "\n"));
 }
 
 filesystem::path JobQueue::FolderOf(int64_t id) const {
@@ -143,10 +164,10 @@ filesystem::path JobQueue::FolderOf(int64_t id) const {
 }
 
 absl::Status JobQueue::Store(const Record& record) {
-  TROUPE_RETURN_IF_ERROR(Write(FolderOf(record.id()) / kRecordFile, record));
+  TROUPE_RETURN_IF_ERROR(Write(FolderOf(record.id()) / kRecordFile, record.SerializeAsString()));
   records_[record.id()] = record;
   news_ << absl::StrCat("job ", record.id(), " ", StateOf(record),
-                        record.detail().empty() ? "" : ": ", record.detail(), "\n")
+                        record.detail().empty() ? "" : ": ", PrintableLines(record.detail()), "\n")
         << std::flush;
   return absl::OkStatus();
 }
@@ -175,8 +196,10 @@ absl::StatusOr<Record> JobQueue::Add(const proto::Submission& submission) {
   std::ranges::replace_if(*record.mutable_name(), absl::ascii_iscntrl, ' ');
   record.set_submitted(std::time(nullptr));
   // The record comes last, and makes it a job.
-  absl::Status status = MakeFolder(FolderOf(record.id()));
-  if (status.ok()) status = Write(FolderOf(record.id()) / kSubmissionFile, submission);
+  absl::Status status = StoreLastId();
+  if (status.ok()) status = MakeFolder(FolderOf(record.id()));
+  if (status.ok())
+    status = Write(FolderOf(record.id()) / kSubmissionFile, submission.SerializeAsString());
   if (status.ok()) status = Store(record);
   if (status.ok()) return record;
   std::error_code ignored;
@@ -214,29 +237,42 @@ std::vector<Record> JobQueue::List() const {
   return records;
 }
 
-absl::Status JobQueue::Start(Record record, proto::Assignment& assignment) {
-  const filesystem::path folder = FolderOf(record.id());
-  TROUPE_RETURN_IF_ERROR(Read(folder / kSubmissionFile, *assignment.mutable_submission()));
-  assignment.set_id(record.id());
-  assignment.set_folder(folder.string());
-  if (!record.detail().empty()) {
-    std::ofstream(folder / kLogFile, std::ios::app)
-        << "troupe: note: starting again: " << record.detail() << '\n';
-  }
+absl::Status JobQueue::Start(Record record) {
+  const std::string earlier = record.detail();
   // A start that is not on disk could kill the pool any number of times.
   record.set_state(Record::RUNNING);
   record.clear_detail();
-  return Store(record);
+  TROUPE_RETURN_IF_ERROR(Store(record));
+  if (earlier.empty()) return absl::OkStatus();
+  std::ofstream log(FolderOf(record.id()) / kLogFile, std::ios::app);
+  PrintNotice(log, "starting again: " + earlier);
+  return absl::OkStatus();
+}
+
+void JobQueue::WaitForDisk(const Record& record, const absl::Status& cause) {
+  constexpr std::chrono::seconds kLongestPause(60);
+  pause_ = std::clamp(2 * pause_, std::chrono::seconds(1), kLongestPause);
+  paused_until_ = std::chrono::steady_clock::now() + pause_;
+  const std::string detail = absl::StrCat("waiting for room on the disk: ", cause.message());
+  if (record.detail() != detail) Settle(record, Record::QUEUED, detail);
 }
 
 proto::Assignment JobQueue::StartNext() {
   const std::scoped_lock lock(mutex_);
   running_.stop = running_.stepping = false;
+  if (std::chrono::steady_clock::now() < paused_until_) return {};
   for (const auto& [id, record] : records_) {
     if (record.state() != Record::QUEUED) continue;
     proto::Assignment assignment;
-    const absl::Status started = Start(record, assignment);
+    assignment.set_id(id);
+    assignment.set_folder(FolderOf(id).string());
+    absl::Status started = Read(FolderOf(id) / kSubmissionFile, *assignment.mutable_submission());
+    if (started.ok()) started = Start(record);
     if (started.ok()) return assignment;
+    if (SaysDiskIsFull(started, folder_)) {
+      WaitForDisk(record, started);
+      break;
+    }
     Settle(record, Record::FAILED, started.message());
   }
   return {};
@@ -245,6 +281,8 @@ proto::Assignment JobQueue::StartNext() {
 void JobQueue::Finish(int64_t id, const absl::Status& result) {
   const std::scoped_lock lock(mutex_);
   const Record& record = records_[id];
+  if (SaysDiskIsFull(result, folder_) && !record.cancelling()) return WaitForDisk(record, result);
+  pause_ = {};
   Record::State state = absl::IsInvalidArgument(result) ? Record::REFUSED : Record::FAILED;
   if (result.ok()) state = Record::SUCCEEDED;
   if (absl::IsCancelled(result)) state = record.cancelling() ? Record::CANCELLED : Record::QUEUED;

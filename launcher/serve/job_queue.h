@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <cstdint>
 #include <filesystem>
 #include <map>
@@ -45,9 +46,11 @@ class JobQueue {
   std::vector<proto::JobRecord> List() const;
   std::filesystem::path FolderOf(int64_t id) const;
 
-  // Starts the oldest job that waits. The result has no id if there is none.
+  // Starts the oldest job that waits. The result has no id if there is none, or while the pool's
+  // disk takes no more.
   proto::Assignment StartNext();
-  // A job that stopped early without being cancelled goes back into the queue.
+  // A job goes back into the queue if it stopped early without being cancelled, or if it failed
+  // because the pool's disk is full, as every job after it would.
   void Finish(int64_t id, const absl::Status& result);
   Running& running() { return running_; }
 
@@ -57,7 +60,9 @@ class JobQueue {
 
   absl::Status Lock();
   absl::Status Load(int retries);
-  absl::Status Start(proto::JobRecord record, proto::Assignment& assignment);
+  absl::Status Start(proto::JobRecord record);
+  absl::Status StoreLastId() const;
+  void WaitForDisk(const proto::JobRecord& record, const absl::Status& cause);
   absl::Status Store(const proto::JobRecord& record);
   void Settle(proto::JobRecord record, proto::JobRecord::State state, std::string_view detail);
 
@@ -69,6 +74,8 @@ class JobQueue {
   mutable std::mutex mutex_;
   std::map<int64_t, proto::JobRecord> records_;
   int64_t last_id_ = 0;
+  std::chrono::steady_clock::time_point paused_until_;
+  std::chrono::seconds pause_{0};  // It grows for as long as the disk stays full.
 };
 
 bool HasEnded(const proto::JobRecord& record);

@@ -109,8 +109,13 @@ absl::StatusOr<std::string> PoolClient::Exchange(const Request& request) {
 
 absl::StatusOr<proto::Reply> PoolClient::Ask(const Request& request) {
   absl::StatusOr<std::string> bytes = Exchange(request);
-  // A follower that was suspended, or whose pager was full, has been dropped as idle.
-  if (!bytes.ok() && request.has_follow() && Dial().ok()) bytes = Exchange(request);
+  // A follower is dropped when it is idle, as behind a full pager, or to make room for another
+  // caller.
+  constexpr int kMostRedials = 10;
+  for (int redial = 0; redial < kMostRedials && !bytes.ok() && request.has_follow() && Dial().ok();
+       ++redial) {
+    bytes = Exchange(request);
+  }
   TROUPE_RETURN_IF_ERROR(bytes.status());
   proto::Reply reply;
   if (!reply.ParseFromString(*bytes) ||

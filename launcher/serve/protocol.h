@@ -17,7 +17,10 @@ namespace troupe {
 
 inline constexpr size_t kLargestSubmittedJob = size_t{64} << 20U;
 inline constexpr Switchboard::Limits kPoolLimits = {
-    .message_bytes = kLargestSubmittedJob + (size_t{1} << 20U), .idle = std::chrono::seconds(60)};
+    .message_bytes = kLargestSubmittedJob + (size_t{1} << 20U),
+    .idle = std::chrono::seconds(60),
+    .lines = 256,
+    .drops_quietest = true};
 
 // Nothing, if the bytes are not a request.
 std::optional<proto::Reply> Answer(JobQueue& queue, std::string_view request);

@@ -1,10 +1,12 @@
 """Runs the `troupe` binary, and turns its failures into exceptions."""
 
+import ctypes
 import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from os import PathLike
 from typing import IO, TextIO
 
@@ -13,6 +15,9 @@ from troupe.errors import RefusedError, RunError, TroupeError
 
 Flag = str | int | float | bool | PathLike[str] | None
 NOTE = "troupe: note: "
+PR_SET_PDEATHSIG = 1
+# What tells a process that it is one of several tasks.
+LAUNCH_VARIABLES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_", "WORLD_SIZE")
 
 
 def run(
@@ -24,7 +29,8 @@ def run(
 ) -> str:
     """Returns what the command prints. With `show`, the user sees that and its notes as they come.
 
-    A first Ctrl-C stops a run cleanly at the end of a step, and a second one at once.
+    A first Ctrl-C stops a run cleanly at the end of a step, and a second one at once. The run
+    also saves and stops when an exception or a signal ends the script.
     """
     if not (located := troupe_binary.locate()):
         raise TroupeError("cannot find the troupe binary; in a checkout, use ./dev build and exec")
@@ -32,6 +38,13 @@ def run(
     if not launcher:
         # Without MPI, UCX's memory hooks are of no use, and take a third of a second to install.
         environment.setdefault("UCX_MEM_EVENTS", "no")
+    if not show:
+        # Only training has a reason to refuse tasks that MPI has not joined.
+        environment = {
+            name: value
+            for name, value in environment.items()
+            if not name.startswith(LAUNCH_VARIABLES)
+        }
     words = [*launcher, binary, *arguments]
     words += [f"--{name}={value}" for name, value in flags.items() if value is not None]
     output: list[str] = []
@@ -47,6 +60,8 @@ def run(
             encoding="utf-8",
             errors="replace",
             process_group=0,  # Or the terminal's Ctrl-C would have mpirun kill the ranks.
+            # Linux tells the run when the script has gone, even if that was killed.
+            preexec_fn=partial(ctypes.CDLL(None).prctl, PR_SET_PDEATHSIG, int(signal.SIGUSR1)),
         )
     except OSError as error:
         raise RefusedError(f"cannot start {words[0]}: {error.strerror}") from None
@@ -85,8 +100,11 @@ def _read(pipe: IO[str], lines: list[str], echo: TextIO | None, prefix: str) -> 
 def _wait(process: subprocess.Popen[str], *, stops_cleanly: bool) -> None:
     try:
         process.wait()
-    except KeyboardInterrupt:
+    except BaseException as cause:
         if not stops_cleanly:
             raise
+        # mpirun passes this one on to the ranks, whereas on SIGTERM it kills them.
         process.send_signal(signal.SIGUSR1)
         process.wait()
+        if not isinstance(cause, KeyboardInterrupt):
+            raise

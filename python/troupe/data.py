@@ -20,7 +20,7 @@ class Tokens:
     """Files, or glob patterns, read as one run of tokens. `next` reads each window one later."""
 
     files: FileName | Sequence[FileName]
-    format: Literal["uint16", "llmc", "bytes", "characters"] = "uint16"
+    format: Literal["uint16", "uint32", "llmc", "bytes", "characters"] = "uint16"
     next: bool = False
 
 

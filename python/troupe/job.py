@@ -5,8 +5,7 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 
-from troupe import command
+from troupe import command, scratch
 from troupe.data import FileName, Source, by_name, write
 from troupe.errors import RefusedError
 from troupe.model import Model
@@ -51,7 +50,7 @@ class Job:
         if self.model.loss is None:
             raise RefusedError("the job has no loss: give from_torch the labels, or `loss=`")
         settings, flags = _split(keywords)
-        with _scratch() as folder:
+        with scratch.folder() as folder:
             self._write(folder, data, settings)
             files = {"metrics": folder / "metrics", "save": folder / "end"} | flags
             if settings.average_decay is not None:
@@ -59,16 +58,19 @@ class Job:
             command.run(["run", str(folder)], files, launcher=launcher, show=True)
             lines = Path(files["metrics"]).read_text().splitlines()
             weights = _read(files["save"], self.model.changing)
+            with safe_open(files["save"], framework="pt") as file:
+                metadata = file.metadata() or {}
             average_file = files.get("save_average")
             average = _read(average_file, self.model.changing) if average_file else None
         metrics = [json.loads(line) for line in lines]
         batches = max((line["step"] for line in metrics), default=0) * (settings.micro_batches or 1)
         counters = {name: count + batches for name, count in self.model.counters.items()}
-        return Result(metrics, weights | counters, None if average is None else average | counters)
+        average = None if average is None else average | counters
+        return Result(metrics, weights | counters, average, metadata)
 
     def forward(self, data: Any = None, **flags: command.Flag) -> dict[str, torch.Tensor]:
         """The model's outputs and the loss for all rows as one batch, as in `eval()` mode."""
-        with _scratch() as folder:
+        with scratch.folder() as folder:
             self._write(folder, data, None)
             command.run(["run", str(folder)], {"outputs": folder / "outputs", **flags})
             values = _read(folder / "outputs", list(self.model.outputs.values()))
@@ -79,7 +81,7 @@ class Job:
         settings, flags = _split(keywords)
         settings = dataclasses.replace(settings, steps=settings.steps or 1, evaluation_data=None)
         sources = {entry["name"]: Source([]) for entry in self.model.inputs}
-        with _scratch() as folder:
+        with scratch.folder() as folder:
             _write_json(folder / JOB, self._message(sources, {}, settings))
             text = command.run(["plan", str(folder)], flags)
             return Plan(
@@ -117,6 +119,9 @@ class Job:
             sources[name] = write(
                 name, named[name], entry["shape"], folder / f"{stem}-{number}.npy"
             )
+        rows = {name: source.rows for name, source in sources.items() if source.rows}
+        if len(set(rows.values())) > 1:
+            raise RefusedError(f"the inputs of the {stem} need equally many rows, but have {rows}")
         return sources
 
     def _message(
@@ -206,12 +211,6 @@ def _with_overrides(variables: Sequence[Message], settings: Settings) -> list[Me
             if root.setdefault("group", str(number)) != str(number):
                 raise RefusedError(f"'{root['name']}' is in groups {root['group']} and {number}")
     return list(by_root.values())
-
-
-@contextmanager
-def _scratch() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="troupe-") as name:
-        yield Path(name)
 
 
 def _write_json(path: Path, job: Message) -> None:

@@ -1,7 +1,7 @@
 """What a training run leaves."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,12 +20,14 @@ class Result:
     weights: Mapping[str, torch.Tensor]
     # The same with each trained parameter's moving average, if the run had an `average_decay`.
     average: Mapping[str, torch.Tensor] | None = None
+    # What a file of these weights should say of them, such as how characters were numbered.
+    metadata: Mapping[str, str] = field(default_factory=dict)
 
     def averaged(self) -> "Result":
         """This result with the moving average as its weights, to load or save."""
         if self.average is None:
             raise RefusedError("the run kept no average; give `train` an `average_decay`")
-        return Result(self.metrics, self.average)
+        return Result(self.metrics, self.average, metadata=self.metadata)
 
     @property
     def losses(self) -> list[float]:
@@ -49,7 +51,7 @@ class Result:
 
     def save(self, path: FileName) -> None:
         """Writes the weights as safetensors. With a frozen base, those are only the adapters."""
-        save_file(dict(self.weights), path, metadata={"format": "pt"})
+        save_file(dict(self.weights), path, metadata={**self.metadata, "format": "pt"})
 
     def __repr__(self) -> str:
         return f"<Result of {len(self.losses)} steps, with {len(self.weights)} tensors>"

@@ -14,10 +14,25 @@ protobuf_library(
 )
 
 cc_library(
+    name = "changes",
+    srcs = ["changes.cc"],
+    hdrs = ["changes.h"],
+    deps = [
+        ":manifest_proto",
+        "//base:list_of",
+        "//job:job_proto",
+        "//third_party:abseil",
+        "//third_party:xxhash",
+    ],
+)
+
+cc_library(
     name = "checkpointer",
     srcs = ["checkpointer.cc"],
     hdrs = ["checkpointer.h"],
     deps = [
+        ":changes",
+        ":frozen",
         ":manifest",
         ":store",
         "//base",
@@ -49,7 +64,25 @@ cc_library(
         ":manifest",
         "//base",
         "//runtime/data:atomic_file",
+        "//runtime/data:input_file",
         "//runtime/data:safetensors",
+    ],
+)
+
+cc_library(
+    name = "frozen",
+    srcs = ["frozen.cc"],
+    hdrs = ["frozen.h"],
+    deps = [
+        ":manifest",
+        ":store",
+        "//base",
+        "//base:list_of",
+        "//comm:host_collectives",
+        "//job/plan",
+        "//runtime/data:atomic_file",
+        "//runtime/execute:rank",
+        "//runtime/execute:state_view",
         "//third_party:xxhash",
     ],
 )

@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/checkpointer.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 #include <filesystem>
 #include <system_error>
@@ -8,9 +9,30 @@
 
 #include "comm/host_collectives.h"
 #include "job/plan/plan.h"
+#include "runtime/checkpoint/changes.h"
 #include "runtime/checkpoint/manifest.h"
 
 namespace troupe {
+namespace {
+
+// A checkpoint that holds its own frozen variables can be copied alone, so small ones stay in it.
+VariableNames WorthStoringOnce(const proto::Plan& plan) {
+  constexpr int64_t kLeastBytes = int64_t{64} << 10U;
+  VariableNames frozen = FrozenVariablesOf(plan);
+  int64_t bytes = 0;
+  for (const proto::StoredTensor& variable : plan.variable()) {
+    if (!frozen.contains(variable.name(0))) continue;
+    bytes += ElementCount(variable.shape()) * SizeOf(static_cast<DType>(variable.dtype()));
+  }
+  return bytes > kLeastBytes ? frozen : VariableNames();
+}
+
+bool IsAmong(const VariableNames& names, const std::string& key,
+             const proto::StoredTensor& tensor) {
+  return names.contains(tensor.name(0)) && key == KeyOfVariable(tensor.name(0));
+}
+
+}  // namespace
 
 Checkpointer::Checkpointer(const proto::RunOptions& options, Rank& rank, Notifier notify)
     : rank_(rank),
@@ -27,45 +49,105 @@ absl::StatusOr<std::unique_ptr<Checkpointer>> Checkpointer::Open(const proto::Ru
   return checkpointer;
 }
 
-absl::Status Checkpointer::SetState(const StateView& state, const proto::Job& job,
-                                    int64_t batches_per_epoch) {
+absl::Status Checkpointer::SetState(const StateView& state, CheckpointedRun run) {
   // The writer reads the manifest and the copy that are about to be replaced.
   TROUPE_RETURN_IF_ERROR(Finish());
   state_ = state;
-  manifest_ = ManifestOf(job, *state.plan, host().size(), batches_per_epoch);
+  frozen_ = std::move(run.frozen);
+  stored_once_ = frozen_ ? WorthStoringOnce(*state.plan) : VariableNames();
+  ops_ = FingerprintedOps(*run.job);
+  manifest_ = ManifestOf(*state.plan, host().size(), run.batches_per_epoch);
+  manifest_.set_run(store_->run());
+  manifest_.mutable_input_fingerprint()->Assign(run.input_fingerprints.begin(),
+                                                run.input_fingerprints.end());
+  DescribeJob(*run.job, manifest_);
   // The copy is allocated now, so that a lack of memory costs no training.
   return AgreeOn(host(), AllocateCopy());
 }
 
-absl::StatusOr<std::optional<int64_t>> Checkpointer::Resume(int64_t last_step) {
-  TROUPE_ASSIGN_OR_RETURN(const std::optional<StoredCheckpoint> stored,
+absl::StatusOr<std::optional<Resumption>> Checkpointer::Resume(int64_t last_step) {
+  TROUPE_ASSIGN_OR_RETURN(std::optional<StoredCheckpoint> stored,
                           FindNewest(store_->folder(), host(), notify_));
   if (!stored) return std::nullopt;
   const std::string& name = stored->folder().native();
-  const int64_t step = stored->manifest().step();
-  TROUPE_RETURN_IF_ERROR(Annotate(CheckSameModel(stored->manifest(), manifest_), name));
+  const proto::Manifest& before = stored->manifest();
+  const int64_t step = before.step();
+  TROUPE_RETURN_IF_ERROR(Annotate(CheckSameModel(before, manifest_), name));
   if (step > last_step) {
     return Refusal(name, ": is past step ", last_step,
                    ", where this run would end. Raise --steps, ",
                    "or take its weights with 'troupe export'");
   }
-  absl::Status status = Annotate(Restore(*stored), name);
-  if (status.ok() && host().rank() == 0) status = store_->SetAsideAfter(step);
-  TROUPE_RETURN_IF_ERROR(AgreeOn(host(), status));
+  TROUPE_RETURN_IF_ERROR(Annotate(Restore(*stored), name));
+  TROUPE_RETURN_IF_ERROR(
+      AgreeOn(host(), host().rank() == 0 ? store_->SetAsideAfter(step) : absl::OkStatus()));
+  for (const proto::Manifest::Tensor& variable : before.variable()) {
+    // Values that training has made are not those of an init either.
+    const bool is_from_init = variable.has_fingerprint() && !variable.loaded();
+    if (frozen_ && !is_from_init) frozen_->loaded.insert(variable.name(0));
+  }
 
   SetStep(manifest_, step);
-  const std::string changes = DescribeChanges(stored->manifest(), manifest_);
+  const std::string changes = DescribeChanges(before, manifest_, ops_);
   notify_(absl::StrCat("resuming after step ", step, " from ", name,
                        changes.empty() ? "" : ", with changes: ", changes));
   stored_step_ = step;
-  return step;
+  manifest_.mutable_metadata()->insert(before.metadata().begin(), before.metadata().end());
+  return Resumption{
+      name, step, before.evaluated(), {before.metadata().begin(), before.metadata().end()}};
 }
 
-absl::Status Checkpointer::Restore(const StoredCheckpoint& stored) const {
+absl::Status Checkpointer::Start(const Metadata& metadata) {
+  manifest_.clear_metadata();
+  manifest_.mutable_metadata()->insert(metadata.begin(), metadata.end());
+  if (!frozen_) return absl::OkStatus();
+  TROUPE_ASSIGN_OR_RETURN(const Fingerprints fingerprints,
+                          FingerprintVariables(state_, rank_, FrozenVariablesOf(*state_.plan)));
+  for (proto::Manifest::Tensor& variable : *manifest_.mutable_variable()) {
+    const auto found = fingerprints.find(variable.name(0));
+    if (found == fingerprints.end()) continue;
+    variable.set_fingerprint(found->second);
+    variable.set_loaded(frozen_->loaded.contains(variable.name(0)));
+  }
+  if (stored_once_.empty()) return absl::OkStatus();
+  TROUPE_ASSIGN_OR_RETURN(*manifest_.mutable_frozen_folder(),
+                          StoreFrozen(state_, rank_, manifest_, *store_, notify_));
+  return absl::OkStatus();
+}
+
+absl::Status Checkpointer::Restore(StoredCheckpoint& stored) const {
+  VariableNames supplied;
+  if (frozen_) {
+    supplied = SuppliedByJob(*state_.plan, *frozen_, stored.manifest());
+    TROUPE_RETURN_IF_ERROR(AgreeOn(host(), frozen_->initialize(supplied)));
+  }
+  TROUPE_ASSIGN_OR_RETURN(const Fingerprints of_job, FingerprintVariables(state_, rank_, supplied));
+  if (stored.manifest().format_version() == 1) {
+    // It has no fingerprints, so they are taken of what it restores.
+    TROUPE_RETURN_IF_ERROR(AgreeOn(host(), Upload(stored, {})));
+    TROUPE_ASSIGN_OR_RETURN(const Fingerprints restored,
+                            FingerprintVariables(state_, rank_, supplied));
+    return CheckSameValues(of_job, restored);
+  }
+  const Fingerprints earlier = FingerprintsIn(stored.manifest());
+  TROUPE_RETURN_IF_ERROR(CheckSameValues(of_job, earlier));
+  if (of_job.size() < earlier.size()) {
+    const absl::Status opened = AgreeOn(host(), stored.OpenFrozen(host().rank(), host().size()));
+    if (absl::IsDataLoss(opened)) {
+      return Refusal("its frozen weights are damaged: ", opened.message(),
+                     ". Give the run the --load that it started from");
+    }
+    TROUPE_RETURN_IF_ERROR(opened);
+  }
+  return AgreeOn(host(), Upload(stored, supplied));
+}
+
+absl::Status Checkpointer::Upload(const StoredCheckpoint& stored,
+                                  const VariableNames& except) const {
   TROUPE_RETURN_IF_ERROR(stream().Bind());
   std::vector<std::byte> values;
   return ForEachStateTensor(*state_.plan, [&](const std::string& key, const auto& tensor) {
-    if (!tensor.has_shard()) return absl::OkStatus();
+    if (!tensor.has_shard() || IsAmong(except, key, tensor)) return absl::OkStatus();
     const Region shard = RegionOf(tensor.shard());
     const auto dtype = static_cast<DType>(tensor.dtype());
     const int64_t size = SizeOf(dtype);
@@ -88,38 +170,39 @@ absl::Status Checkpointer::AllocateCopy() {
   shards_.clear();
   sources_.clear();
   copy_ = nullptr;
-  Shape offsets = {0};
+  offsets_ = {0};
   TROUPE_RETURN_IF_ERROR(
       ForEachStateTensor(*state_.plan, [&](const std::string& key, const auto& tensor) {
-        if (!tensor.first_replica() || BytesOf(tensor.shard()) == 0) return absl::OkStatus();
+        if (!tensor.first_replica() || BytesOf(tensor.shard()) == 0 ||
+            IsAmong(stored_once_, key, tensor))
+          return absl::OkStatus();
         shards_.push_back({key, static_cast<DType>(tensor.dtype()), RegionOf(tensor.shard())});
         sources_.push_back(state_.AddressOf(tensor));
-        offsets.push_back(offsets.back() + RoundUp(BytesOf(tensor.shard()), kBufferAlignment));
+        offsets_.push_back(offsets_.back() + RoundUp(BytesOf(tensor.shard()), kBufferAlignment));
         return absl::OkStatus();
       }));
-  TROUPE_ASSIGN_OR_RETURN(copy_, rank_.device->AllocateHost(offsets.back()));
-  for (size_t index = 0; index < shards_.size(); ++index) {
-    shards_[index].data = copy_.get() + offsets[index];
-  }
+  TROUPE_ASSIGN_OR_RETURN(copy_, rank_.device->AllocateHost(offsets_.back()));
   // Faulting the pages in would take the first checkpoint longer than its copying.
-  if (is_periodic_) std::fill_n(copy_.get(), offsets.back(), std::byte());
+  if (is_periodic_) std::fill_n(copy_.get(), offsets_.back(), std::byte());
   return absl::OkStatus();
 }
 
 absl::Status Checkpointer::CopyState() {
   TROUPE_RETURN_IF_ERROR(stream().Bind());
   for (size_t index = 0; index < shards_.size(); ++index) {
-    const HostShard& shard = shards_[index];
-    TROUPE_RETURN_IF_ERROR(stream().Copy(shard.data, sources_[index],
+    const TensorShard& shard = shards_[index];
+    TROUPE_RETURN_IF_ERROR(stream().Copy(copy_.get() + offsets_[index], sources_[index],
                                          ElementCount(shard.region.shape) * SizeOf(shard.dtype)));
   }
   return stream().Synchronize();
 }
 
-absl::Status Checkpointer::Begin(int64_t step) {
+absl::Status Checkpointer::Begin(const CheckpointStep& step) {
   TROUPE_RETURN_IF_ERROR(Finish());
-  if (std::exchange(stored_step_, step) == step) return absl::OkStatus();
-  SetStep(manifest_, step);
+  if (std::exchange(stored_step_, step.step) == step.step) return absl::OkStatus();
+  SetStep(manifest_, step.step);
+  manifest_.set_evaluated(step.evaluated);
+  kept_after_writing_ = step.keeps_earlier ? INT_MAX : keep_;
   writing_ = true;
   const auto write = [this, copied = CopyState()] {
     status_ = copied.ok() ? Write() : copied;
@@ -139,9 +222,10 @@ absl::Status Checkpointer::Write() const {
   std::error_code error;
   std::filesystem::create_directory(draft, error);
   if (error) return absl::UnavailableError(absl::StrCat(draft.native(), ": ", error.message()));
-  TROUPE_RETURN_IF_ERROR(WriteRankFiles(draft, host().rank(), manifest_, shards_));
+  const auto values = [this](size_t index) { return copy_.get() + offsets_[index]; };
+  TROUPE_RETURN_IF_ERROR(WriteRankFiles(draft, host().rank(), manifest_, shards_, values));
   if (!HasAllRankFiles(draft, host().size())) return absl::OkStatus();
-  return store_->Publish(manifest_.step(), keep_);
+  return store_->Publish(manifest_.step(), kept_after_writing_);
 }
 
 absl::Status Checkpointer::Finish() {
@@ -150,7 +234,7 @@ absl::Status Checkpointer::Finish() {
   const int64_t step = manifest_.step();
   absl::Status status = AgreeOn(host(), status_);
   // On a network file system, the last ranks may each have missed the other's files.
-  if (host().rank() == 0 && status.ok()) status = store_->Publish(step, keep_);
+  if (host().rank() == 0 && status.ok()) status = store_->Publish(step, kept_after_writing_);
   if (host().rank() == 0 && !status.ok()) store_->DiscardDraft(step);
   status_ = AgreeOn(host(), status);
   if (status_.ok()) return status_;

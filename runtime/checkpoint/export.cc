@@ -14,6 +14,7 @@ absl::StatusOr<StoredCheckpoint> Find(const std::filesystem::path& folder, const
   if (IsCheckpoint(folder)) {
     absl::StatusOr<StoredCheckpoint> stored = StoredCheckpoint::Open(folder, 0, 1);
     if (!absl::IsDataLoss(stored.status())) return stored;
+    if (!IsCheckpoint(folder)) return Refusal(folder.native(), ": was removed while it was read");
     return Refusal(folder.native(), ": is damaged: ", stored.status().message());
   }
   TROUPE_ASSIGN_OR_RETURN(std::optional<StoredCheckpoint> newest,
@@ -29,7 +30,12 @@ absl::Status ExportCheckpoint(const std::filesystem::path& folder,
   if (IsCheckpoint(file.has_parent_path() ? file.parent_path() : ".")) {
     return Refusal(file.native(), ": is inside a checkpoint, which it could spoil");
   }
-  TROUPE_ASSIGN_OR_RETURN(const StoredCheckpoint stored, Find(folder, notify));
+  TROUPE_ASSIGN_OR_RETURN(StoredCheckpoint stored, Find(folder, notify));
+  if (const absl::Status frozen = stored.OpenFrozen(0, 1); !frozen.ok()) {
+    if (!absl::IsDataLoss(frozen)) return frozen;
+    return Refusal(stored.folder().native(),
+                   ": its frozen weights are damaged: ", frozen.message());
+  }
   proto::Manifest manifest = stored.manifest();
   manifest.clear_optimizer_state();
   const auto entry_of = [](const proto::Manifest::Tensor& tensor) {
@@ -39,8 +45,10 @@ absl::Status ExportCheckpoint(const std::filesystem::path& folder,
   };
   std::vector<TensorEntry> entries;
   for (const auto& variable : manifest.variable()) entries.push_back(entry_of(variable));
-  TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<SafetensorsWriter> writer,
-                          SafetensorsWriter::Create(file, std::move(entries)));
+  TROUPE_ASSIGN_OR_RETURN(
+      const std::unique_ptr<SafetensorsWriter> writer,
+      SafetensorsWriter::Create(file, std::move(entries),
+                                {manifest.metadata().begin(), manifest.metadata().end()}));
   TROUPE_RETURN_IF_ERROR(
       ForEachStateTensor(manifest, [&](const std::string& key, const auto& variable) {
         const TensorEntry entry = entry_of(variable);

@@ -21,29 +21,37 @@ namespace troupe {
 // `inner`, counted from the start of `outer`.
 Region Within(const Region& outer, Region inner);
 
-// A box of a tensor, densely in host memory.
-struct HostShard {
+// A box of a tensor.
+struct TensorShard {
   std::string key;
   DType dtype = DType::kF32;
   Region region;
-  std::byte* data = nullptr;
 };
+// Gives the dense values of the shard with this index, in host memory and until its next call.
+using ShardValues = std::function<absl::StatusOr<const std::byte*>(size_t index)>;
 
 // Writes one rank's files, and for rank 0 the manifest. Its checksums come last, after all else has
 // reached the disk.
 absl::Status WriteRankFiles(const std::filesystem::path& folder, int rank,
-                            const proto::Manifest& manifest, std::span<const HostShard> shards);
+                            const proto::Manifest& manifest, std::span<const TensorShard> shards,
+                            const ShardValues& values);
 bool HasAllRankFiles(const std::filesystem::path& folder, int ranks);
 
 // Whether the folder is one checkpoint, rather than a folder of them.
 bool IsCheckpoint(const std::filesystem::path& folder);
+// Whether the path is that of one of a checkpoint's own files.
+bool IsCheckpointFile(const std::filesystem::path& path);
 
 class StoredCheckpoint {
  public:
-  // kDataLoss means that it is damaged. Ranks share the work: each checks the sums of every
-  // `readers`-th file of shards, starting with number `reader`.
+  // kDataLoss means that it is damaged: a file is missing, or a checksum or its structure is wrong.
+  // A file that cannot be read just now is another error. Ranks share the work: each checks the
+  // sums of every `readers`-th file of shards, starting with number `reader`.
   static absl::StatusOr<StoredCheckpoint> Open(const std::filesystem::path& folder, int reader,
                                                int readers);
+
+  // Makes the variables in the manifest's frozen_folder readable too. It fails as Open does.
+  absl::Status OpenFrozen(int reader, int readers);
 
   const std::filesystem::path& folder() const { return folder_; }
   const proto::Manifest& manifest() const { return manifest_; }
@@ -60,9 +68,9 @@ class StoredCheckpoint {
     Region region;
   };
 
-  absl::Status ReadManifest();
+  absl::Status ReadManifest(const InputFile& file);
   absl::Status AddFile(int rank);
-  absl::Status CheckWhole(const std::string& key, const Shape& shape);
+  absl::Status CheckWhole(bool frozen);
 
   std::filesystem::path folder_;
   proto::Manifest manifest_;

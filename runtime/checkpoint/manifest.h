@@ -10,23 +10,23 @@
 
 namespace troupe {
 
-inline constexpr uint32_t kCheckpointFormat = 1;
+inline constexpr uint32_t kCheckpointFormat = 2;
 
 // At step 0.
-proto::Manifest ManifestOf(const proto::Job& job, const proto::Plan& plan, int ranks,
-                           int64_t batches_per_epoch);
+proto::Manifest ManifestOf(const proto::Plan& plan, int ranks, int64_t batches_per_epoch);
 void SetStep(proto::Manifest& manifest, int64_t step);
 
 // Refuses `stored` unless it has just the tensors of `current`.
 absl::Status CheckSameModel(const proto::Manifest& stored, const proto::Manifest& current);
-// The settings and data that differ, as in "train.steps: 10 -> 20". Empty if none do.
-std::string DescribeChanges(const proto::Manifest& stored, const proto::Manifest& current);
 
-// Calls visit(key, tensor) for each tensor of a Plan or a Manifest. A key names it in the files.
+// A key names a tensor in the files.
+inline std::string KeyOfVariable(const std::string& name) { return "variable/" + name; }
+
+// Calls visit(key, tensor) for each tensor of a Plan or a Manifest.
 template <typename Holder, typename Visit>
 absl::Status ForEachStateTensor(const Holder& holder, Visit visit) {
   for (const auto& tensor : holder.variable()) {
-    TROUPE_RETURN_IF_ERROR(visit(absl::StrCat("variable/", tensor.name(0)), tensor));
+    TROUPE_RETURN_IF_ERROR(visit(KeyOfVariable(tensor.name(0)), tensor));
   }
   for (const auto& tensor : holder.optimizer_state()) {
     TROUPE_RETURN_IF_ERROR(visit(absl::StrCat("optimizer/", tensor.name(0)), tensor));

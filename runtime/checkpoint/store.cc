@@ -3,10 +3,11 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <chrono>
-#include <climits>
+#include <csignal>
 #include <map>
 #include <random>
 #include <ranges>
@@ -19,6 +20,7 @@
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "comm/host_collectives.h"
+#include "comm/host_name.h"
 #include "runtime/data/atomic_file.h"
 
 namespace troupe {
@@ -65,6 +67,14 @@ std::string ReadClaim(int descriptor) {
   return pread(descriptor, text.data(), text.size() - 1, 0) > 0 ? text.data() : "";
 }
 
+// A claim reads "process PID on HOST, run NUMBER".
+bool IsRunningHere(std::string_view claim) {
+  const std::vector<std::string_view> words = absl::StrSplit(claim, ' ');
+  pid_t process = 0;
+  return words.size() > 3 && words[3] == HostName() + "," && absl::SimpleAtoi(words[1], &process) &&
+         process > 0 && (kill(process, 0) == 0 || errno == EPERM);
+}
+
 // Rank 0's.
 absl::StatusOr<std::string> Share(Transport& host, const absl::StatusOr<std::string>& mine) {
   TROUPE_RETURN_IF_ERROR(AgreeOn(host, mine.status()));
@@ -75,7 +85,14 @@ absl::StatusOr<std::string> Share(Transport& host, const absl::StatusOr<std::str
 absl::StatusOr<std::string> NamesNewestFirst(const fs::path& store) {
   std::error_code error;
   const std::map<int64_t, fs::path> published = List(store, "", error);
-  if (error) return Refusal(store.native(), ": cannot be read: ", error.message());
+  if (error) {
+    const bool is_final = error == std::errc::no_such_file_or_directory ||
+                          error == std::errc::not_a_directory ||
+                          error == std::errc::permission_denied;
+    return absl::Status(
+        is_final ? absl::StatusCode::kInvalidArgument : absl::StatusCode::kUnavailable,
+        absl::StrCat(store.native(), ": cannot be read: ", error.message()));
+  }
   std::vector<std::string> names;
   for (const auto& [step, path] : std::views::reverse(published)) names.push_back(path.filename());
   return absl::StrJoin(names, " ");
@@ -85,20 +102,40 @@ absl::StatusOr<std::string> NamesNewestFirst(const fs::path& store) {
 
 absl::StatusOr<std::optional<StoredCheckpoint>> FindNewest(const fs::path& store, Transport& host,
                                                            const Notifier& notify) {
-  TROUPE_ASSIGN_OR_RETURN(const std::string names,
-                          Share(host, host.rank() == 0 ? NamesNewestFirst(store) : ""));
-  if (names.empty()) return std::nullopt;
-  for (const std::string_view name : absl::StrSplit(names, ' ')) {
+  std::vector<std::string> damaged;
+  for (std::string suspect, reason;;) {
+    TROUPE_ASSIGN_OR_RETURN(const std::string listing,
+                            Share(host, host.rank() == 0 ? NamesNewestFirst(store) : ""));
+    const std::vector<std::string> names = absl::StrSplit(listing, ' ', absl::SkipEmpty());
+    // One that is no longer listed was not damaged: a run has removed it for a newer one.
+    if (std::ranges::count(names, suspect) > 0) {
+      notify(absl::StrCat("skipping ", (store / suspect).native(), ", which is damaged: ", reason));
+      damaged.push_back(suspect);
+    }
+    if (names.empty()) return std::nullopt;
+    const auto name = std::ranges::find_if(
+        names, [&](const std::string& each) { return std::ranges::count(damaged, each) == 0; });
+    if (name == names.end()) {
+      return Refusal(store.native(), ": every checkpoint there is damaged (", listing,
+                     "). To start afresh, move them away");
+    }
     absl::StatusOr<StoredCheckpoint> stored =
-        StoredCheckpoint::Open(store / name, host.rank(), host.size());
+        StoredCheckpoint::Open(store / *name, host.rank(), host.size());
     const absl::Status status = AgreeOn(host, stored.status());
     if (status.ok()) return *std::move(stored);
     if (!absl::IsDataLoss(status)) return status;
-    notify(absl::StrCat("skipping ", (store / name).native(),
-                        ", which is damaged: ", status.message()));
+    suspect = *name;
+    reason = status.message();
   }
-  return Refusal(store.native(), ": every checkpoint there is damaged (", names,
-                 "). To start afresh, move them away");
+}
+
+absl::Status SetAside(const fs::path& checkpoint) {
+  std::error_code error;
+  fs::path aside = checkpoint.native() + ".damaged";
+  while (fs::exists(aside, error)) aside += "~";
+  fs::rename(checkpoint, aside, error);
+  if (!error) return absl::OkStatus();
+  return Refusal("cannot move ", checkpoint.native(), " aside: ", error.message());
 }
 
 absl::StatusOr<std::unique_ptr<CheckpointStore>> CheckpointStore::Open(const fs::path& folder,
@@ -109,6 +146,7 @@ absl::StatusOr<std::unique_ptr<CheckpointStore>> CheckpointStore::Open(const fs:
                           Share(host, host.rank() == 0 ? store->Claim(notify) : ""));
   TROUPE_RETURN_IF_ERROR(
       AgreeOn(host, host.rank() == 0 ? absl::OkStatus() : store->Join(host.rank(), claim)));
+  store->run_ = claim.substr(claim.rfind(' ') + 1);
   return store;
 }
 
@@ -123,6 +161,35 @@ int CheckpointStore::SetLock(int16_t type) const {
 }
 
 // Every rank holds a read lock, so the write lock is free only when all of the last run have gone.
+absl::Status CheckpointStore::AwaitLock(const Notifier& notify) const {
+  using std::chrono_literals::operator""ms;
+  // The ranks of a run that was just killed take a moment to end. A crashed host's lock lasts until
+  // its lease does, which is why giving up is a failure that may be tried again, and no refusal.
+  constexpr auto kMoment = 2000ms;
+  constexpr auto kLongestWait = 10000ms;
+  constexpr auto kPause = 50ms;
+  for (auto waited = 0ms;; waited += kPause) {
+    const int failure = SetLock(F_WRLCK);
+    if (failure == 0) return absl::OkStatus();
+    if (failure != EAGAIN && failure != EACCES) {
+      notify(absl::StrCat(folder_.native(), " cannot be locked (", Reason(failure),
+                          "), so see that no other run uses it"));
+      return absl::OkStatus();
+    }
+    const std::string claim = ReadClaim(lock_);
+    if (waited == kMoment && IsRunningHere(claim)) {
+      return Refusal(folder_.native(), ": another run is using it: ", claim);
+    }
+    if (waited == kMoment) notify(absl::StrCat("waiting for the lock on ", folder_.native()));
+    if (waited == kLongestWait) {
+      return absl::UnavailableError(absl::StrCat(
+          folder_.native(), ": another run is using it, or has left a lock that has yet to expire",
+          claim.empty() ? "" : ": ", claim, ". Try again later"));
+    }
+    std::this_thread::sleep_for(kPause);
+  }
+}
+
 absl::StatusOr<std::string> CheckpointStore::Claim(const Notifier& notify) {
   if (IsCheckpoint(folder_)) {
     return Refusal(folder_.native(), ": is one checkpoint; give the folder that holds it");
@@ -134,27 +201,15 @@ absl::StatusOr<std::string> CheckpointStore::Claim(const Notifier& notify) {
     return Refusal(folder_.native(),
                    ": cannot hold checkpoints: ", error ? error.message() : Reason(errno));
   }
-  int failure = SetLock(F_WRLCK);
-  const auto taken = [&] { return failure == EAGAIN || failure == EACCES; };
-  // The ranks of a run that was just killed take a moment to end.
-  for (int attempt = 0; attempt < 40 && taken(); ++attempt) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(50));
-    failure = SetLock(F_WRLCK);
-  }
-  if (taken()) return Refusal(folder_.native(), ": another run is using it: ", ReadClaim(lock_));
-  if (failure != 0) {
-    notify(absl::StrCat(folder_.native(), " cannot be locked (", Reason(failure),
-                        "), so see that no other run uses it"));
-  }
+  TROUPE_RETURN_IF_ERROR(AwaitLock(notify));
   for (const auto& [step, path] : List(folder_, kDiscarded, error)) fs::remove_all(path, error);
   for (const auto& [step, path] : List(folder_, kDraft, error)) {
     notify(absl::StrCat("removing ", path.native(), ", which is half-written"));
     Discard(path);
   }
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  gethostname(host.data(), HOST_NAME_MAX);
-  std::string claim = absl::StrCat("process ", getpid(), " on ", host.data(), ", run ",
-                                   absl::Hex(std::random_device()()));
+  std::random_device random;
+  std::string claim = absl::StrCat("process ", getpid(), " on ", HostName(), ", run ",
+                                   absl::Hex(random()), absl::Hex(random()));
   // In place, and with the end of the string, since a full disk may have no new block to give.
   if (pwrite(lock_, claim.c_str(), claim.size() + 1, 0) < 0 || fsync(lock_) != 0) {
     return Refusal(folder_.native(), ": cannot hold checkpoints: ", Reason(errno));
@@ -193,11 +248,7 @@ void CheckpointStore::DiscardDraft(int64_t step) const { Discard(DraftOf(step));
 absl::Status CheckpointStore::SetAsideAfter(int64_t step) const {
   std::error_code error;
   for (const auto& [number, path] : List(folder_, "", error)) {
-    if (number <= step) continue;
-    fs::path aside = PathOf(folder_, number, ".damaged");
-    while (fs::exists(aside, error)) aside += "~";
-    fs::rename(path, aside, error);
-    if (error) return Refusal("cannot move ", path.native(), " aside: ", error.message());
+    if (number > step) TROUPE_RETURN_IF_ERROR(SetAside(path));
   }
   return absl::OkStatus();
 }

@@ -22,6 +22,9 @@ using Notifier = std::function<void(const std::string& notice)>;
 absl::StatusOr<std::optional<StoredCheckpoint>> FindNewest(const std::filesystem::path& store,
                                                            Transport& host, const Notifier& notify);
 
+// Renames a damaged checkpoint, so that its name is free and nothing is deleted.
+absl::Status SetAside(const std::filesystem::path& checkpoint);
+
 // One rank's right to write in the folder.
 class CheckpointStore {
  public:
@@ -33,21 +36,25 @@ class CheckpointStore {
   ~CheckpointStore();
 
   const std::filesystem::path& folder() const { return folder_; }
+  // Tells this run from any other. All its ranks have the same.
+  const std::string& run() const { return run_; }
   // Where ranks write until the checkpoint is whole.
   std::filesystem::path DraftOf(int64_t step) const;
   // Gives the draft its name, unless another rank has, and then keeps only the newest checkpoints.
   absl::Status Publish(int64_t step, int keep) const;
   void DiscardDraft(int64_t step) const;
-  // Frees the names of checkpoints after `step`, which are damaged, without deleting them.
+  // Sets aside the checkpoints after `step`, which are damaged.
   absl::Status SetAsideAfter(int64_t step) const;
 
  private:
   explicit CheckpointStore(std::filesystem::path folder) : folder_(std::move(folder)) {}
   absl::StatusOr<std::string> Claim(const Notifier& notify);
   absl::Status Join(int rank, const std::string& claim);
+  absl::Status AwaitLock(const Notifier& notify) const;
   int SetLock(int16_t type) const;
 
   const std::filesystem::path folder_;
+  std::string run_;
   int lock_ = -1;
 };
 

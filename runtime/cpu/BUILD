@@ -21,6 +21,7 @@ cc_library(
     hdrs = ["threads.h"],
     deps = [
         ":host_limits",
+        ":parallel",
         "//third_party:abseil",
     ],
 )

@@ -7,6 +7,7 @@
 #include <system_error>
 
 #include "base/host_stream.h"
+#include "oneapi/dnnl/dnnl.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/host_limits.h"
 #include "runtime/cpu/parallel.h"
@@ -83,8 +84,16 @@ class CpuDevice final : public Device {
 
 }  // namespace
 
+std::string CpuLibraryVersion() {
+  const dnnl_version_t& version = *dnnl_version();
+  return absl::StrCat("oneDNN ", version.major, ".", version.minor, ".", version.patch);
+}
+
 absl::StatusOr<std::unique_ptr<Device>> NewCpuDevice(int threads) {
   if (threads < 1) return Refusal("a CPU device needs at least 1 thread, not ", threads);
+  if (threads > TeamSizeLimit()) {
+    return Refusal("OMP_THREAD_LIMIT allows only ", TeamSizeLimit(), " of ", threads, " threads");
+  }
   return std::make_unique<CpuDevice>(threads);
 }
 

@@ -3,12 +3,18 @@
 #include <algorithm>
 #include <array>
 #include <numeric>
+#include <set>
 
 // As the OpenMP standard declares them. <omp.h> is private to GCC, so clang-tidy cannot read it.
 // NOLINTBEGIN(readability-identifier-naming)
 extern "C" {
 int omp_get_max_threads();
+int omp_get_num_places();
+int omp_get_place_num_procs(int place);
+void omp_get_place_proc_ids(int place, int* ids);
+int omp_get_thread_limit();
 void omp_set_dynamic(int enabled);
+void omp_set_max_active_levels(int levels);
 void omp_set_num_threads(int threads);
 }
 // NOLINTEND(readability-identifier-naming)
@@ -26,7 +32,20 @@ int TeamSize() { return omp_get_max_threads(); }
 
 void SetTeamSize(int threads) {
   omp_set_dynamic(0);
+  omp_set_max_active_levels(1);
   omp_set_num_threads(threads);
+}
+
+int TeamSizeLimit() { return omp_get_thread_limit(); }
+
+std::vector<int> OpenMpCores() {
+  std::set<int> cores;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    cores.insert(ids.begin(), ids.end());
+  }
+  return {cores.begin(), cores.end()};
 }
 
 void RunParts(int parts, absl::FunctionRef<void(int)> body) {

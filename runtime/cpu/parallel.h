@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 
@@ -10,7 +11,15 @@ namespace troupe {
 
 // The size of the calling thread's team.
 int TeamSize();
+// oneDNN splits its work for the team that it was promised, and loses the share of any thread that
+// is missing. So this overrides the OpenMP settings that could make a team smaller, except for
+// TeamSizeLimit, which no program can raise and `threads` must not pass.
 void SetTeamSize(int threads);
+int TeamSizeLimit();
+
+// The cores that OMP_PROC_BIND or OMP_PLACES has OpenMP bind its threads to. Empty if it binds
+// none.
+std::vector<int> OpenMpCores();
 
 // Calls body(part) for each part below `parts`, side by side.
 void RunParts(int parts, absl::FunctionRef<void(int part)> body);

@@ -5,10 +5,14 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <map>
+#include <string_view>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "runtime/cpu/host_limits.h"
+#include "runtime/cpu/parallel.h"
 
 namespace troupe {
 namespace {
@@ -16,16 +20,37 @@ namespace {
 // With fewer, a core is worth more to the kernels than to overlapping communication.
 constexpr int kCoresToSpareOne = 4;
 
+using Mask = std::array<cpu_set_t, 8>;  // One set holds 1,024 cores, and Linux allows 8,192.
+
+// 0 if it is unset or invalid, which OpenMP itself reports. Numbers after a comma are for nested
+// teams.
+int OmpNumThreads() {
+  constexpr int kMostThreads = 1024;
+  const char* const value = std::getenv("OMP_NUM_THREADS");
+  const std::string_view list = value != nullptr ? value : "";
+  int threads = 0;
+  if (!absl::SimpleAtoi(list.substr(0, list.find(',')), &threads)) return 0;
+  return std::clamp(threads, 0, kMostThreads);
+}
+
 }  // namespace
 
 std::vector<int> AffinityCores() {
-  std::array<cpu_set_t, 8> mask = {};  // One set holds 1,024 cores, and Linux allows 8,192.
+  if (std::vector<int> bound = OpenMpCores(); !bound.empty()) return bound;
+  Mask mask = {};
   if (sched_getaffinity(getpid(), sizeof(mask), mask.data()) != 0) return {0};
   std::vector<int> cores;
   for (int core = 0; core < static_cast<int>(mask.size()) * CPU_SETSIZE; ++core) {
     if (CPU_ISSET_S(core, sizeof(mask), mask.data())) cores.push_back(core);
   }
   return cores;
+}
+
+void UndoOpenMpBinding() {
+  const std::vector<int> cores = OpenMpCores();
+  Mask mask = {};
+  for (const int core : cores) CPU_SET_S(core, sizeof(mask), mask.data());
+  if (!cores.empty()) sched_setaffinity(0, sizeof(mask), mask.data());
 }
 
 int HostCores() {
@@ -51,13 +76,32 @@ CoreShare ShareCores(const std::vector<std::vector<int>>& masks_on_host, int loc
   share.spare_core = cores >= kCoresToSpareOne;
   share.threads = share.spare_core ? cores - 1 : cores;
   const int cores_each = host_cores / static_cast<int>(masks_on_host.size());
-  if (mask.size() == 1 && 2 * used_cores <= host_cores && cores_each > 1) {
-    share.notice = absl::StrCat(
-        "this rank is bound to one core, and ", host_cores - used_cores, " of the host's ",
-        host_cores, " cores are unused; to use them, run mpirun with --bind-to none, or with ",
-        "--map-by slot:PE=", cores_each);
+  const bool openmp_binds = !OpenMpCores().empty();
+  if (openmp_binds && mask.size() > 1 && ranks_on_core[mask[0]] > 1) {
+    share.notice =
+        "OMP_PROC_BIND or OMP_PLACES binds the threads of several ranks to the same cores, which "
+        "is slow; unset both, or have mpirun give each rank cores of its own";
+  } else if (mask.size() == 1 && 2 * used_cores <= host_cores && cores_each > 1) {
+    share.notice =
+        absl::StrCat("this rank is bound to one core, and ", host_cores - used_cores,
+                     " of the host's ", host_cores, " cores are unused; to use them, ",
+                     openmp_binds ? "check OMP_PLACES, and " : "",
+                     "run mpirun with --bind-to none, or with --map-by slot:PE=", cores_each);
   }
   return share;
+}
+
+ThreadCount CountThreads(int flag, int share) {
+  const int variable = OmpNumThreads();
+  const int asked = flag > 0 ? flag : variable;
+  const int wanted = asked > 0 ? asked : share;
+  if (wanted > TeamSizeLimit()) {
+    return {TeamSizeLimit(), absl::StrCat("OMP_THREAD_LIMIT allows only ", TeamSizeLimit(), " of ",
+                                          wanted, " threads")};
+  }
+  if (flag > 0 || wanted <= share + 1) return {wanted};
+  return {wanted, absl::StrCat("OMP_NUM_THREADS gives each rank ", wanted,
+                               " threads, which is more than its share of the cores, and slow")};
 }
 
 }  // namespace troupe

@@ -5,6 +5,8 @@ package(default_visibility = ["//runtime:users"])
 cc_library(
     name = "dataset",
     srcs = [
+        "data_notices.cc",
+        "data_notices.h",
         "dataset.cc",
         "input_data.cc",
         "input_data.h",
@@ -14,10 +16,14 @@ cc_library(
         ":data_files",
         ":file_pattern",
         ":image_input",
+        ":numbering",
         ":shuffle",
         ":stored_array",
         "//base",
+        "//base:list_of",
+        "//base:utf8",
         "//job:job_proto",
+        "//third_party:xxhash",
     ],
 )
 
@@ -27,10 +33,11 @@ cc_library(
     hdrs = ["safetensors.h"],
     deps = [
         ":atomic_file",
-        ":file_bytes",
+        ":input_file",
         ":stored_array",
         "//base",
         "//third_party:json",
+        "//third_party:xxhash",
     ],
 )
 
@@ -56,19 +63,43 @@ cc_library(
         "text.h",
     ],
     deps = [
-        ":file_bytes",
+        ":gzip",
+        ":input_file",
         ":stored_array",
         "//base",
+        "//base:utf8",
     ],
 )
 
 cc_library(
-    name = "file_bytes",
-    srcs = ["file_bytes.cc"],
-    hdrs = ["file_bytes.h"],
+    name = "gzip",
+    srcs = ["gzip.cc"],
+    hdrs = ["gzip.h"],
     deps = [
+        ":input_file",
         "//base",
         "//third_party:zlib",
+    ],
+)
+
+cc_library(
+    name = "input_file",
+    srcs = ["input_file.cc"],
+    hdrs = ["input_file.h"],
+    deps = [
+        "//base",
+        "//third_party:xxhash",
+    ],
+)
+
+cc_library(
+    name = "numbering",
+    srcs = ["numbering.cc"],
+    hdrs = ["numbering.h"],
+    deps = [
+        ":safetensors",
+        "//base",
+        "//base:utf8",
     ],
 )
 
@@ -92,29 +123,35 @@ cc_library(
         "image_transform.h",
     ],
     deps = [
-        ":file_bytes",
         ":file_pattern",
         ":image",
+        ":input_file",
         ":shuffle",
         "//base",
+        "//base:list_of",
+        "//base:utf8",
         "//job:job_proto",
         "//runtime/cpu:threads",
+        "//third_party:xxhash",
     ],
 )
 
 cc_library(
     name = "image",
     srcs = [
+        "exif.cc",
         "image_decoding.cc",
         "image_resampling.cc",
     ],
     hdrs = [
+        "exif.h",
         "image_decoding.h",
         "image_resampling.h",
     ],
     # At -O2, GCC does not vectorise a loop whose length it does not know.
     copts = ["-O3"],
     deps = [
+        ":stored_array",
         "//base",
         "//third_party:jpeg",
         "//third_party:png",
@@ -138,7 +175,10 @@ cc_library(
         "elements.h",
         "stored_array.h",
     ],
-    deps = ["//base"],
+    deps = [
+        ":input_file",
+        "//base",
+    ],
 )
 
 cc_library(

@@ -1,6 +1,8 @@
 #include "runtime/data/atomic_file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -8,6 +10,8 @@
 #include <cstdio>
 #include <string>
 #include <system_error>
+
+#include "absl/strings/strip.h"
 
 namespace troupe {
 namespace {
@@ -22,6 +26,37 @@ fs::path FollowLinks(fs::path path, std::error_code& error) {
     if (not_a_link) return fs::absolute(path, error);
     path = path.parent_path() / next;
   }
+}
+
+constexpr std::string_view kTemporarySuffix = ".tmp";
+
+// A writer locks its temporary file, so one that can be locked was left by a killed process.
+void RemoveAbandoned(const fs::path& folder, std::string_view prefix) {
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    std::string_view numbers = name;
+    if (!absl::ConsumePrefix(&numbers, prefix) ||
+        !absl::ConsumeSuffix(&numbers, kTemporarySuffix) || std::ranges::count(numbers, '-') != 1 ||
+        numbers.find_first_not_of("0123456789-") != std::string_view::npos) {
+      continue;
+    }
+    // NFS gives an exclusive lock only to a descriptor that may write.
+    const int descriptor =
+        open(entry->path().c_str(), O_WRONLY | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK);
+    if (descriptor < 0) continue;
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) unlink(entry->path().c_str());
+    close(descriptor);
+  }
+}
+
+// False if another writer took the new file for abandoned before it could be locked. Where the
+// file system has no locks, nothing is ever taken for abandoned.
+bool Hold(int descriptor) {
+  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0) return errno != EWOULDBLOCK;
+  struct stat status{};
+  return fstat(descriptor, &status) != 0 || status.st_nlink > 0;
 }
 
 bool IsOutOfSpace(int error) { return error == ENOSPC || error == EDQUOT || error == EFBIG; }
@@ -76,16 +111,20 @@ int AtomicFile::OpenTemporary() {
   std::error_code error;
   target_ = FollowLinks(path_, error);
   if (error) return error.value();
-  const std::string stem = target_.filename().native().substr(0, kLongestStem);
+  const std::string prefix =
+      absl::StrCat(".", target_.filename().native().substr(0, kLongestStem), ".");
+  RemoveAbandoned(target_.parent_path(), prefix);
   for (int attempt = 0;; ++attempt) {
     const fs::path temporary =
-        target_.parent_path() / absl::StrCat(".", stem, ".", getpid(), "-", attempt, ".tmp");
+        target_.parent_path() / absl::StrCat(prefix, getpid(), "-", attempt, kTemporarySuffix);
     descriptor_ = open(temporary.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    if (descriptor_ >= 0) {
+    if (descriptor_ < 0 && errno != EEXIST) return errno;
+    if (descriptor_ < 0) continue;
+    if (Hold(descriptor_)) {
       temporary_ = temporary;
       return 0;
     }
-    if (errno != EEXIST) return errno;
+    close(descriptor_);
   }
 }
 
@@ -121,13 +160,15 @@ absl::Status AtomicFile::WriteAt(int64_t offset, std::string_view bytes) {
 
 absl::Status AtomicFile::Commit() {
   TROUPE_RETURN_IF_ERROR(failure_);
-  if (!temporary_.empty() && fsync(descriptor_) != 0) return Fail(errno);
-  if (close(std::exchange(descriptor_, -1)) != 0) return Fail(errno);
-  if (temporary_.empty()) return absl::OkStatus();
-  if (std::rename(temporary_.c_str(), target_.c_str()) != 0) return Fail(errno);
-  temporary_.clear();
-  SyncFolder(target_.parent_path());
-  return absl::OkStatus();
+  if (!temporary_.empty()) {
+    // The lock, and so the descriptor, must last until the file has its name.
+    if (fsync(descriptor_) != 0 || std::rename(temporary_.c_str(), target_.c_str()) != 0) {
+      return Fail(errno);
+    }
+    temporary_.clear();
+    SyncFolder(target_.parent_path());
+  }
+  return close(std::exchange(descriptor_, -1)) == 0 ? absl::OkStatus() : Fail(errno);
 }
 
 }  // namespace troupe

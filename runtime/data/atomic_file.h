@@ -11,8 +11,9 @@
 namespace troupe {
 
 // A file that appears at its path whole or not at all. Until Commit it is a temporary file beside
-// that path, which the destructor removes. A symbolic link is followed and stays. A device or a
-// pipe, such as /dev/null, is written directly. One thread at a time uses it.
+// that path, which the destructor removes, or after a kill the path's next writer. A symbolic link
+// is followed and stays. A device or a pipe, such as /dev/null, is written directly. One thread at
+// a time uses it.
 class AtomicFile {
  public:
   // Refuses a path that cannot be written.

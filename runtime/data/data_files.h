@@ -12,16 +12,17 @@
 #include "base/dtype.h"
 #include "base/shape.h"
 #include "base/status.h"
-#include "runtime/data/file_bytes.h"
+#include "runtime/data/input_file.h"
 #include "runtime/data/stored_array.h"
 #include "runtime/data/text.h"
 
 namespace troupe {
 
-enum class FileFormat : uint8_t { kRows, kCharacters, kBytes, kUint16, kLlmc };
+enum class FileFormat : uint8_t { kRows, kCharacters, kBytes, kUint16, kUint32, kLlmc };
 
 struct DataFile {
   std::string path;
+  InputFile bytes;
   Shape shape;  // A token file has one axis.
   std::variant<StoredArray, Text> contents;
 };
@@ -34,6 +35,7 @@ class FileSequence {
 
   // Along axis 0 of all files: their rows, or their tokens.
   int64_t length() const { return length_; }
+  const std::vector<const DataFile*>& files() const { return files_; }
   // Names the files for a message.
   std::string Describe() const;
   absl::Status Read(int64_t first, int64_t count, DType dtype, std::byte* out) const;
@@ -44,7 +46,7 @@ class FileSequence {
   int64_t length_ = 0;
 };
 
-// Owns a job's data files, and maps, decompresses and scans each once however often it is named.
+// Owns a job's data files, and opens, decompresses and scans each once however often it is named.
 class DataFiles {
  public:
   DataFiles() = default;
@@ -55,17 +57,11 @@ class DataFiles {
 
   // The characters of every kCharacters file. Number them after the last Open, before any read.
   Vocabulary& vocabulary() { return vocabulary_; }
-  const Vocabulary& vocabulary() const { return vocabulary_; }
 
  private:
-  struct Entry {
-    FileBytes bytes;
-    DataFile file;
-  };
+  absl::StatusOr<DataFile> Load(const std::filesystem::path& path, FileFormat format);
 
-  absl::StatusOr<Entry> Load(const std::filesystem::path& path, FileFormat format);
-
-  std::map<std::pair<std::filesystem::path, FileFormat>, Entry> entries_;
+  std::map<std::pair<std::filesystem::path, FileFormat>, DataFile> files_;
   Vocabulary vocabulary_;
 };
 

@@ -99,6 +99,11 @@ std::optional<Misfit> Convert(bool big_endian, const std::byte* from, int64_t st
       if (!Fits<Out>(value)) return Misfit{.index = index, .value = Print(value)};
     }
     const Out result = Narrow<Out>(value);
+    if constexpr (std::is_same_v<Out, float> || std::is_same_v<Out, BF16>) {
+      if (std::isinf(Widen(result)) && !std::isinf(value)) {
+        return Misfit{.index = index, .value = Print(value)};
+      }
+    }
     std::memcpy(out + (index * sizeof(Out)), &result, sizeof(Out));
   }
   return std::nullopt;
@@ -147,6 +152,12 @@ auto WithType(DType dtype, Visit visit) {
 
 int64_t SizeOf(ElementType type) {
   return WithType(type, [](auto stored) -> int64_t { return sizeof(stored); });
+}
+
+bool IsStoredAs(Encoding encoding, DType dtype) {
+  return !encoding.big_endian && WithType(encoding.type, [&]<typename Stored>(Stored) {
+    return WithType(dtype, []<typename Out>(Out) { return std::is_same_v<Stored, Out>; });
+  });
 }
 
 std::optional<Misfit> ConvertElements(Encoding encoding, const std::byte* from, int64_t stride,

@@ -35,7 +35,10 @@ struct Encoding {
   bool big_endian = false;
 };
 
-// A value that an integer dtype cannot hold exactly.
+// Whether converting is copying.
+bool IsStoredAs(Encoding encoding, DType dtype);
+
+// A value that an integer dtype cannot hold exactly, or a finite one that would become infinite.
 struct Misfit {
   int64_t index = 0;  // Among the elements of one call.
   std::string value;

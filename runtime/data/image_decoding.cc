@@ -8,6 +8,8 @@
 #include <string>
 
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/strip.h"
+#include "runtime/data/exif.h"
 
 // jpeglib.h needs <cstdio> before it, and jerror.h needs jpeglib.h.
 #include <jpeglib.h>
@@ -48,13 +50,6 @@ absl::Status CheckSize(int64_t height, int64_t width) {
   if (height * width <= kMaxImagePixels) return absl::OkStatus();
   return Refusal("is ", width, " by ", height, " pixels, and an image may have at most ",
                  kMaxImagePixels, "; scale it down");
-}
-
-absl::StatusOr<Image> Allocate(int64_t height, int64_t width, int channels) {
-  Image image = {.height = height, .width = width, .channels = channels};
-  image.pixels.reset(new (std::nothrow) uint8_t[height * width * channels]);
-  if (image.pixels == nullptr) return absl::ResourceExhaustedError("no memory to decode it in");
-  return image;
 }
 
 [[noreturn]] void FailJpeg(j_common_ptr decoder) {
@@ -104,20 +99,25 @@ absl::StatusOr<Image> DecodeJpeg(std::string_view file) {
     jpeg_create_decompress(&decoder);
     decoder.progress = &progress;
     jpeg_mem_src(&decoder, reinterpret_cast<const uint8_t*>(file.data()), file.size());
+    jpeg_save_markers(&decoder, JPEG_APP0 + 1, UINT16_MAX);
     jpeg_read_header(&decoder, TRUE);
     // The header has chosen grey, RGB or CMYK, unless it is none of them.
     if (decoder.out_color_space == JCS_UNKNOWN) trap.Fail("unknown colour space");
   }));
   TROUPE_RETURN_IF_ERROR(CheckSize(decoder.image_height, decoder.image_width));
   TROUPE_RETURN_IF_ERROR(trap.Run([&] { jpeg_start_decompress(&decoder); }));
-  TROUPE_ASSIGN_OR_RETURN(Image image, Allocate(decoder.output_height, decoder.output_width,
-                                                decoder.output_components));
+  TROUPE_ASSIGN_OR_RETURN(Image image, Image::Allocate(decoder.output_height, decoder.output_width,
+                                                       decoder.output_components));
   TROUPE_RETURN_IF_ERROR(trap.Run([&] {
     while (decoder.output_scanline < image.height) {
       uint8_t* row = &image.pixels[decoder.output_scanline * image.width * image.channels];
       jpeg_read_scanlines(&decoder, &row, 1);
     }
   }));
+  for (auto* marker = decoder.marker_list; marker != nullptr; marker = marker->next) {
+    std::string_view block(reinterpret_cast<const char*>(marker->data), marker->data_length);
+    if (absl::ConsumePrefix(&block, {"Exif\0\0", 6})) image.orientation = ExifOrientation(block);
+  }
   if (decoder.out_color_space == JCS_CMYK) ConvertInksToLight(image);
   return image;
 }
@@ -146,13 +146,15 @@ absl::StatusOr<Image> DecodePng(std::string_view file) {
     png_set_read_fn(decoder, &file, TakePngBytes);
     // Text and colour profiles are of no use here, and may be large once decompressed.
     png_set_keep_unknown_chunks(decoder, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
+    png_set_keep_unknown_chunks(decoder, PNG_HANDLE_CHUNK_AS_DEFAULT,
+                                reinterpret_cast<png_const_bytep>("eXIf"), 1);
     png_read_info(decoder, header);
   }));
   const int64_t height = png_get_image_height(decoder, header);
   const int64_t width = png_get_image_width(decoder, header);
   TROUPE_RETURN_IF_ERROR(CheckSize(height, width));
   const bool colour = (png_get_color_type(decoder, header) & PNG_COLOR_MASK_COLOR) != 0;
-  TROUPE_ASSIGN_OR_RETURN(Image image, Allocate(height, width, colour ? 3 : 1));
+  TROUPE_ASSIGN_OR_RETURN(Image image, Image::Allocate(height, width, colour ? 3 : 1));
   TROUPE_RETURN_IF_ERROR(trap.Run([&] {
     png_set_expand(decoder);
     png_set_scale_16(decoder);
@@ -165,10 +167,21 @@ absl::StatusOr<Image> DecodePng(std::string_view file) {
       }
     }
   }));
+  png_uint_32 exif_size = 0;
+  if (png_bytep exif = nullptr; png_get_eXIf_1(decoder, header, &exif_size, &exif) != 0) {
+    image.orientation = ExifOrientation({reinterpret_cast<const char*>(exif), exif_size});
+  }
   return image;
 }
 
 }  // namespace
+
+absl::StatusOr<Image> Image::Allocate(int64_t height, int64_t width, int channels) {
+  Image image = {.height = height, .width = width, .channels = channels};
+  image.pixels.reset(new (std::nothrow) uint8_t[height * width * channels]);
+  if (image.pixels == nullptr) return absl::ResourceExhaustedError("no memory to decode it in");
+  return image;
+}
 
 absl::StatusOr<Image> DecodeImage(std::string_view file) {
   if (file.starts_with("\xFF\xD8")) return DecodeJpeg(file);

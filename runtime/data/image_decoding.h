@@ -17,6 +17,9 @@ struct Image {
   int64_t width = 0;
   int channels = 0;                   // 1 for grey, or 3 for red, green and blue.
   std::unique_ptr<uint8_t[]> pixels;  // [height, width, channels].
+  int orientation = 1;                // As EXIF numbers it. The pixels are as they were stored.
+
+  static absl::StatusOr<Image> Allocate(int64_t height, int64_t width, int channels);
 };
 
 // Tells the format from the content, and drops transparency. Errors leave out the file's name.

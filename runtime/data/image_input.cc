@@ -1,23 +1,25 @@
 #include "runtime/data/image_input.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <atomic>
 #include <cmath>
-#include <map>
+#include <set>
 #include <system_error>
 #include <thread>
 #include <utility>
 
 #include "runtime/cpu/threads.h"
-#include "runtime/data/file_bytes.h"
+#include "runtime/data/exif.h"
 #include "runtime/data/file_pattern.h"
 #include "runtime/data/image_decoding.h"
+#include "runtime/data/input_file.h"
 
 namespace troupe {
 namespace {
 
 using Samples = ImageInput::Samples;
-using ClassNumbers = std::map<std::string, int32_t>;
 
 struct Listing {
   std::string source;
@@ -61,26 +63,56 @@ absl::StatusOr<Listing> List(const google::protobuf::RepeatedPtrField<std::strin
   return listing;
 }
 
-ClassNumbers NumberClasses(const Listing& listing) {
-  ClassNumbers numbers;
-  for (const ClassFolder* one : listing.classes) numbers[one->name] = 0;
-  int32_t next = 0;
-  for (auto& [name, number] : numbers) number = next++;
-  return numbers;
-}
-
-absl::StatusOr<Samples> Label(const Listing& listing, const ClassNumbers& numbers) {
+// `classes` are those of the training data.
+absl::StatusOr<Samples> SamplesOf(const Listing& listing, const std::set<std::string>& classes) {
   Samples samples = {.source = listing.source};
   for (const ClassFolder* one : listing.classes) {
-    const auto number = numbers.find(one->name);
-    if (number == numbers.end()) {
+    if (!classes.contains(one->name)) {
       return Refusal(one->path.native(), ": the training data has no class '", one->name, "'");
     }
     for (int32_t image = 0; image < std::ssize(one->images); ++image) {
-      samples.rows.push_back({one, image, number->second});
+      samples.rows.push_back({one, image});
     }
   }
   return samples;
+}
+
+absl::StatusOr<Image> ReadImage(const ImageInput::Sample& sample) {
+  constexpr int64_t kLargestFile = int64_t{1} << 30U;
+  const std::filesystem::path path = sample.path();
+  absl::StatusOr<Image> image = [&]() -> absl::StatusOr<Image> {
+    TROUPE_ASSIGN_OR_RETURN(const InputFile file, InputFile::Open(path));
+    if (file.size() > kLargestFile) return Refusal("is over 1 GiB, which no image may be");
+    TROUPE_ASSIGN_OR_RETURN(const std::string bytes, file.Read(0, file.size()));
+    return DecodeImage(bytes);
+  }();
+  if (image.ok()) return image;
+  return Annotate(image.status(), path.native());
+}
+
+// A failing disk says nothing about an image, so only a refusal makes it unreadable.
+bool IsUnreadable(const absl::Status& status) { return absl::IsInvalidArgument(status); }
+
+// The rows of a class's folder are consecutive. After the last of them comes the first.
+int64_t NextInFolder(const Samples& samples, int64_t row) {
+  const ClassFolder* const folder = samples.rows[row].folder;
+  if (row + 1 < std::ssize(samples.rows) && samples.rows[row + 1].folder == folder) return row + 1;
+  while (row > 0 && samples.rows[row - 1].folder == folder) --row;
+  return row;
+}
+
+absl::StatusOr<Image> ReadOrSubstitute(const Samples& samples, int64_t wanted,
+                                       const ImageInput::OnUnreadable& on_unreadable) {
+  for (int64_t row = wanted, tried = 1;; ++tried) {
+    absl::StatusOr<Image> image = ReadImage(samples.rows[row]);
+    if (!on_unreadable || !IsUnreadable(image.status())) return image;
+    on_unreadable(image.status());
+    row = NextInFolder(samples, row);
+    if (row == wanted) {
+      return Refusal(image.status().message(), ". None of the ", tried,
+                     " training images of its class can be read");
+    }
+  }
 }
 
 // Takes evenly spaced samples, so that every class gives its share. Those at the end would all be
@@ -128,36 +160,52 @@ absl::StatusOr<ImageInput> ImageInput::Open(const proto::Input& input,
     TROUPE_RETURN_IF_ERROR(CheckLabels(input));
   } else {
     TROUPE_ASSIGN_OR_RETURN(images.transform_, ImageTransform::Create(input));
+    images.turns_upright_ = input.images().exif_rotation();
     TROUPE_ASSIGN_OR_RETURN(images.threads_, ThreadsFor(input.images()));
   }
   TROUPE_ASSIGN_OR_RETURN(Listing listing, List(input.file(), folder, folders));
-  const ClassNumbers numbers = NumberClasses(listing);
-  TROUPE_ASSIGN_OR_RETURN(images.training_, Label(listing, numbers));
+  std::set<std::string> classes;
+  for (const ClassFolder* one : listing.classes) classes.insert(one->name);
+  images.found_classes_.assign(classes.begin(), classes.end());
+  images.Number(images.found_classes_);
+  TROUPE_ASSIGN_OR_RETURN(images.training, SamplesOf(listing, classes));
   if (evaluation == nullptr) return images;
 
   if (evaluation->held_out_fraction() > 0) {
-    images.held_out_ = HoldOut(evaluation->held_out_fraction(), images.training_);
+    images.held_out = HoldOut(evaluation->held_out_fraction(), images.training);
   } else {
     TROUPE_ASSIGN_OR_RETURN(listing, List(input.evaluation_file(), folder, folders));
-    TROUPE_ASSIGN_OR_RETURN(images.held_out_, Label(listing, numbers));
+    TROUPE_ASSIGN_OR_RETURN(images.held_out, SamplesOf(listing, classes));
   }
   return images;
 }
 
-absl::Status ImageInput::ReadPixels(const Pick& pick, const Region& region, float* out) const {
-  const ClassFolder& folder = *pick.sample.folder;
-  const std::filesystem::path path = folder.path / folder.images[pick.sample.image];
-  const absl::StatusOr<FileBytes> bytes = FileBytes::Map(path);
-  const absl::StatusOr<Image> image = bytes.ok() ? DecodeImage(bytes->view()) : bytes.status();
-  if (!image.ok()) return Annotate(image.status(), path.native());
-  transform_->Apply(*image, pick.draws, region, out);
-  return absl::OkStatus();
+void ImageInput::Number(const std::vector<std::string>& classes) {
+  for (int32_t number = 0; number < std::ssize(classes); ++number) {
+    numbers_[classes[number]] = number;
+  }
 }
 
-absl::Status ImageInput::Read(std::span<const Pick> picks, const Region& region, void* out) const {
+Samples ImageInput::Readable(const Samples& samples, const OnUnreadable& on_unreadable) const {
+  std::vector<absl::Status> statuses(samples.rows.size());
+  ShareAmongThreads(std::ssize(statuses), threads_,
+                    [&](int64_t row) { statuses[row] = ReadImage(samples.rows[row]).status(); });
+  Samples readable = {.source = samples.source};
+  for (size_t row = 0; row < statuses.size(); ++row) {
+    IsUnreadable(statuses[row]) ? on_unreadable(statuses[row])
+                                : readable.rows.push_back(samples.rows[row]);
+  }
+  return readable;
+}
+
+absl::Status ImageInput::Read(const Samples& samples, std::span<const Pick> picks,
+                              const Region& region, const OnUnreadable& on_unreadable,
+                              void* out) const {
   if (ElementCount(region.shape) == 0) return absl::OkStatus();
-  if (!transform_) {
-    const auto label = [](const Pick& pick) { return pick.sample.label; };
+  if (reads_labels()) {
+    const auto label = [&](const Pick& pick) {
+      return numbers_.at(samples.rows[pick.row].folder->name);
+    };
     if (dtype_ == DType::kI32) {
       std::ranges::transform(picks, static_cast<int32_t*>(out), label);
     } else {
@@ -167,11 +215,34 @@ absl::Status ImageInput::Read(std::span<const Pick> picks, const Region& region,
   }
   const int64_t row_size = ElementCount(std::span(region.shape).subspan(1));
   std::vector<absl::Status> statuses(picks.size());
-  ShareAmongThreads(std::ssize(picks), threads_, [&](int64_t row) {
-    statuses[row] = ReadPixels(picks[row], region, static_cast<float*>(out) + (row * row_size));
+  ShareAmongThreads(std::ssize(picks), threads_, [&](int64_t index) {
+    absl::StatusOr<Image> image = ReadOrSubstitute(samples, picks[index].row, on_unreadable);
+    if (image.ok() && turns_upright_) image = Upright(*std::move(image));
+    statuses[index] = image.status();
+    if (!image.ok()) return;
+    transform_->Apply(*image, picks[index].draws, region,
+                      static_cast<float*>(out) + (index * row_size));
   });
   for (const absl::Status& status : statuses) TROUPE_RETURN_IF_ERROR(status);
   return absl::OkStatus();
+}
+
+uint64_t ImageInput::Fingerprint(const Samples& samples) {
+  constexpr size_t kOpened = 256;
+  constexpr int64_t kBytesOfEach = 8192;
+  uint64_t fingerprint = 0;
+  for (size_t row = 0; row < samples.rows.size(); ++row) {
+    const Sample& sample = samples.rows[row];
+    std::string text = absl::StrCat(sample.folder->name, "/", sample.folder->images[sample.image]);
+    if (row % (1 + (samples.rows.size() / kOpened)) == 0) {
+      // A file that cannot be read is a matter for the step that needs it.
+      const absl::StatusOr<InputFile> file = InputFile::Open(sample.path());
+      absl::StrAppend(&text,
+                      file.ok() ? file->Fingerprint(0, file->size(), kBytesOfEach).value_or(0) : 0);
+    }
+    fingerprint = XXH64(text.data(), text.size(), fingerprint);
+  }
+  return fingerprint;
 }
 
 }  // namespace troupe

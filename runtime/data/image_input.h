@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -23,17 +25,20 @@ class ImageInput {
   struct Sample {
     const ClassFolder* folder = nullptr;
     int32_t image = 0;  // In the folder.
-    int32_t label = 0;
+
+    std::filesystem::path path() const { return folder->path / folder->images[image]; }
   };
   struct Samples {
     std::string source;  // Names the folders in messages.
     std::vector<Sample> rows;
   };
-  // A sample to read. With no draws it gets no random crop or flip.
+  // A row to read. With no draws it gets no random crop or flip.
   struct Pick {
-    Sample sample;
+    int64_t row = 0;
     std::optional<SampleDraws> draws;
   };
+  // Is told of an image that cannot be read, and why. It is called from any thread.
+  using OnUnreadable = std::function<void(const absl::Status& reason)>;
 
   // `evaluation` is null when the job has none. `folders` must outlive the result.
   static absl::StatusOr<ImageInput> Open(const proto::Input& input,
@@ -41,20 +46,33 @@ class ImageInput {
                                          const std::filesystem::path& folder,
                                          ImageFolders& folders);
 
-  const Samples& training() const { return training_; }
-  const Samples& held_out() const { return held_out_; }
+  bool reads_labels() const { return !transform_; }
+  // The names of the training data's classes, sorted byte by byte.
+  const std::vector<std::string>& found_classes() const { return found_classes_; }
+  // Gives each class its place in the list, which holds all that were found.
+  void Number(const std::vector<std::string>& classes);
 
+  // Decodes every one of the samples, and returns those that can be read.
+  Samples Readable(const Samples& samples, const OnUnreadable& on_unreadable) const;
   // Writes `region`, which has a row for each pick. Of several errors it gives the first row's.
-  absl::Status Read(std::span<const Pick> picks, const Region& region, void* out) const;
+  // With `on_unreadable`, an image that cannot be read gives way to the next one in its class's
+  // folder that can, so that the labels stay right without anyone looking at the images.
+  absl::Status Read(const Samples& samples, std::span<const Pick> picks, const Region& region,
+                    const OnUnreadable& on_unreadable, void* out) const;
+
+  // Of the names of all, and the contents of some.
+  static uint64_t Fingerprint(const Samples& samples);
+
+  Samples training;
+  Samples held_out;
 
  private:
-  absl::Status ReadPixels(const Pick& pick, const Region& region, float* out) const;
-
   std::optional<ImageTransform> transform_;  // None for class numbers.
+  bool turns_upright_ = false;
   DType dtype_ = DType::kF32;
   int threads_ = 1;
-  Samples training_;
-  Samples held_out_;
+  std::vector<std::string> found_classes_;
+  std::map<std::string, int32_t> numbers_;  // By the class's name.
 };
 
 }  // namespace troupe

@@ -22,6 +22,8 @@ absl::StatusOr<FileFormat> FormatOf(const proto::Input& input) {
       return FileFormat::kBytes;
     case proto::Tokens::UINT16:
       return FileFormat::kUint16;
+    case proto::Tokens::UINT32:
+      return FileFormat::kUint32;
     case proto::Tokens::LLMC:
       return FileFormat::kLlmc;
     default:
@@ -102,11 +104,7 @@ absl::Status FillImages(const proto::Input& input, const proto::Evaluation* eval
                         InputData& data) {
   if (input.has_tokens()) return Refusal("has both `tokens` and `images`; keep one of the two");
   TROUPE_ASSIGN_OR_RETURN(data.images, ImageInput::Open(input, evaluation, folder, folders));
-  TROUPE_ASSIGN_OR_RETURN(data.training,
-                          SplitOf(data.images->training(), input.shape(0), "a batch"));
-  if (evaluation == nullptr) return absl::OkStatus();
-  TROUPE_ASSIGN_OR_RETURN(data.held_out, SplitOf(data.images->held_out(), 1, "evaluation"));
-  return absl::OkStatus();
+  return data.CountImages(evaluation != nullptr);
 }
 
 absl::Status Fill(const proto::Input& input, const proto::Evaluation* evaluation,
@@ -138,17 +136,23 @@ absl::Status Fill(const proto::Input& input, const proto::Evaluation* evaluation
 
 }  // namespace
 
+absl::Status InputData::CountImages(bool evaluates) {
+  TROUPE_ASSIGN_OR_RETURN(training, SplitOf(images->training, step_shape.front(), "a batch"));
+  if (!evaluates) return absl::OkStatus();
+  TROUPE_ASSIGN_OR_RETURN(held_out, SplitOf(images->held_out, 1, "evaluation"));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<InputData> OpenInputData(const proto::Input& input,
                                         const proto::Evaluation* evaluation,
                                         const std::filesystem::path& folder, DataFiles& files,
                                         ImageFolders& folders) {
-  InputData data = {.label = absl::StrCat("input '", input.name(), "'"),
+  InputData data = {.name = input.name(),
+                    .label = absl::StrCat("input '", input.name(), "'"),
                     .dtype = static_cast<DType>(input.dtype()),
                     .step_shape = {input.shape().begin(), input.shape().end()}};
   TROUPE_RETURN_IF_ERROR(
       Annotate(Fill(input, evaluation, folder, files, folders, data), data.label));
-  data.held_out_shape = data.step_shape;
-  data.held_out_shape.front() = data.held_out.rows;
   return data;
 }
 

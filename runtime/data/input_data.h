@@ -26,16 +26,18 @@ struct Split {
 
 // One input's files, checked against its declaration.
 struct InputData {
+  std::string name;
   std::string label;  // Names the input in messages.
   FileFormat format = FileFormat::kRows;
   DType dtype = DType::kF32;
   Shape step_shape;
-  Shape held_out_shape;
   int64_t row_size = 0;
   Split training;
   Split held_out;
   std::optional<ImageInput> images;
 
+  // Counts the rows of `images`, and refuses too few.
+  absl::Status CountImages(bool evaluates);
   int64_t batches() const { return training.rows / step_shape.front(); }
 };
 

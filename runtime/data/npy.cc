@@ -117,20 +117,23 @@ absl::StatusOr<StoredArray> ParseDictionary(std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<StoredArray> ParseNpyHeader(std::string_view file) {
-  constexpr size_t kLengthOffset = kNpyMagic.size() + 2;  // After the major and minor version.
+absl::StatusOr<StoredArray> ParseNpyHeader(const InputFile& file) {
+  constexpr int64_t kLengthOffset = kNpyMagic.size() + 2;  // After the major and minor version.
   const auto truncated = [] { return Refusal("is truncated inside its .npy header"); };
   if (file.size() < kLengthOffset + 4) return truncated();
-  const uint64_t version = LittleEndian(file.substr(kNpyMagic.size(), 1));
+  TROUPE_ASSIGN_OR_RETURN(const std::string start, file.Read(0, kLengthOffset + 4));
+  const uint64_t version = LittleEndian(start.substr(kNpyMagic.size(), 1));
   if (version < 1 || version > 3) {
     return Refusal("has .npy format version ", version, "; versions 1 to 3 are supported");
   }
-  const size_t length_size = version == 1 ? 2 : 4;
-  const uint64_t length = LittleEndian(file.substr(kLengthOffset, length_size));
-  file.remove_prefix(kLengthOffset + length_size);
-  if (file.size() < length) return truncated();
-  TROUPE_ASSIGN_OR_RETURN(StoredArray array, ParseDictionary(file.substr(0, length)));
-  array.bytes = file.substr(length);
+  const int64_t length_size = version == 1 ? 2 : 4;
+  const auto length = static_cast<int64_t>(LittleEndian(start.substr(kLengthOffset, length_size)));
+  const int64_t end = kLengthOffset + length_size + length;
+  if (file.size() < end) return truncated();
+  TROUPE_ASSIGN_OR_RETURN(const std::string text, file.Read(end - length, length));
+  TROUPE_ASSIGN_OR_RETURN(StoredArray array, ParseDictionary(text));
+  array.offset = end;
+  array.bytes = file.size() - end;
   return array;
 }
 

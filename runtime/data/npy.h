@@ -10,6 +10,6 @@ namespace troupe {
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 // Reads the header of a file that starts with kNpyMagic. The caller checks the array's size.
-absl::StatusOr<StoredArray> ParseNpyHeader(std::string_view file);
+absl::StatusOr<StoredArray> ParseNpyHeader(const InputFile& file);
 
 }  // namespace troupe

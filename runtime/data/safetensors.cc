@@ -1,5 +1,7 @@
 #include "runtime/data/safetensors.h"
 
+#include <xxhash.h>
+
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -16,7 +18,8 @@ namespace {
 
 using Json = nlohmann::json;
 
-constexpr size_t kLengthSize = 8;
+constexpr int64_t kLengthSize = 8;
+constexpr int64_t kStartBytes = 4096;             // Enough to tell what kind of file it is.
 constexpr uint64_t kLongestHeader = 100'000'000;  // The format's own limit.
 constexpr std::string_view kMetadataKey = "__metadata__";
 
@@ -24,7 +27,7 @@ std::string Where(std::string_view path, std::string_view name) {
   return absl::StrCat(path, ": tensor '", name, "'");
 }
 
-absl::StatusOr<ElementType> ParseType(std::string_view name) {
+std::optional<ElementType> FindType(std::string_view name) {
   using enum ElementType;
   constexpr auto kNames =
       std::to_array<std::pair<std::string_view, ElementType>>({{"BOOL", kBool},
@@ -45,7 +48,7 @@ absl::StatusOr<ElementType> ParseType(std::string_view name) {
   for (const auto& [known, type] : kNames) {
     if (known == name) return type;
   }
-  return Refusal("has the unsupported dtype '", name, "'; save it as F32 or BF16");
+  return std::nullopt;
 }
 
 // The list of sizes under `key`, if there is one.
@@ -62,7 +65,8 @@ std::optional<Shape> FindSizes(const Json& object, std::string_view key) {
   return sizes;
 }
 
-absl::StatusOr<StoredArray> ParseTensor(const Json& description, std::string_view data) {
+absl::StatusOr<SafetensorsHeader::Tensor> ParseTensor(const Json& description, int64_t data_start,
+                                                      int64_t data_size) {
   const auto dtype = description.find("dtype");
   const std::optional<Shape> shape = FindSizes(description, "shape");
   const std::optional<Shape> offsets = FindSizes(description, "data_offsets");
@@ -70,36 +74,41 @@ absl::StatusOr<StoredArray> ParseTensor(const Json& description, std::string_vie
       !offsets.has_value() || offsets->size() != 2 || offsets->front() > offsets->back()) {
     return Refusal("lacks a valid dtype, shape or data_offsets");
   }
-  if (offsets->back() > std::ssize(data)) {
+  if (offsets->back() > data_size) {
     return Refusal("ends at byte ", offsets->back(), " of the data, but the file is truncated to ",
-                   data.size());
+                   data_size);
   }
-  TROUPE_ASSIGN_OR_RETURN(const ElementType type, ParseType(dtype->get_ref<const std::string&>()));
-  StoredArray array = {.encoding = {.type = type},
-                       .shape = *shape,
-                       .bytes = data.substr(offsets->front(), offsets->back() - offsets->front())};
-  TROUPE_RETURN_IF_ERROR(array.CheckSize());
-  return array;
+  SafetensorsHeader::Tensor tensor = {{.shape = *shape,
+                                       .offset = data_start + offsets->front(),
+                                       .bytes = offsets->back() - offsets->front()}};
+  const auto& name = dtype->get_ref<const std::string&>();
+  if (const std::optional<ElementType> type = FindType(name)) {
+    tensor.array.encoding.type = *type;
+    TROUPE_RETURN_IF_ERROR(tensor.array.CheckSize());
+  } else {
+    tensor.unknown_dtype = absl::StrCat("'", name, "'");
+    TROUPE_RETURN_IF_ERROR(CheckedElementCount(*shape).status());
+  }
+  return tensor;
 }
 
 // The format has the tensors fill the data exactly.
-absl::Status CheckCoverage(const StoredArrays& tensors, std::string_view data) {
+absl::Status CheckCoverage(const SafetensorsHeader& header, int64_t data_start, int64_t file_size) {
   std::vector<std::tuple<int64_t, int64_t, std::string_view>> extents;
-  for (const auto& [name, array] : tensors) {
-    extents.emplace_back(array.bytes.data() - data.data(), std::ssize(array.bytes), name);
+  extents.reserve(header.tensors.size());
+  for (const auto& [name, tensor] : header.tensors) {
+    extents.emplace_back(tensor.array.offset, tensor.array.bytes, name);
   }
   std::ranges::sort(extents);
-  int64_t end = 0;
+  int64_t end = data_start;
   for (const auto& [start, size, name] : extents) {
     if (start != end) {
       return Refusal("tensor '", name, "' ", start < end ? "overlaps another" : "follows a gap");
     }
     end += size;
   }
-  if (end != std::ssize(data)) {
-    return Refusal("has ", std::ssize(data) - end, " stray bytes after its last tensor");
-  }
-  return absl::OkStatus();
+  if (end == file_size) return absl::OkStatus();
+  return Refusal("has ", file_size - end, " stray bytes after its last tensor");
 }
 
 // A safetensors file may start with a brace too, but the upper bytes of its length are zero.
@@ -140,32 +149,38 @@ std::string EncodeHeader(const Json& header) {
 
 }  // namespace
 
-absl::StatusOr<StoredArrays> ParseSafetensors(std::string_view file) {
-  if (file.starts_with("PK\x03\x04")) {
+absl::StatusOr<SafetensorsHeader> ParseSafetensors(const InputFile& file) {
+  TROUPE_ASSIGN_OR_RETURN(const std::string start, file.Read(0, kStartBytes));
+  if (start.starts_with("PK\x03\x04")) {
     return Refusal("is a zip archive, as torch.save and numpy.savez write; load it, and save the ",
                    "tensors with safetensors.torch.save_file or safetensors.numpy.save_file");
   }
-  if (file.starts_with("version https://git-lfs")) {
+  if (start.starts_with("version https://git-lfs")) {
     return Refusal("is only a Git LFS pointer; fetch the weights with git lfs pull");
   }
-  const uint64_t length = LittleEndian(file.substr(0, kLengthSize));
+  const uint64_t length = LittleEndian(start.substr(0, kLengthSize));
   if (file.size() <= kLengthSize || length > kLongestHeader) {
     return Refusal("is not a safetensors file");
   }
-  file.remove_prefix(kLengthSize);
-  if (length > file.size()) return Refusal("is truncated inside its safetensors header");
-  const Json header = Json::parse(file.substr(0, length), nullptr, /*allow_exceptions=*/false);
-  if (!header.is_object()) return Refusal("has a safetensors header that is not a JSON object");
-  const std::string_view data = file.substr(length);
-  StoredArrays tensors;
-  for (const auto& [name, description] : header.items()) {
-    if (name == kMetadataKey) continue;
-    absl::StatusOr<StoredArray> array = ParseTensor(description, data);
-    if (!array.ok()) return Annotate(array.status(), absl::StrCat("tensor '", name, "'"));
-    tensors.emplace(name, *std::move(array));
+  const int64_t data_start = kLengthSize + static_cast<int64_t>(length);
+  if (data_start > file.size()) return Refusal("is truncated inside its safetensors header");
+  TROUPE_ASSIGN_OR_RETURN(const std::string text, file.Read(kLengthSize, data_start - kLengthSize));
+  const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  if (!json.is_object()) return Refusal("has a safetensors header that is not a JSON object");
+  SafetensorsHeader header;
+  for (const auto& [name, description] : json.items()) {
+    if (name == kMetadataKey) {
+      for (const auto& [key, value] : description.items()) {
+        if (value.is_string()) header.metadata[key] = value;
+      }
+      continue;
+    }
+    auto tensor = ParseTensor(description, data_start, file.size() - data_start);
+    if (!tensor.ok()) return Annotate(tensor.status(), absl::StrCat("tensor '", name, "'"));
+    header.tensors.emplace(name, *std::move(tensor));
   }
-  TROUPE_RETURN_IF_ERROR(CheckCoverage(tensors, data));
-  return tensors;
+  TROUPE_RETURN_IF_ERROR(CheckCoverage(header, data_start, file.size()));
+  return header;
 }
 
 absl::StatusOr<SafetensorsIndex> ParseSafetensorsIndex(std::string_view file) {
@@ -189,19 +204,23 @@ absl::StatusOr<SafetensorsIndex> ParseSafetensorsIndex(std::string_view file) {
   return index;
 }
 
-absl::StatusOr<StoredArrays> SafetensorsReader::MapFile(const std::filesystem::path& path) {
-  absl::StatusOr<FileBytes> bytes = FileBytes::Map(path);
-  if (!bytes.ok()) return Annotate(bytes.status(), path.native());
-  absl::StatusOr<StoredArrays> tensors = ParseSafetensors(bytes->view());
-  if (!tensors.ok()) return Annotate(tensors.status(), path.native());
-  files_.push_back(*std::move(bytes));
+absl::StatusOr<SafetensorsReader::Tensors> SafetensorsReader::AddFile(
+    const std::filesystem::path& path) {
+  absl::StatusOr<InputFile> file = InputFile::Open(path);
+  absl::StatusOr<SafetensorsHeader> header = file.ok() ? ParseSafetensors(*file) : file.status();
+  if (!header.ok()) return Annotate(header.status(), path.native());
+  paths_.push_back(path);
+  files_.push_back(*std::move(file));
+  metadata_.merge(header->metadata);
+  Tensors tensors;
+  for (auto& [name, tensor] : header->tensors) tensors[name] = {&files_.back(), std::move(tensor)};
   return tensors;
 }
 
 absl::StatusOr<std::unique_ptr<SafetensorsReader>> SafetensorsReader::Open(
     const std::filesystem::path& path) {
   std::unique_ptr<SafetensorsReader> reader(new SafetensorsReader(path));
-  TROUPE_ASSIGN_OR_RETURN(reader->tensors_, reader->MapFile(path));
+  TROUPE_ASSIGN_OR_RETURN(reader->tensors_, reader->AddFile(path));
   return reader;
 }
 
@@ -210,14 +229,19 @@ absl::StatusOr<std::unique_ptr<SafetensorsReader>> SafetensorsReader::OpenModel(
   if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
     TROUPE_ASSIGN_OR_RETURN(path, FindModel(path));
   }
-  const absl::StatusOr<FileBytes> bytes = FileBytes::Map(path);
-  if (!bytes.ok() || !IsIndex(bytes->view())) return Open(path);
-  const absl::StatusOr<SafetensorsIndex> index = ParseSafetensorsIndex(bytes->view());
+  const absl::StatusOr<InputFile> file = InputFile::Open(path);
+  absl::StatusOr<std::string> text = file.ok() ? file->Read(0, kStartBytes) : file.status();
+  if (!text.ok()) return Annotate(text.status(), path.native());
+  if (!IsIndex(*text)) return Open(path);
+  text = file->Read(0, kLongestHeader + 1);
+  const absl::StatusOr<SafetensorsIndex> index =
+      text.ok() ? ParseSafetensorsIndex(*text) : text.status();
   if (!index.ok()) return Annotate(index.status(), path.native());
   std::unique_ptr<SafetensorsReader> reader(new SafetensorsReader(path));
+  reader->paths_.push_back(path);
   for (const auto& [shard, names] : *index) {
     // A link is not followed to find the folder: a download cache links each file to a blob.
-    absl::StatusOr<StoredArrays> tensors = reader->MapFile(path.parent_path() / shard);
+    absl::StatusOr<Tensors> tensors = reader->AddFile(path.parent_path() / shard);
     if (!tensors.ok()) return Annotate(tensors.status(), path.native());
     for (const std::string& name : names) {
       if (reader->tensors_.insert(tensors->extract(name)).inserted) continue;
@@ -234,26 +258,46 @@ std::vector<std::string> SafetensorsReader::names() const {
 
 const Shape* SafetensorsReader::FindShape(std::string_view name) const {
   const auto found = tensors_.find(name);
-  return found == tensors_.end() ? nullptr : &found->second.shape;
+  return found == tensors_.end() ? nullptr : &found->second.tensor.array.shape;
 }
 
 absl::Status SafetensorsReader::Read(std::string_view name, const Region& region, DType dtype,
                                      void* out) const {
   const auto found = tensors_.find(name);
   if (found == tensors_.end()) return Refusal(path_, ": has no tensor '", name, "'");
-  const StoredArray& array = found->second;
+  const InputFile& file = *found->second.file;
+  const auto& [array, unknown_dtype] = found->second.tensor;
+  if (!unknown_dtype.empty()) {
+    return Refusal(Where(path_, name), ": has the unsupported dtype ", unknown_dtype,
+                   "; save it as F32 or BF16");
+  }
   absl::Status status = CheckRegion(array.shape, region);
   if (!status.ok()) return Annotate(status, Where(path_, name));
   auto* next = static_cast<std::byte*>(out);
   ForEachRun(array.shape, region, [&](int64_t first, int64_t count) {
-    if (status.ok()) status = array.Read(first, count, dtype, next);
+    if (status.ok()) status = array.Read(file, first, count, dtype, next);
     next += count * SizeOf(dtype);
   });
   return Annotate(status, Where(path_, name));
 }
 
+absl::StatusOr<uint64_t> SafetensorsReader::Fingerprint() const {
+  constexpr int64_t kLeastBudget = 1024;
+  uint64_t fingerprint = 0;
+  for (const auto& [name, located] : tensors_) {
+    const StoredArray& array = located.tensor.array;
+    const absl::StatusOr<uint64_t> contents =
+        located.file->Fingerprint(array.offset, array.bytes,
+                                  std::max(kLeastBudget, kFingerprintBytes / std::ssize(tensors_)));
+    if (!contents.ok()) return Annotate(contents.status(), path_);
+    const std::string text = absl::StrCat(name, ToString(array.shape), *contents);
+    fingerprint = XXH64(text.data(), text.size(), fingerprint);
+  }
+  return fingerprint;
+}
+
 absl::StatusOr<std::unique_ptr<SafetensorsWriter>> SafetensorsWriter::Create(
-    const std::filesystem::path& path, std::vector<TensorEntry> entries) {
+    const std::filesystem::path& path, std::vector<TensorEntry> entries, const Metadata& metadata) {
   std::unique_ptr<SafetensorsWriter> writer(new SafetensorsWriter(path));
   // With the widest types first, every tensor is aligned although the format allows no gaps.
   std::ranges::stable_sort(entries, std::greater(),
@@ -268,6 +312,11 @@ absl::StatusOr<std::unique_ptr<SafetensorsWriter>> SafetensorsWriter::Create(
         {"dtype", NameOf(entry.dtype)}, {"shape", entry.shape}, {"data_offsets", {offset, end}}};
     writer->slots_.emplace(entry.name, Slot{.entry = entry, .offset = offset});
     offset = end;
+  }
+  if (!metadata.empty()) {
+    // transformers refuses a file whose metadata does not say how its tensors are laid out.
+    header[kMetadataKey] = metadata;
+    header[kMetadataKey]["format"] = "pt";
   }
   const std::string encoded = EncodeHeader(header);
   writer->data_start_ = std::ssize(encoded);

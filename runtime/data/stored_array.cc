@@ -1,6 +1,7 @@
 #include "runtime/data/stored_array.h"
 
 #include <algorithm>
+#include <array>
 #include <optional>
 #include <ranges>
 
@@ -21,31 +22,46 @@ int64_t ColumnMajorOffset(const Shape& shape, int64_t position) {
 absl::Status StoredArray::CheckSize() const {
   TROUPE_ASSIGN_OR_RETURN(const int64_t count, CheckedElementCount(shape));
   const int64_t needed = count * SizeOf(encoding.type);
-  const int64_t present = std::ssize(bytes);
-  if (present < needed) {
+  if (bytes < needed) {
     return Refusal("is truncated: shape ", ToString(shape), " needs ", needed,
-                   " bytes of data, but there are ", present);
+                   " bytes of data, but there are ", bytes);
   }
-  if (present > needed) {
-    return Refusal("has ", present - needed, " stray bytes after the data of shape ",
+  if (bytes > needed) {
+    return Refusal("has ", bytes - needed, " stray bytes after the data of shape ",
                    ToString(shape));
   }
   return absl::OkStatus();
 }
 
-absl::Status StoredArray::Read(int64_t first, int64_t count, DType dtype, std::byte* out) const {
-  const auto* data = reinterpret_cast<const std::byte*>(bytes.data());
-  const bool strided = column_major && shape.size() > 1;
+absl::Status StoredArray::Read(const InputFile& file, int64_t first, int64_t count, DType dtype,
+                               std::byte* out) const {
+  const int64_t size = SizeOf(encoding.type);
+  if (!is_scattered() && IsStoredAs(encoding, dtype)) {
+    return file.ReadAt(offset + (first * size), count * size, out);
+  }
+  std::string_view contents;
+  if (is_scattered()) {
+    TROUPE_ASSIGN_OR_RETURN(contents, file.Contents());
+  }
+  std::array<std::byte, size_t{32} << 10U> buffer;
   while (count > 0) {
-    // In column-major order only the elements along the last axis are evenly spaced.
-    const int64_t length = strided ? std::min(count, shape.back() - (first % shape.back())) : count;
-    const int64_t offset = strided ? ColumnMajorOffset(shape, first) : first;
-    const int64_t stride = strided ? ElementCount(shape) / shape.back() : 1;
-    if (const std::optional<Misfit> misfit = ConvertElements(
-            encoding, data + (offset * SizeOf(encoding.type)), stride, length, dtype, out)) {
+    const std::byte* from = buffer.data();
+    int64_t length = std::min(count, std::ssize(buffer) / size);
+    int64_t stride = 1;
+    if (is_scattered()) {
+      // In column-major order only the elements along the last axis are evenly spaced.
+      from = reinterpret_cast<const std::byte*>(contents.data()) + offset +
+             (ColumnMajorOffset(shape, first) * size);
+      length = std::min(count, shape.back() - (first % shape.back()));
+      stride = ElementCount(shape) / shape.back();
+    } else {
+      TROUPE_RETURN_IF_ERROR(file.ReadAt(offset + (first * size), length * size, buffer.data()));
+    }
+    if (const std::optional<Misfit> misfit =
+            ConvertElements(encoding, from, stride, length, dtype, out)) {
       const int64_t row_size = shape.empty() ? 1 : ElementCount(shape) / shape.front();
       return Refusal("row ", (first + misfit->index) / row_size, " has the value ", misfit->value,
-                     ", which ", NameOf(dtype), " cannot hold exactly");
+                     ", which ", NameOf(dtype), " cannot hold", IsInteger(dtype) ? " exactly" : "");
     }
     first += length;
     count -= length;

@@ -10,13 +10,19 @@
 namespace troupe {
 
 absl::StatusOr<Tokenizer> Tokenizer::Open(const proto::Job& job,
-                                          const std::filesystem::path& folder) {
+                                          const std::filesystem::path& folder,
+                                          const std::string& load) {
   Tokenizer tokenizer;
   const auto input = std::ranges::find_if(job.input(), &proto::Input::has_tokens);
   if (input == job.input().end()) return tokenizer;
   if (input->tokens().format() == proto::Tokens::CHARACTERS) {
+    TROUPE_ASSIGN_OR_RETURN(const auto weights, SafetensorsReader::OpenModel(load));
+    const absl::StatusOr<Numbering> stored = Numbering::From(weights->metadata());
+    TROUPE_RETURN_IF_ERROR(Annotate(stored.status(), load));
+    tokenizer.pieces_ = stored->characters;
+    if (!tokenizer.pieces_.empty()) return tokenizer;
     TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Dataset> dataset, Dataset::Open(job, folder));
-    tokenizer.pieces_ = dataset->characters(static_cast<int>(input - job.input().begin()));
+    tokenizer.pieces_ = dataset->numbering().characters;
   } else if (input->tokens().format() == proto::Tokens::BYTES) {
     for (int byte = 0; byte <= UINT8_MAX; ++byte)
       tokenizer.pieces_.emplace_back(1, static_cast<char>(byte));

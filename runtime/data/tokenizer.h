@@ -16,8 +16,10 @@ namespace troupe {
 // the text is those numbers.
 class Tokenizer {
  public:
-  // A job that reads CHARACTERS needs its text in `folder`, because that numbers them.
-  static absl::StatusOr<Tokenizer> Open(const proto::Job& job, const std::filesystem::path& folder);
+  // CHARACTERS have the numbers that are stored with the weights at `load`. Weights that have none
+  // need the job's text in `folder`.
+  static absl::StatusOr<Tokenizer> Open(const proto::Job& job, const std::filesystem::path& folder,
+                                        const std::string& load);
 
   // 0 where only the model knows.
   int64_t vocabulary() const { return std::ssize(pieces_); }

@@ -35,6 +35,7 @@ cc_library(
     srcs = ["generate.cc"],
     hdrs = ["generate.h"],
     deps = [
+        ":preflight",
         ":run",
         "//base",
         "//comm:host_collectives",
@@ -46,6 +47,22 @@ cc_library(
         "//job/plan",
         "//runtime:options_proto",
         "//runtime/session",
+    ],
+)
+
+cc_library(
+    name = "overwrites",
+    srcs = ["overwrites.cc"],
+    hdrs = ["overwrites.h"],
+    deps = [
+        ":preflight",
+        ":run",
+        "//base",
+        "//job/format",
+        "//runtime:options_proto",
+        "//runtime/checkpoint:files",
+        "//runtime/data:file_pattern",
+        "//runtime/data:image_input",
     ],
 )
 
@@ -62,7 +79,19 @@ cc_library(
         "//job/kinds",
         "//runtime:options_proto",
         "//runtime/data:dataset",
+        "//runtime/data:safetensors",
         "//third_party:xxhash",
+    ],
+)
+
+cc_library(
+    name = "process",
+    srcs = ["process.cc"],
+    hdrs = ["process.h"],
+    deps = [
+        "//base:notice",
+        "//runtime/cuda:backend",
+        "//runtime/execute:step",
     ],
 )
 
@@ -74,8 +103,11 @@ cc_library(
         ":average_file",
         ":evaluator",
         ":preflight",
+        ":process",
+        ":run_log",
         "//base",
         "//base:byte_size",
+        "//base:utf8",
         "//comm:host_collectives",
         "//comm:transport",
         "//job:compile",
@@ -85,12 +117,25 @@ cc_library(
         "//job/plan",
         "//job/plan:plan_proto",
         "//runtime:options_proto",
-        "//runtime/cuda:backend",
         "//runtime/execute:rank",
-        "//runtime/execute:step",
         "//runtime/observe:progress",
         "//runtime/session",
         "//runtime/session:tensor_file",
         "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "run_log",
+    srcs = ["run_log.cc"],
+    hdrs = ["run_log.h"],
+    deps = [
+        ":process",
+        "//base",
+        "//base:byte_size",
+        "//job/plan",
+        "//job/plan:plan_proto",
+        "//runtime/cpu:threads",
+        "//runtime/execute:rank",
     ],
 )

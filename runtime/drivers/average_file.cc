@@ -21,11 +21,11 @@ AverageFile::AverageFile(const proto::Plan& plan) : plan_(plan), tensors_(plan.v
   }
 }
 
-absl::Status AverageFile::Open(const std::string& path) {
+absl::Status AverageFile::Open(const std::string& path, const Metadata& metadata) {
   if (averaged_steps_ == nullptr) {
     return Refusal("--save_average has nothing to write: give the job's train an `average {}`");
   }
-  TROUPE_ASSIGN_OR_RETURN(file_, TensorFile::Open(path, plan_, tensors_));
+  TROUPE_ASSIGN_OR_RETURN(file_, TensorFile::Open(path, plan_, tensors_, metadata));
   return absl::OkStatus();
 }
 

@@ -17,7 +17,7 @@ class AverageFile {
   AverageFile(const AverageFile&) = delete;
   AverageFile& operator=(const AverageFile&) = delete;
 
-  absl::Status Open(const std::string& path);
+  absl::Status Open(const std::string& path, const Metadata& metadata);
   // Every rank calls it. It refuses an average that no update has gone into.
   absl::Status Write(Rank& rank, const Session& session, PlanId id);
 

@@ -10,6 +10,7 @@
 #include "job/compile.h"
 #include "job/lower/lower.h"
 #include "job/plan/plan.h"
+#include "runtime/drivers/preflight.h"
 #include "runtime/session/session.h"
 
 namespace troupe {
@@ -47,7 +48,10 @@ absl::StatusOr<std::vector<int64_t>> Generate(const JobFile& file, const proto::
                                            : Refusal("generating needs the model on every rank")));
   Session session({rank.get(), [&](const std::string& notice) { process.Notify(notice); }});
   TROUPE_ASSIGN_OR_RETURN(const PlanId decoder, session.AddPlan(*std::move(plan)));
-  TROUPE_RETURN_IF_ERROR(session.InitializeVariables(decoder, file.job.seed(), options.load()));
+  const auto weights = OpenWeights(options.load());
+  TROUPE_RETURN_IF_ERROR(AgreeOn(host, weights.status()));
+  TROUPE_RETURN_IF_ERROR(CheckSameWeights(host, weights->get()));
+  TROUPE_RETURN_IF_ERROR(session.InitializeVariables(decoder, {file.job.seed(), weights->get()}));
   TROUPE_RETURN_IF_ERROR(session.Prepare(decoder));
   TROUPE_RETURN_IF_ERROR(session.ReportNotices());
   const proto::StoredTensor& result = session.plan(decoder).output(0);

@@ -8,6 +8,7 @@ cc_library(
     hdrs = ["executor.h"],
     deps = [
         ":interpreter",
+        ":running_backup",
         ":state_view",
         ":step",
         "//actor:runner",
@@ -78,6 +79,18 @@ cc_library(
         "//runtime/cuda:backend",
         "//runtime/device",
         "//third_party:abseil",
+    ],
+)
+
+cc_library(
+    name = "running_backup",
+    srcs = ["running_backup.cc"],
+    hdrs = ["running_backup.h"],
+    deps = [
+        ":state_view",
+        "//base",
+        "//job/plan",
+        "//runtime/device",
     ],
 )
 

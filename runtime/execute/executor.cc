@@ -48,6 +48,8 @@ absl::Status Executor::BindActors() {
   Device& device = *rank_.device;
   TROUPE_ASSIGN_OR_RETURN(host_memory_, device.AllocateHost(plan_.memory().host_bytes()));
   TROUPE_ASSIGN_OR_RETURN(faults_, FaultWatch::Create(device));
+  TROUPE_ASSIGN_OR_RETURN(running_backup_,
+                          RunningBackup::Create(setup_.state, device, kStepsInFlight));
   interpreter_.emplace(rank_, *faults_, plan_.buffer_size());
   PlaceBuffers();
   for (const proto::Actor& actor : plan_.actor()) {
@@ -106,6 +108,7 @@ absl::Status Executor::Fire(const Firing& firing) {
   if (setup_.before_firing) setup_.before_firing(plan_.rank(), actor);
   if (actor.stream() == proto::Actor::COMPUTE) {
     call.workspace = workspace();
+    TROUPE_RETURN_IF_ERROR(running_backup_.SaveBefore(firing.step, *call.stream));
     if (std::exchange(prologue_is_due_, false)) {
       TROUPE_RETURN_IF_ERROR(interpreter_->Run(prologue_, call));
     }
@@ -155,7 +158,9 @@ absl::Status Executor::Recover(int64_t faulty_step, int64_t admitted) {
   absl::Status mine = faults_->StatusAfter(faulty_step);
   TROUPE_RETURN_IF_ERROR(Await(admitted));
   finished_steps_ = admitted;
-  mine.Update(faults_->Clear(*streams_[proto::Actor::COMPUTE]));
+  Stream& stream = *streams_[proto::Actor::COMPUTE];
+  mine.Update(running_backup_.Restore(faulty_step, stream));
+  mine.Update(faults_->Clear(stream));
   return AgreeOn(*rank_.host, mine);
 }
 

@@ -13,6 +13,7 @@
 #include "actor/runner.h"
 #include "base/status.h"
 #include "runtime/execute/interpreter.h"
+#include "runtime/execute/running_backup.h"
 #include "runtime/execute/state_view.h"
 #include "runtime/execute/step.h"
 
@@ -84,6 +85,7 @@ class Executor {
   const std::vector<Stream*> streams_;  // By proto::Actor::Stream.
   Buffer host_memory_;
   std::unique_ptr<FaultWatch> faults_;
+  RunningBackup running_backup_;
   std::optional<Interpreter> interpreter_;
   std::vector<BoundBlock> actors_;
   BoundBlock prologue_;

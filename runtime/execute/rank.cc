@@ -63,7 +63,8 @@ absl::StatusOr<CoreShare> ShareHostCores(const Rank& rank, int local_rank) {
 absl::Status OpenCpu(Rank& rank, const CoreShare& share, const proto::RunOptions& options) {
   const bool alone = rank.host->size() == 1;
   const int cores = share.threads + (share.spare_core ? 1 : 0);
-  const int threads = options.threads() > 0 ? options.threads() : alone ? cores : share.threads;
+  const auto [threads, notice] = CountThreads(options.threads(), alone ? cores : share.threads);
+  if (!notice.empty()) rank.notices.push_back(notice);
   rank.target.threads = threads;
   TROUPE_ASSIGN_OR_RETURN(rank.device, NewCpuDevice(threads));
   // MPI spins while it waits, so a communication thread needs a core that compute leaves free.
@@ -98,6 +99,7 @@ absl::Status OpenCuda(Rank& rank, int local_rank, CudaBackend& cuda) {
 
 absl::StatusOr<std::unique_ptr<Rank>> Rank::Open(Transport& host, CudaBackend* cuda,
                                                  const proto::RunOptions& options) {
+  UndoOpenMpBinding();
   auto rank = std::make_unique<Rank>();
   rank->host = &host;
   if (auto* watched = dynamic_cast<Watched*>(&host)) {

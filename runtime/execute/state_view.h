@@ -12,6 +12,7 @@ namespace troupe {
 struct StateView {
   const proto::Plan* plan = nullptr;
   std::vector<std::byte*> buffers;  // By the plan's buffer. Only those of STATE buffers are read.
+  bool variables_are_one_allocation = false;  // So that one copy may span several.
 
   // Of this rank's shard, which the tensor must have.
   std::byte* AddressOf(const proto::StoredTensor& tensor) const {

@@ -17,7 +17,8 @@ inspect::Op DescribeCollective(const proto::Plan& plan, const proto::Instruction
   const proto::Collective& collective = instruction.collective();
   std::set<int> peers(collective.send_to().begin(), collective.send_to().end());
   peers.insert(collective.receive_from().begin(), collective.receive_from().end());
-  if (peers.empty()) {
+  const bool is_exchange = !peers.empty();
+  if (!is_exchange) {
     const auto& members = plan.group(collective.group()).rank();
     peers.insert(members.begin(), members.end());
     peers.erase(plan.rank());
@@ -28,7 +29,9 @@ inspect::Op DescribeCollective(const proto::Plan& plan, const proto::Instruction
           .id = absl::StrCat(collective.id()),
           .peers = {peers.begin(), peers.end()},
           .cause = collective.cause(),
-          .gradients = {collective.gradients().begin(), collective.gradients().end()}};
+          .gradients = {collective.gradients().begin(), collective.gradients().end()},
+          .is_exchange = is_exchange,
+          .receivers = {collective.send_to().begin(), collective.send_to().end()}};
 }
 
 inspect::Op DescribeOp(const proto::Plan& plan, const proto::Instruction& instruction) {

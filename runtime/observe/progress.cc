@@ -7,6 +7,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
@@ -23,7 +24,7 @@ std::string Field(std::string_view name, double value) {
 }
 
 // The length of the whole lines of steps up to `last`. The later ones are about to be run again.
-uintmax_t BytesUpToStep(const std::string& path, int64_t last) {
+uintmax_t BytesUpToStep(const std::string& path, int64_t last, bool without_its_evaluation) {
   std::ifstream file(path);
   uintmax_t bytes = 0;
   for (std::string line; std::getline(file, line) && !file.eof(); bytes += line.size() + 1) {
@@ -33,6 +34,7 @@ uintmax_t BytesUpToStep(const std::string& path, int64_t last) {
         !absl::SimpleAtoi(rest.substr(0, rest.find(',')), &step) || step > last) {
       break;
     }
+    if (step == last && without_its_evaluation && absl::StrContains(line, "evaluation_loss")) break;
   }
   return bytes;
 }
@@ -52,16 +54,19 @@ absl::StatusOr<std::unique_ptr<Progress>> Progress::Open(const Setup& setup) {
                             EventFile::Create(setup.options->tensorboard(), setup.first_step + 1));
   }
   if (!setup.options->metrics().empty()) {
-    TROUPE_RETURN_IF_ERROR(progress->OpenMetrics(setup.options->metrics(), setup.first_step));
+    TROUPE_RETURN_IF_ERROR(progress->OpenMetrics(setup));
   }
   return progress;
 }
 
-absl::Status Progress::OpenMetrics(const std::string& path, int64_t first_step) {
-  metrics_path_ = path;
+absl::Status Progress::OpenMetrics(const Setup& setup) {
+  const std::string& path = metrics_path_ = setup.options->metrics();
   std::error_code error;
-  const bool continues = first_step > 0 && std::filesystem::is_regular_file(path, error);
-  if (continues) std::filesystem::resize_file(path, BytesUpToStep(path, first_step), error);
+  const bool continues = setup.first_step > 0 && std::filesystem::is_regular_file(path, error);
+  if (continues) {
+    std::filesystem::resize_file(path, BytesUpToStep(path, setup.first_step, setup.evaluates_first),
+                                 error);
+  }
   metrics_.open(path, continues ? std::ios::app : std::ios::trunc);
   if (metrics_) return absl::OkStatus();
   return Refusal("cannot write ", path, ": ", std::generic_category().message(errno));
@@ -69,6 +74,7 @@ absl::Status Progress::OpenMetrics(const std::string& path, int64_t first_step) 
 
 void Progress::WriteMetrics(const std::string& fields) {
   metrics_ << '{' << fields << "}\n" << std::flush;
+  if (!metrics_ && metrics_error_ == 0) metrics_error_ = errno;
 }
 
 void Progress::StepEnded(int64_t step, double loss, std::optional<double> gradient_norm) {
@@ -116,7 +122,9 @@ absl::Status Progress::Finish() {
   if (!metrics_.is_open()) return status;
   metrics_.close();
   if (metrics_) return status;
-  return absl::DataLossError(absl::StrCat("could not write all of ", metrics_path_));
+  return absl::DataLossError(
+      absl::StrCat("could not write all of ", metrics_path_, ": ",
+                   std::generic_category().message(metrics_error_ != 0 ? metrics_error_ : errno)));
 }
 
 }  // namespace troupe

@@ -31,9 +31,10 @@ class Progress {
     const proto::RunOptions* options = nullptr;  // Null on all ranks but 0: it writes no file.
     int64_t first_step = 0;                      // Steps that an earlier run did.
     int64_t steps = 0;
+    bool evaluates_first = false;  // The run starts by evaluating what the earlier one left.
   };
 
-  // Of an existing metrics file it keeps the lines up to the first step.
+  // Of an existing metrics file it keeps the lines that this run will not write again.
   static absl::StatusOr<std::unique_ptr<Progress>> Open(const Setup& setup);
 
   // `step` counts from 1.
@@ -47,7 +48,7 @@ class Progress {
   using Clock = std::chrono::steady_clock;
 
   Progress() = default;
-  absl::Status OpenMetrics(const std::string& path, int64_t first_step);
+  absl::Status OpenMetrics(const Setup& setup);
   void WriteMetrics(const std::string& fields);
 
   int64_t batch_ = 0;
@@ -55,6 +56,7 @@ class Progress {
   std::optional<EventFile> events_;
   std::string metrics_path_;
   std::ofstream metrics_;
+  int metrics_error_ = 0;  // The errno of the first write that failed.
   Clock::time_point last_step_ = Clock::now();
   Clock::time_point training_since_ = last_step_;  // The same, or the end of an evaluation.
 };

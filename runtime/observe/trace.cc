@@ -14,6 +14,7 @@
 #include "absl/strings/str_split.h"
 #include "comm/host_collectives.h"
 #include "inspect/links.h"
+#include "inspect/rank_arrows.h"
 #include "inspect/trace_file.h"
 #include "runtime/data/atomic_file.h"
 #include "runtime/observe/clock.h"
@@ -82,13 +83,13 @@ absl::StatusOr<std::vector<int64_t>> AllGatherNumber(Transport& host, int64_t mi
   return numbers;
 }
 
-absl::Status WriteEvents(std::span<const std::string> ranks, AtomicFile& file) {
-  for (size_t rank = 0; rank < ranks.size(); ++rank) {
+absl::Status WriteEvents(std::span<const std::string> parts, AtomicFile& file) {
+  for (size_t part = 0; part < parts.size(); ++part) {
     TROUPE_RETURN_IF_ERROR(
-        file.Append(rank == 0 ? inspect::kTraceOpening : inspect::kTraceSeparator));
-    TROUPE_RETURN_IF_ERROR(file.Append(ranks[rank]));
+        file.Append(part == 0 ? inspect::kTraceHeader : inspect::kTraceSeparator));
+    TROUPE_RETURN_IF_ERROR(file.Append(parts[part]));
   }
-  TROUPE_RETURN_IF_ERROR(file.Append(inspect::kTraceClosing));
+  TROUPE_RETURN_IF_ERROR(file.Append(inspect::kTraceFooter));
   return file.Commit();
 }
 
@@ -152,7 +153,10 @@ class Trace::Recorder {
     TROUPE_RETURN_IF_ERROR(AgreeOn(host_, TakeTrace(last_reading, timeline)));
     const bool full = std::ranges::any_of(logs_, [](const auto& log) { return log->overflowed(); });
     TROUPE_ASSIGN_OR_RETURN(const auto overflows, AllGatherNumber(host_, full ? 1 : 0));
-    TROUPE_ASSIGN_OR_RETURN(const auto events, GatherStrings(host_, FormatEvents(timeline)));
+    TROUPE_ASSIGN_OR_RETURN(auto events, GatherStrings(host_, FormatEvents(timeline)));
+    TROUPE_ASSIGN_OR_RETURN(const auto arrivals, GatherStrings(host_, EncodeArrivals(timeline)));
+    events.push_back(inspect::FormatArrowsBetweenRanks(arrivals));
+    std::erase(events, "");
     TROUPE_RETURN_IF_ERROR(AgreeOn(host_, leads ? WriteEvents(events, *file_) : absl::OkStatus()));
     if (!leads) return "";
     if (std::ranges::max(overflows) > 0) return "the trace is full, and lacks the later steps";

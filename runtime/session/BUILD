@@ -43,6 +43,7 @@ cc_library(
     hdrs = ["initialize.h"],
     deps = [
         "//base",
+        "//base:list_of",
         "//job/ops",
         "//job/plan",
         "//job/plan:plan_proto",

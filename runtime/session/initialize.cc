@@ -3,15 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <memory>
 #include <numbers>
 #include <set>
 #include <vector>
 
 #include "absl/strings/str_join.h"
+#include "base/list_of.h"
 #include "job/ops/builder.h"
 #include "job/plan/plan.h"
-#include "runtime/data/safetensors.h"
 #include "runtime/device/random.h"
 #include "runtime/kernels/float_pointer.h"
 
@@ -60,18 +59,12 @@ void Initialize(const proto::StoredTensor& variable, uint64_t seed, const Region
   }
 }
 
-std::string ListOf(std::vector<std::string> names) {
-  constexpr size_t kListed = 5;
-  const size_t count = names.size();
-  names.resize(std::min(count, kListed));
-  return absl::StrCat(absl::StrJoin(names, ", "),
-                      count > kListed ? absl::StrCat(" and ", count - kListed, " more") : "");
-}
-
 class Initializer {
  public:
-  Initializer(uint64_t seed, const std::string& path, const SafetensorsReader* file)
-      : seed_(seed), path_(path), file_(file) {}
+  explicit Initializer(const InitialValues& values)
+      : seed_(values.seed),
+        path_(values.file != nullptr ? values.file->path() : ""),
+        file_(values.file) {}
 
   // Refuses a file that does not fit the job, before any of it is read. Returns the notice.
   absl::StatusOr<std::string> Match(const proto::Plan& plan) const {
@@ -95,15 +88,15 @@ class Initializer {
           absl::StrCat("variable '", without_init[0], "' has no init, and ",
                        file_ != nullptr ? path_ + " does not hold it" : "there is no --load"));
       if (without_init.size() > 1) {
-        parts.push_back("the same goes for " +
-                        ListOf({without_init.begin() + 1, without_init.end()}));
+        parts.push_back("the same goes for " + ListOf(std::span(without_init).subspan(1)));
       }
     } else if (!missing.empty() && file_ != nullptr) {
       parts.push_back(
           absl::StrCat(path_, " lacks ", ListOf(missing), ", which start from their init"));
     }
     if (!unused.empty()) {
-      parts.push_back(absl::StrCat(path_, " holds ", ListOf({unused.begin(), unused.end()}),
+      parts.push_back(absl::StrCat(path_, " holds ",
+                                   ListOf(std::vector(unused.begin(), unused.end())),
                                    ", which the job does not have"));
     }
     const std::string text = absl::StrJoin(parts, "; ");
@@ -117,6 +110,7 @@ class Initializer {
     const int64_t bytes = BytesOf(variable.shard());
     if (bytes == 0) return absl::OkStatus();
     const std::vector<std::string> names = StoredNames(variable);
+    for (const std::string& name : names) TROUPE_RETURN_IF_ERROR(CheckShape(variable, name));
     const Region shard = RegionOf(variable.shard());
     const int64_t rows = shard.shape.empty() ? 1 : shard.shape[0];
     const int64_t row_bytes = bytes / rows;
@@ -176,7 +170,7 @@ class Initializer {
   }
 
   const uint64_t seed_;
-  const std::string& path_;
+  const std::string path_;
   const SafetensorsReader* file_;
   std::vector<std::byte> values_;
 };
@@ -194,21 +188,30 @@ void DrawNormal(uint64_t key, double deviation, const Shape& shape, const Region
   });
 }
 
-absl::StatusOr<std::string> InitializeVariables(const StateView& state, uint64_t seed,
-                                                const std::string& load, Stream& stream) {
-  const proto::Plan& plan = *state.plan;
-  std::unique_ptr<SafetensorsReader> file;
-  if (!load.empty()) {
-    TROUPE_ASSIGN_OR_RETURN(file, SafetensorsReader::OpenModel(load));
-  }
-  Initializer initializer(seed, load, file.get());
-  TROUPE_ASSIGN_OR_RETURN(std::string notice, initializer.Match(plan));
+bool InitialValues::IsInFile(const proto::StoredTensor& variable) const {
+  return file != nullptr && std::ranges::any_of(variable.name(), [&](const std::string& name) {
+           return file->FindShape(name) != nullptr;
+         });
+}
+
+absl::StatusOr<std::string> InitializeVariables(const StateView& state, const InitialValues& values,
+                                                Stream& stream) {
+  TROUPE_ASSIGN_OR_RETURN(std::string notice, Initializer(values).Match(*state.plan));
+  std::set<std::string> all;
+  for (const proto::StoredTensor& variable : state.plan->variable()) all.insert(variable.name(0));
+  TROUPE_RETURN_IF_ERROR(InitializeSome(state, values, all, stream));
+  return notice;
+}
+
+absl::Status InitializeSome(const StateView& state, const InitialValues& values,
+                            const std::set<std::string>& names, Stream& stream) {
+  Initializer initializer(values);
   TROUPE_RETURN_IF_ERROR(stream.Bind());
-  for (const proto::StoredTensor& variable : plan.variable()) {
-    if (!variable.has_shard()) continue;
+  for (const proto::StoredTensor& variable : state.plan->variable()) {
+    if (!variable.has_shard() || !names.contains(variable.name(0))) continue;
     TROUPE_RETURN_IF_ERROR(initializer.Upload(variable, state.AddressOf(variable), stream));
   }
-  return notice;
+  return absl::OkStatus();
 }
 
 }  // namespace troupe

@@ -5,7 +5,6 @@
 
 #include "comm/host_collectives.h"
 #include "job/plan/plan.h"
-#include "runtime/session/initialize.h"
 
 namespace troupe {
 
@@ -50,7 +49,9 @@ absl::StatusOr<std::vector<PlanId>> Session::AddPlans(std::vector<proto::Plan> p
       buffers[buffer] = (place.allocation ? place.allocation : allocation).get() + place.offset;
     }
     ids.push_back(Enter(std::move(plans[index]), std::move(buffers)));
-    plans_.at(ids.back()).allocation = allocation;
+    Entry& entry = plans_.at(ids.back());
+    entry.allocation = allocation;
+    entry.state.variables_are_one_allocation = true;
   }
   return ids;
 }
@@ -73,12 +74,23 @@ void Session::RemovePlan(PlanId id) {
   if (plans_.empty()) arena_.FreeScratch();
 }
 
-absl::Status Session::InitializeVariables(PlanId id, uint64_t seed, const std::string& load) {
-  const absl::StatusOr<std::string> notice = troupe::InitializeVariables(
-      state(id), seed, load, *setup_.rank->streams[proto::Actor::COMPUTE]);
+absl::Status Session::InitializeVariables(PlanId id, const InitialValues& values) {
+  const absl::StatusOr<std::string> notice =
+      troupe::InitializeVariables(state(id), values, *setup_.rank->streams[proto::Actor::COMPUTE]);
   TROUPE_RETURN_IF_ERROR(AgreeOn(host(), notice.status()));
   Notify(*notice);
   return absl::OkStatus();
+}
+
+FrozenSource Session::FrozenSourceOf(PlanId id, const InitialValues& values) const {
+  FrozenSource source;
+  for (const proto::StoredTensor& variable : plan(id).variable()) {
+    if (values.IsInFile(variable)) source.loaded.insert(variable.name(0));
+  }
+  source.initialize = [this, id, values](const VariableNames& names) {
+    return InitializeSome(state(id), values, names, *setup_.rank->streams[proto::Actor::COMPUTE]);
+  };
+  return source;
 }
 
 absl::Status Session::CopyShard(const proto::StoredTensor& tensor, void* to, const void* from,
@@ -151,6 +163,12 @@ absl::StatusOr<StepResult> Session::Step(PlanId id, const StepSettings& settings
   return status;
 }
 
+bool Session::is_broken() const {
+  return std::ranges::any_of(plans_, [](const auto& plan) {
+    return plan.second.executor != nullptr && plan.second.executor->is_broken();
+  });
+}
+
 absl::Status Session::OpenCheckpoints(const proto::RunOptions& options) {
   checkpoint_plan_.reset();
   if (const std::unique_ptr<Checkpointer> earlier = std::move(checkpointer_)) {
@@ -161,12 +179,11 @@ absl::Status Session::OpenCheckpoints(const proto::RunOptions& options) {
   return absl::OkStatus();
 }
 
-absl::Status Session::SetCheckpointPlan(PlanId id, const proto::Job& job,
-                                        int64_t batches_per_epoch) {
+absl::Status Session::SetCheckpointPlan(PlanId id, CheckpointedRun run) {
   if (checkpointer_ == nullptr) return absl::FailedPreconditionError("no folder of checkpoints");
   if (checkpoint_plan_ == id) return absl::OkStatus();
   checkpoint_plan_.reset();
-  TROUPE_RETURN_IF_ERROR(checkpointer_->SetState(state(id), job, batches_per_epoch));
+  TROUPE_RETURN_IF_ERROR(checkpointer_->SetState(state(id), std::move(run)));
   checkpoint_plan_ = id;
   return absl::OkStatus();
 }
@@ -176,14 +193,19 @@ absl::Status Session::CheckCheckpointPlan() const {
   return absl::FailedPreconditionError("no plan says what a checkpoint holds");
 }
 
-absl::StatusOr<std::optional<int64_t>> Session::Resume(int64_t last_step) {
+absl::StatusOr<std::optional<Resumption>> Session::Resume(int64_t last_step) {
   TROUPE_RETURN_IF_ERROR(CheckCheckpointPlan());
   return checkpointer_->Resume(last_step);
 }
 
-absl::Status Session::BeginCheckpoint(int64_t steps_done) {
+absl::Status Session::StartCheckpoints(const Metadata& metadata) {
   TROUPE_RETURN_IF_ERROR(CheckCheckpointPlan());
-  return checkpointer_->Begin(steps_done);
+  return checkpointer_->Start(metadata);
+}
+
+absl::Status Session::BeginCheckpoint(const CheckpointStep& step) {
+  TROUPE_RETURN_IF_ERROR(CheckCheckpointPlan());
+  return checkpointer_->Begin(step);
 }
 
 absl::Status Session::FinishCheckpoint() {
@@ -213,7 +235,9 @@ absl::Status Session::ReportNotices() {
 }
 
 void Session::Notify(const std::string& notice) const {
-  if (setup_.rank->index() == 0 && setup_.notify && !notice.empty()) setup_.notify(notice);
+  if (notice.empty()) return;
+  if (setup_.log) setup_.log(notice);
+  if (setup_.rank->index() == 0 && setup_.notify) setup_.notify(notice);
 }
 
 }  // namespace troupe

@@ -18,6 +18,7 @@
 #include "runtime/observe/trace.h"
 #include "runtime/options.pb.h"
 #include "runtime/session/arena.h"
+#include "runtime/session/initialize.h"
 #include "runtime/session/state_table.h"
 
 namespace troupe {
@@ -45,6 +46,7 @@ class Session {
     FiringHook before_firing;
     // Optional: whether this rank wants Run to stop. Asked once a step, on the compute thread.
     std::function<bool()> wants_stop;
+    Notifier log;  // Optional. It gets every notice, on every rank.
   };
   explicit Session(Setup setup);
 
@@ -63,9 +65,9 @@ class Session {
   const proto::Plan& plan(PlanId id) const { return plans_.at(id).plan; }
   const StateView& state(PlanId id) const { return plans_.at(id).state; }
 
-  // Gives each variable its value from the safetensors file at `load`, if one is named and has it,
-  // and otherwise from its init.
-  absl::Status InitializeVariables(PlanId id, uint64_t seed, const std::string& load);
+  absl::Status InitializeVariables(PlanId id, const InitialValues& values);
+  // For a checkpoint to compare its frozen variables with. The file must last until Resume returns.
+  FrozenSource FrozenSourceOf(PlanId id, const InitialValues& values) const;
   // These two are local. They copy this rank's whole shard of one of the plan's variables,
   // optimiser states or outputs. TensorFile gathers whole tensors.
   absl::Status Read(PlanId id, const proto::StoredTensor& tensor, std::span<std::byte> to) const;
@@ -81,16 +83,21 @@ class Session {
   // outlive the session, because after a device's failure the loader may still be reading.
   absl::Status Run(PlanId id, const StepSettings& first, int64_t count, Feed feed,
                    const std::function<void(const StepResult&)>& after_step);
+  // Local: whether a device or the transport has failed. After any other error of a step, the ranks
+  // still agree, and the state is that of the last good step.
+  bool is_broken() const;
 
   // Locks the folder that the options name, and gives it up first if it has one already.
   absl::Status OpenCheckpoints(const proto::RunOptions& options);
-  // Says that checkpoints hold the state of this plan, which was compiled from `job`. It comes
-  // before the next three, and again if that plan is removed.
-  absl::Status SetCheckpointPlan(PlanId id, const proto::Job& job, int64_t batches_per_epoch);
-  // Restores the newest checkpoint, if there is one, and returns the steps that it has done.
-  absl::StatusOr<std::optional<int64_t>> Resume(int64_t last_step);
+  // Says that checkpoints hold the state of this plan, which was compiled from the run's job. It
+  // comes before the next four, and again if that plan is removed.
+  absl::Status SetCheckpointPlan(PlanId id, CheckpointedRun run);
+  // Restores the newest checkpoint, if there is one.
+  absl::StatusOr<std::optional<Resumption>> Resume(int64_t last_step);
+  // Once the variables have their values: stores the frozen ones, and notes the weights' metadata.
+  absl::Status StartCheckpoints(const Metadata& metadata);
   // Copies the state to the host, and writes it in the background.
-  absl::Status BeginCheckpoint(int64_t steps_done);
+  absl::Status BeginCheckpoint(const CheckpointStep& step);
   // Waits until that is published. Once one has failed, this and BeginCheckpoint say so.
   absl::Status FinishCheckpoint();
   // Local, and from any thread: whether this rank's writing has failed.
@@ -104,7 +111,7 @@ class Session {
 
   // Tells the user how the ranks are set up and which slow paths they have taken, each only once.
   absl::Status ReportNotices();
-  // Local. It does nothing for an empty notice, or on another rank than 0.
+  // Local. It does nothing for an empty notice, and only logs on another rank than 0.
   void Notify(const std::string& notice) const;
 
  private:

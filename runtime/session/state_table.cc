@@ -38,6 +38,19 @@ absl::StatusOr<StateTable::Layout> StateTable::LayOut(std::span<const proto::Pla
 
 absl::Status StateTable::LayOutTensors(const proto::Plan& plan, Layout& layout) const {
   const bool is_first = tensors_.empty() && layout.new_tensors.empty();
+  // Running averages are copied in every step, which takes one copy if they lie together.
+  std::unordered_map<int, Place> running;
+  for (const proto::StoredTensor& variable : plan.variable()) {
+    if (is_first && variable.change() == proto::StoredTensor::RUNNING && variable.has_shard()) {
+      running[variable.shard().buffer()] = Append(plan.buffer(variable.shard().buffer()), layout);
+    }
+  }
+  const auto place = [&](const proto::StoredTensor& stored) {
+    if (!stored.has_shard()) return Place();
+    const auto found = running.find(stored.shard().buffer());
+    return found != running.end() ? found->second
+                                  : Append(plan.buffer(stored.shard().buffer()), layout);
+  };
   int position = 0;
   return ForEachStateTensor(plan, [&](const std::string& key, const proto::StoredTensor& stored) {
     const bool is_variable = position++ < plan.variable_size();
@@ -46,9 +59,7 @@ absl::Status StateTable::LayOutTensors(const proto::Plan& plan, Layout& layout) 
       if (is_variable && !is_first) {
         return Refusal("the plan has a variable '", stored.name(0), "', which earlier plans lack");
       }
-      layout.new_tensors[key] = {stored, stored.has_shard()
-                                             ? Append(plan.buffer(stored.shard().buffer()), layout)
-                                             : Place()};
+      layout.new_tensors[key] = {stored, place(stored)};
     }
     const Tensor& known = holder.at(key);
     if (!HasSameShard(known.stored, stored)) {

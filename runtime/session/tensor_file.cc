@@ -10,7 +10,7 @@
 namespace troupe {
 
 absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path, const proto::Plan& plan,
-                                            const Tensors& tensors) {
+                                            const Tensors& tensors, const Metadata& metadata) {
   TensorFile file;
   file.tensors_ = &tensors;
   if (plan.rank() != 0) return file;
@@ -20,7 +20,8 @@ absl::StatusOr<TensorFile> TensorFile::Open(const std::string& path, const proto
                        static_cast<DType>(tensor.dtype()),
                        {tensor.shape().begin(), tensor.shape().end()}});
   }
-  TROUPE_ASSIGN_OR_RETURN(file.writer_, SafetensorsWriter::Create(path, std::move(entries)));
+  TROUPE_ASSIGN_OR_RETURN(file.writer_,
+                          SafetensorsWriter::Create(path, std::move(entries), metadata));
   return file;
 }
 

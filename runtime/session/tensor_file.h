@@ -19,7 +19,7 @@ class TensorFile {
 
   // `tensors` are among the plan's state, and outlive the file.
   static absl::StatusOr<TensorFile> Open(const std::string& path, const proto::Plan& plan,
-                                         const Tensors& tensors);
+                                         const Tensors& tensors, const Metadata& metadata = {});
 
   // Every rank calls it, with its streams idle. Rank 0 holds one shard at a time.
   absl::Status Write(Rank& rank, const StateView& state);

@@ -1,4 +1,11 @@
-load("@rules_cc//cc:defs.bzl", "cc_test")
+load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
+
+cc_binary(
+    name = "failing_disk.so",
+    testonly = True,
+    srcs = ["failing_disk.cc"],
+    linkshared = True,
+)
 
 cc_test(
     name = "checkpoint_test",
@@ -8,7 +15,11 @@ cc_test(
         "interruption_test.cc",
     ],
     copts = ["-Og"],
-    data = ["//launcher:troupe"] + glob(["format_1/**"]),
+    data = [
+        ":failing_disk.so",
+        "//launcher:troupe",
+    ] + glob(["format_*/**"]),
+    shard_count = 2,
     deps = [
         "//runtime/checkpoint:export",
         "//runtime/checkpoint:manifest",

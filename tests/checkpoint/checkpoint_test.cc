@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <filesystem>
@@ -10,6 +11,7 @@
 #include <set>
 #include <sstream>
 #include <string>
+#include <thread>
 
 #include "absl/strings/str_replace.h"
 #include "comm/thread_transport.h"
@@ -118,6 +120,128 @@ TEST_F(Checkpoint, ReportsChangedSettingsAndData) {
                     HasSubstr("epoch: 3 -> 2, so it goes on at batch 1 of epoch 3")));
 }
 
+TEST_F(Checkpoint, ReportsEachKindOfChangeAndNoneThatTheLayoutMakes) {
+  int64_t steps = 1;
+  const auto changes_after_plain = [&](const TestJob& job, int ranks = 1,
+                                       const RunSettings& settings = {}) {
+    EXPECT_TRUE(Run(Noisy(), 1, steps++).ok());
+    EXPECT_TRUE(Run(job, ranks, steps++, settings).ok());
+    return notices_.str();
+  };
+  EXPECT_THAT(changes_after_plain(Edited(Noisy(), "rate: 0.1", "rate: 0.2")),
+              HasSubstr("the ops differ, first at '"));
+  TestJob rewired = Noisy();
+  rewired.text = absl::StrReplaceAll(rewired.text, {{"input: \"labels\"", "input: \"ids\""}});
+  EXPECT_THAT(changes_after_plain(rewired), HasSubstr("the ops differ, first at 'loss'"));
+  EXPECT_THAT(
+      changes_after_plain(Edited(Noisy(), "name: \"tokens\"", "name: \"tokens\" lr_scale: 2")),
+      HasSubstr("'tokens': the defaults -> lr_scale 2"));
+  TestJob other_data = Noisy();
+  std::ranges::reverse(other_data.data["ids"].values);
+  EXPECT_THAT(changes_after_plain(other_data), HasSubstr("the data of input 'ids' differs"));
+  EXPECT_THAT(changes_after_plain(Noisy(), 4, {.layout = "tensor=2,pipeline=2", .recompute = true}),
+              testing::EndsWith("with changes: ranks: 1 -> 4\n"));
+}
+
+// A trained vector on top of a frozen matrix of `size` by `size`.
+TestJob Adapter(int64_t size, uint32_t seed) {
+  std::mt19937 random(seed);
+  TestJob job;
+  const std::string base =
+      job.Variable("base", Uniform({size, size}, random), "frozen: true" + WithSbp("S(1)"));
+  const std::string product = job.Op("mul {}", {base, job.Variable("w", {{1}, {1}})});
+  job.Train(job.Op("mean {}", {job.Op("tanh {}", {product})}), "steps: 9 adamw { lr: 0.1 }");
+  return job;
+}
+
+TEST_F(Checkpoint, RefusesOtherFrozenWeightsInAnyLayout) {
+  for (const int64_t size : {4, 200}) {
+    fs::remove_all(store_);
+    ASSERT_TRUE(Run(Adapter(size, 1), 3, 2).ok());
+    TestJob swapped = Adapter(size, 1);
+    std::swap(swapped.weights["base"].values[1], swapped.weights["base"].values[2]);
+    EXPECT_THAT(Refused(swapped),
+                HasSubstr("other frozen weights: the job has other values for base"));
+    EXPECT_TRUE(Run(Adapter(size, 1), 2, 4).ok());
+  }
+}
+
+TEST_F(Checkpoint, StoresLargeFrozenWeightsOnce) {
+  const TestJob job = Adapter(200, 1);
+  const TestTensors unbroken = RunJob(job, 1).value().weights;
+  every_ = 1;
+  ASSERT_TRUE(Run(job, 3, 2).ok());
+  ASSERT_TRUE(Run(job, 2, 4).ok());
+  ASSERT_THAT(Entries(),
+              ElementsAre(testing::StartsWith("frozen-"), testing::_, testing::_, testing::_));
+  EXPECT_LT(fs::file_size(store_ / "step-000000004/rank-0.safetensors"), 1000);
+
+  // The job's own copy mends the stored one, and without either there is no going on.
+  const fs::path shard = store_ / *Entries().begin() / "rank-1.safetensors";
+  TestJob without_base = job;
+  without_base.weights.erase("base");
+  FlipLastByte(shard);
+  EXPECT_THAT(Refused(without_base), HasSubstr("its frozen weights are damaged"));
+  ASSERT_TRUE(Run(job, 2, 6).ok());
+  EXPECT_THAT(notices_.str(), HasSubstr("again, as it is damaged"));
+  EXPECT_EQ(WeightsDiffer(Run(without_base, 1, 9).value().weights, unbroken, 1e-6), "");
+  ASSERT_TRUE(ExportCheckpoint(store_, folder_ / "out", [](const std::string&) {}).ok());
+  EXPECT_EQ(WeightsDiffer(ReadTensors(folder_ / "out"), unbroken, 1e-6), "");
+}
+
+TEST_F(Checkpoint, HoldsTheLastGoodStepAfterBadData) {
+  const TestJob good = Trained(ResidualNetwork());
+  for (const int ranks : {1, 2}) {
+    fs::remove_all(store_);
+    TestJob bad = good;
+    bad.data["labels"].values.back() = 99;
+    EXPECT_THAT(Run(bad, ranks, 4, data_).status().message(), HasSubstr("step 2: "));
+    EXPECT_THAT(Entries(), ElementsAre("step-000000001"));
+    // The running averages, which the bad step and the one after it have changed, are put back too.
+    EXPECT_EQ(Difference(Run(good, ranks, 4, data_).value(), RunJob(good, ranks, data_).value(), 0),
+              "");
+  }
+}
+
+TestJob Evaluated() {
+  TestJob job = Noisy();
+  job.text += "evaluation { every: 2 held_out_fraction: 0.3 }";
+  return job;
+}
+
+TEST_F(Checkpoint, HoldsTheLastStepAfterBadHeldOutData) {
+  TestJob bad = Evaluated();
+  bad.data["labels"].values.back() = 99;
+  EXPECT_THAT(Run(bad, 2, 6, data_).status().message(), HasSubstr("in the held-out data"));
+  EXPECT_THAT(Entries(), ElementsAre("step-000000002"));
+  EXPECT_EQ(Difference(Run(Evaluated(), 2, 6, data_).value(),
+                       RunJob(Evaluated(), 2, {.layout = data_.layout, .steps = 6}).value(), 0),
+            "");
+}
+
+TEST_F(Checkpoint, ReportsEachEvaluationOnce) {
+  const RunResult unbroken = RunJob(Evaluated(), 1, {.steps = 6}).value();
+  every_ = 2;
+  for (const int64_t steps : {2, 2, 6, 6}) ASSERT_TRUE(Run(Evaluated(), 1, steps).ok());
+  fs::remove_all(store_ / "step-000000006");
+  EXPECT_EQ(Difference(Run(Evaluated(), 1, 6).value(), unbroken, 0), "");
+}
+
+TEST_F(Checkpoint, ExportsWhileARunReplacesItsCheckpoints) {
+  every_ = 1;
+  std::jthread run(
+      [&] { EXPECT_TRUE(absl::IsCancelled(Run(Noisy("zero: 1"), 2, 1 << 30, data_).status())); });
+  for (int exported = 0; exported < 100;) {
+    const absl::Status status = ExportCheckpoint(
+        store_, folder_ / "out",
+        [](const std::string& notice) { EXPECT_THAT(notice, testing::Not(HasSubstr("damaged"))); });
+    if (exported == 0 && !status.ok()) continue;  // The run has yet to write its first.
+    EXPECT_TRUE(status.ok()) << status;
+    ++exported;
+  }
+  stop_ = true;
+}
+
 TEST_F(Checkpoint, KeepsTheLastThreeAndExportsAnyOfThem) {
   every_ = 2;
   const RunResult result = Run(Noisy("zero: 3"), 3, 9, data_).value();
@@ -147,13 +271,19 @@ TEST_F(Checkpoint, SkipsEachKindOfDamage) {
       [&] { fs::resize_file(last / "manifest.json", 0); },
       [&] { fs::remove(last / "rank-1.safetensors"); },
       [&] { fs::remove(last / "rank-1.xxh64"); },
+      [&] {
+        for (const char* name : {"rank-1.safetensors", "rank-1.xxh64"}) {
+          fs::copy(store_ / "step-000000002" / name, last / name,
+                   fs::copy_options::overwrite_existing);
+        }
+      },
       [&] { fs::rename(last, last.native() + ".partial"); }};
   for (const auto& damage : damages) {
     damage();
     EXPECT_EQ(WeightsDiffer(Run(job, 2, 4, data_).value().weights, unbroken), "");
     EXPECT_THAT(notices_.str(), AllOf(HasSubstr(last.native()), HasSubstr("after step 2")));
   }
-  EXPECT_EQ(Entries().size(), 2 + 6) << "the damaged ones are set aside";
+  EXPECT_EQ(Entries().size(), 2 + 7) << "the damaged ones are set aside";
 }
 
 TEST_F(Checkpoint, RefusesRatherThanStartAfresh) {
@@ -175,7 +305,7 @@ TEST_F(Checkpoint, RefusesRatherThanStartAfresh) {
   proto::Manifest newer;
   newer.set_format_version(kCheckpointFormat + 1);
   fs::create_directory(store_ / "step-000000003");
-  ASSERT_TRUE(WriteRankFiles(store_ / "step-000000003", 0, newer, {}).ok());
+  ASSERT_TRUE(WriteRankFiles(store_ / "step-000000003", 0, newer, {}, {}).ok());
   EXPECT_THAT(Refused(Noisy()), HasSubstr("from a newer Troupe"));
 }
 
@@ -212,6 +342,21 @@ TEST_F(Checkpoint, OfFormatOneStillOpens) {
   EXPECT_EQ(WeightsDiffer(resumed.weights, RunJob(job, 1).value().weights, 1e-6), "");
 }
 
+TEST_F(Checkpoint, OfFormatTwoStillOpens) {
+  const fs::path fixture = "tests/checkpoint/format_2";
+  fs::create_directories(store_);
+  // Bazel's copy of the fixture is made of links, which fs::copy follows.
+  fs::copy(fixture / "store", store_, fs::copy_options::recursive);
+  const TestJob job{.text = ReadText(fixture / "job.txtpb")};
+  const TestTensors unbroken = RunJob(job, 1, {.steps = 3}).value().weights;
+  ASSERT_TRUE(ExportCheckpoint(store_, folder_ / "out", [](const std::string&) {}).ok());
+  EXPECT_EQ(WeightsDiffer(ReadTensors(folder_ / "out"), unbroken, 1e-6), "");
+  const RunResult resumed = Run(job, 3, 6).value();
+  EXPECT_THAT(notices_.str(), testing::EndsWith("with changes: ranks: 2 -> 3\n"));
+  EXPECT_EQ(Entries().size(), 3) << "the frozen weights have the same fingerprint as they had";
+  EXPECT_EQ(WeightsDiffer(resumed.weights, RunJob(job, 1).value().weights, 1e-6), "");
+}
+
 // Each batch is two of the rows, and only the gradient of "second" depends on them.
 TestJob Poisoned(const std::vector<double>& rows, const std::string& train) {
   TestJob job;
@@ -240,7 +385,9 @@ TEST_F(Checkpoint, SkipsUpdatesWhoseGradientsAreNotFinite) {
 TEST_F(Checkpoint, EndsARunThatOnlySkips) {
   std::vector<double> rows(60, NAN);
   rows[0] = rows[1] = 1;
+  every_ = 3;
   const absl::Status status = Run(Poisoned(rows, "adamw { lr: 1 }"), 2, 30).status();
+  EXPECT_EQ(Entries().size(), 4) << "the last checkpoint takes no earlier one's place";
   EXPECT_FALSE(absl::IsInvalidArgument(status));
   EXPECT_THAT(status.message(), AllOf(HasSubstr("skipped 10 updates in a row"),
                                       HasSubstr("in step 2 the gradient of 'second' is NaN")));

@@ -144,11 +144,13 @@ TEST_F(FaultTest, RanksThatStartDifferentlyAreRefusedBeforeStepOne) {
 
 TEST_F(FaultTest, TasksThatMpiHasNotJoinedAreRefused) {
   for (const char* name : {"SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "PMI_SIZE", "WORLD_SIZE"}) {
-    const ProcessResult run = RunProcess(Words{"env", absl::StrCat(name, "=4")} + Run());
+    const ProcessResult run =
+        RunProcess(Words{"env", "SLURM_STEP_ID=0", absl::StrCat(name, "=4")} + Run());
     EXPECT_EQ(run.exit_status, 2);
     EXPECT_THAT(run.errors, HasSubstr(absl::StrCat(name, " is 4, but MPI sees 1 process")));
   }
-  // One task of a larger allocation, and an mpirun inside one.
+  // A batch script, one task of a larger allocation, and an mpirun inside one.
+  EXPECT_EQ(RunProcess(Words{"env", "SLURM_NTASKS=4", "SLURM_PROCID=0"} + Run()).exit_status, 0);
   EXPECT_EQ(
       RunProcess(Words{"env", "SLURM_NTASKS=4", "SLURM_STEP_NUM_TASKS=1"} + Run()).exit_status, 0);
   EXPECT_EQ(Background(2, Words{"env", "SLURM_NTASKS=4"} + Run()).Result().exit_status, 0);

@@ -149,6 +149,33 @@ TEST_F(ServeTest, TcpNeedsATokenAndStaysOnLoopback) {
   Expect(Client({"jobs", "3", "--follow"}), 2, "has no flag --pool");
 }
 
+TEST_F(ServeTest, GoesOnAfterADataFileShrinks) {
+  StartPool(2);
+  EXPECT_EQ(Submit({"--detach", "--steps=100000000"}).output, "1\n");
+  ASSERT_TRUE(Eventually([&] { return HasSteps(FileOf(1, kMetricsFile)); }));
+  filesystem::resize_file(folder_ / "ids.npy", 0);
+  Expect(Client({"jobs", "1", "--follow"}), 1, "ids.npy: changed during the run");
+  job_.WriteTo(folder_.path());
+  Expect(Submit({}), 0, "step 4/4");
+}
+
+TEST_F(ServeTest, CommandsGetInHoweverManyFollow) {
+  StartPool(1);
+  EXPECT_EQ(Submit({"--detach", "--steps=100000000"}).output, "1\n");
+  proto::Request request;
+  request.mutable_follow()->set_id(1);
+  // One switchboard holds the lines of all followers but the first, which is the first to be
+  // dropped.
+  const Address socket = {.path = folder_ / "pool/socket"};
+  PoolClient first = PoolClient::Connect(socket, "").value();
+  const auto others = Switchboard::Create({}).value();
+  for (size_t follower = 0; follower < kPoolLimits.lines + 10; ++follower) {
+    ASSERT_TRUE(others->Dial({&socket, 1}, "").ok()) << follower;
+  }
+  Expect(Client({"cancel", "1"}), 0, "job 1 (stops|is cancelled)");
+  EXPECT_TRUE(first.Ask(request).ok());
+}
+
 class JobQueueTest : public testing::Test {
  protected:
   // As after the death of the pool.
@@ -193,6 +220,31 @@ TEST_F(JobQueueTest, ADamagedJobDoesNotHoldUpTheOthers) {
   EXPECT_THAT(news_.str(), AllOf(ContainsRegex("skipping [^\n]*jobs/4"),
                                  ContainsRegex("job 1 failed: [^\n]*submission.binpb is damaged")));
   EXPECT_EQ(queue_->Add({}).value().id(), 5);
+}
+
+TEST_F(JobQueueTest, NumbersOnlyRise) {
+  Reopen();
+  for (int id = 1; id <= 3; ++id) EXPECT_TRUE(queue_->Add({}).ok());
+  filesystem::remove_all(folder_ / "pool/jobs");
+  Reopen();
+  EXPECT_EQ(queue_->Add({}).value().id(), 4);
+}
+
+TEST_F(JobQueueTest, WaitsWhileTheDiskIsFull) {
+  Reopen();
+  for (int id = 1; id <= 2; ++id) EXPECT_TRUE(queue_->Add({}).ok());
+  const filesystem::path record = queue_->FolderOf(1) / "record.binpb";
+  filesystem::remove(record);
+  filesystem::create_symlink("/dev/full", record);
+  EXPECT_EQ(queue_->StartNext().id(), 0);
+  EXPECT_THAT(queue_->Find(1)->detail(), HasSubstr("waiting for room on the disk"));
+  filesystem::remove(record);
+  ASSERT_TRUE(Eventually([&] { return queue_->StartNext().id() == 1; }));
+
+  // The same when it is the job's checkpoint that does not fit.
+  queue_->Finish(1, absl::UnavailableError(record.native() + ": No space left on device"));
+  EXPECT_EQ(State(1), Record::QUEUED);
+  EXPECT_EQ(State(2), Record::QUEUED);
 }
 
 TEST_F(JobQueueTest, RefusesAFolderThatOthersCanWrite) {

@@ -13,6 +13,7 @@ cc_test(
         "loop_test.cc",
         "precision_test.cc",
         "property_test.cc",
+        "safeguards_test.cc",
         "session_test.cc",
         "training_test.cc",
     ],

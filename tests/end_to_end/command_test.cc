@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
 #include <string>
@@ -121,14 +122,22 @@ TEST_F(Command, RefusesRanksThatWereStartedDifferently) {
   EXPECT_THAT(run.errors, HasSubstr("ranks 0 and 1 have different flags"));
 }
 
-TEST_F(Command, FailsWithStatusOneAndKeepsEarlierWeights) {
+TEST_F(Command, FailsWithStatusOneAndSavesTheLastGoodStep) {
   TestJob job = gpt_;
   job.data["labels"].values.back() = 99;
   job.WriteTo(folder_.path());
-  std::ofstream(folder_ / "end") << "earlier";
   const ProcessResult run = Troupe(2, "run", {Load(), "--save=" + folder_ / "end"});
   EXPECT_EQ(run.exit_status, 1);
   EXPECT_EQ(Count(run.errors, "but got 99"), 1) << run.errors;
+  EXPECT_EQ(Difference(RunResult{.weights = ReadTensors(folder_ / "end")},
+                       RunResult{.weights = RunJob(job, 1, {.steps = 2}).value().weights}),
+            "");
+
+  // With no good step there is nothing to put in the place of earlier weights.
+  job.data["labels"].values.front() = 99;
+  job.WriteTo(folder_.path());
+  std::ofstream(folder_ / "end") << "earlier";
+  EXPECT_EQ(Troupe(0, "run", {Load(), "--save=" + folder_ / "end"}).exit_status, 1);
   EXPECT_EQ(ReadText(folder_ / "end"), "earlier");
 }
 
@@ -148,6 +157,17 @@ TEST_F(Command, LearnsATextAndContinuesIt) {
             "añb cd\nañb cd\na\n");
   EXPECT_THAT(Troupe(0, "generate", {load, "--prompt=az"}).errors,
               HasSubstr("at the start of \"z\""));
+
+  // A character that sorts before most others must not renumber them.
+  std::ofstream(folder_ / "text") << text << "!";
+  const ProcessResult tuned = Troupe(0, "run", {load, "--steps=1", "--save=" + folder_ / "end"});
+  EXPECT_THAT(tuned.errors, HasSubstr("new ones are numbered from 7: '!'"));
+  EXPECT_THAT(tuned.output, HasSubstr("loss 0.0"));
+  EXPECT_THAT(Troupe(0, "run", {load, "--steps=1", "--renumber"}).output,
+              testing::Not(HasSubstr("loss 0.")));
+  std::filesystem::remove(folder_ / "text");
+  EXPECT_EQ(Troupe(0, "generate", {load, "--prompt=añ", "--tokens=4", "--temperature=0"}).output,
+            "añb cd\n");
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-// Random graphs in random layouts, with random delays in the actors, give the one-rank result.
-// TROUPE_PROPERTY_CASES sets how many, and TROUPE_PROPERTY_SEED the first one's seed.
+// Random graphs in random layouts, with random delays in the actors, give the one-rank result, in
+// training and in evaluation. TROUPE_PROPERTY_CASES sets how many, and TROUPE_PROPERTY_SEED the
+// first one's seed.
 
 #include <gtest/gtest.h>
 
@@ -177,11 +178,15 @@ class RandomJob {
   void AddModel() {
     constexpr int64_t kClasses = 5;
     constexpr int64_t kWidth = 4;
-    const Shape rows = {2 * batch_, time_};
+    // The held-out rows need not fill a batch, or a whole number of them.
+    const int64_t held_out = 1 + Below(model_, 3 * batch_);
+    const Shape rows = {2 * batch_ + held_out, time_};
+    absl::StrAppend(&job_.text, "evaluation { every: 2 held_out_fraction: ",
+                    static_cast<double>(held_out) / static_cast<double>(rows[0]), " }\n");
     const std::string ids =
         job_.Input("ids", RandomIds(rows, model_, kClasses), batch_, Where(2, 1));
     const std::string x =
-        job_.Input("x", Uniform({2 * batch_, time_, kWidth}, model_), batch_, Where(3, 1, true));
+        job_.Input("x", Uniform({rows[0], time_, kWidth}, model_), batch_, Where(3, 1, true));
     std::vector<Activation> path = {
         {Op("add {}", {Op("embedding {}", {Weight({kClasses, kWidth}), ids}), x}), kWidth}};
     const int layers = 2 + Below(model_, 8);

@@ -73,7 +73,7 @@ void InSession(const std::function<void(Rank&, Session&, PlanId)>& body) {
     TROUPE_ASSIGN_OR_RETURN(const std::unique_ptr<Rank> rank, Rank::Open(host, nullptr, options));
     Session session({rank.get()});
     TROUPE_ASSIGN_OR_RETURN(const PlanId plan, session.AddPlan(PlanFor(*rank, 4)));
-    TROUPE_RETURN_IF_ERROR(session.InitializeVariables(plan, 0, ""));
+    TROUPE_RETURN_IF_ERROR(session.InitializeVariables(plan, {}));
     body(*rank, session, plan);
     return absl::OkStatus();
   }));

@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <cmath>
+#include <functional>
 #include <string>
 
 #include "tests/support/models.h"
@@ -108,6 +109,69 @@ TEST(Evaluation, CountsEachSampleOnceWithDropoutOff) {
     EXPECT_THAT(Column(metrics, "evaluation_accuracy"), Near({6.0 / 9, 6.0 / 9}));
     const double loss = std::log(1 + std::exp(-1)) + 3.0 / 9;
     EXPECT_THAT(Column(metrics, "evaluation_loss"), Near({loss, loss}));
+  }
+}
+
+// The held-out rows are 1, 2, 3, 4 and 10, and the mask keeps 1, 2 and 10.
+TestJob HeldOut(int64_t batch, int micro_batches,
+                const std::function<std::string(TestJob&)>& loss) {
+  TestJob job;
+  job.text = "evaluation { held_out_fraction: 0.5 }";
+  job.Op("mul {}",
+         {job.Input("rows", {{10}, {1, 1, 1, 1, 1, 1, 2, 3, 4, 10}}, batch),
+          job.Variable("w", {{}, {1}})},
+         "", "x");
+  job.Input("mask", {{10}, {1, 1, 1, 1, 1, 1, 1, 0, 0, 1}}, batch);
+  job.Train(loss(job), absl::StrCat("steps: 1 sgd { lr: 0 } micro_batches: ", micro_batches));
+  return job;
+}
+
+std::vector<double> HeldOutLoss(const TestJob& job, int ranks) {
+  const absl::StatusOr<RunResult> result = RunJob(job, ranks, {.layout = "data=-1"});
+  EXPECT_TRUE(result.ok()) << result.status();
+  return Column(result.value_or(RunResult()).metrics, "evaluation_loss");
+}
+
+TEST(Evaluation, TreatsTheHeldOutRowsAsOneBatch) {
+  const auto masked_mean = [](TestJob& job) {
+    return job.Op("div {}", {job.Op("sum {}", {job.Op("mul {}", {"x", "mask"})}),
+                             job.Op("sum {}", {"mask"})});
+  };
+  const auto sum = [](TestJob& job) { return job.Op("sum {}", {"x"}); };
+  const auto variance = [](TestJob& job) {
+    const std::string centred = job.Op("sub {}", {"x", job.Op("mean {}", {"x"})});
+    return job.Op("mean {}", {job.Op("mul {}", {centred, centred})});
+  };
+  for (const int64_t batch : {1, 2, 4}) {
+    for (const int ranks : {1, 3}) {
+      const int micro_batches = batch == 4 ? 2 : 1;
+      EXPECT_THAT(HeldOutLoss(HeldOut(batch, micro_batches, masked_mean), ranks), Near({13.0 / 3}));
+      EXPECT_THAT(HeldOutLoss(HeldOut(batch, micro_batches, sum), ranks), Near({20}));
+      EXPECT_THAT(HeldOutLoss(HeldOut(batch, 1, variance), ranks), Near({10}));
+    }
+  }
+}
+
+TEST(Evaluation, SamplesAlikeWhateverTheBatch) {
+  const auto drawn = [](TestJob& job) {
+    const std::string logits = job.Op("mul {}", {job.Op("reshape { shape: [-1, 1] }", {"mask"}),
+                                                 job.Op("constant { shape: 1000 }", {})});
+    const std::string ids = job.Op("cast { to: F32 }", {job.Op("sample {}", {logits})});
+    return job.Op("sum {}", {job.Op("mul {}", {job.Op("reshape { shape: -1 }", {ids}), "x"})});
+  };
+  const std::vector<double> whole = HeldOutLoss(HeldOut(5, 1, drawn), 1);
+  ASSERT_THAT(whole, ElementsAre(testing::Gt(100)));
+  EXPECT_EQ(HeldOutLoss(HeldOut(2, 1, drawn), 2), whole);
+  EXPECT_EQ(HeldOutLoss(HeldOut(4, 4, drawn), 1), whole);
+}
+
+TEST(PartialSums, KeepInfinityAsOneRankDoes) {
+  for (const auto& [kind, operand] :
+       {std::pair<const char*, double>("mul {}", INFINITY), {"div {}", 0}}) {
+    TestJob job;
+    const std::string sum = job.Op("sum {}", {job.Input("x", {{2}, {3, 0}}, 2, WithSbp("S(0)"))});
+    job.Output(job.Op(kind, {sum, job.Variable("w", {{}, {operand}})}, "", "y"));
+    EXPECT_THAT(RunJob(job, 2).value().outputs.at("y").values, ElementsAre(INFINITY)) << kind;
   }
 }
 

@@ -23,63 +23,72 @@ absl::Status Require(bool holds, std::string_view what) {
 
 // Reads it whole and in two parts, which must agree.
 template <typename Contents>
-absl::Status ReadAll(const Contents& contents, int64_t count) {
+absl::Status ReadAll(const InputFile& file, const Contents& contents, int64_t count) {
   for (const DType dtype : {DType::kF32, DType::kI32, DType::kI64, DType::kBool}) {
     std::vector<std::byte> whole(count * SizeOf(dtype));
     std::vector<std::byte> parts = whole;
-    const absl::Status status = contents.Read(0, count, dtype, whole.data());
+    const absl::Status status = contents.Read(file, 0, count, dtype, whole.data());
     if (IsFinding(status)) return status;
     if (!status.ok()) continue;
     const int64_t cut = count * 2 / 3;
     const bool read =
-        contents.Read(0, cut, dtype, parts.data()).ok() &&
-        contents.Read(cut, count - cut, dtype, parts.data() + cut * SizeOf(dtype)).ok();
+        contents.Read(file, 0, cut, dtype, parts.data()).ok() &&
+        contents.Read(file, cut, count - cut, dtype, parts.data() + cut * SizeOf(dtype)).ok();
     TROUPE_RETURN_IF_ERROR(Require(read && parts == whole, "the parts differ from the whole"));
   }
   return absl::OkStatus();
 }
 
-absl::Status ReadArray(const absl::StatusOr<StoredArray>& array, std::string_view file) {
+absl::Status ReadArray(const absl::StatusOr<StoredArray>& array, const InputFile& file) {
   TROUPE_RETURN_IF_ERROR(array.status());
-  const std::string_view bytes = array->bytes;
   const int64_t count = ElementCount(array->shape);
-  TROUPE_RETURN_IF_ERROR(Require(bytes.data() >= file.data() &&
-                                     bytes.data() + bytes.size() <= file.data() + file.size() &&
-                                     count * SizeOf(array->encoding.type) == bytes.size(),
+  TROUPE_RETURN_IF_ERROR(Require(array->offset >= 0 &&
+                                     array->offset + array->bytes <= file.size() &&
+                                     count * SizeOf(array->encoding.type) == array->bytes,
                                  "the array is not inside its file"));
-  return ReadAll(*array, count);
+  return ReadAll(file, *array, count);
 }
 
-absl::Status Rows(std::string_view file) { return ReadArray(ParseRows(file), file); }
+absl::Status Rows(std::string_view bytes) {
+  const InputFile file = InputFile::Viewing(bytes);
+  return ReadArray(ParseRows(file), file);
+}
 
-absl::Status Characters(std::string_view file) {
+absl::Status Characters(std::string_view bytes) {
+  const InputFile file = InputFile::Viewing(bytes);
   Vocabulary vocabulary;
   TROUPE_ASSIGN_OR_RETURN(const Text text, Text::Scan(file, vocabulary));
-  vocabulary.Number();
-  TROUPE_RETURN_IF_ERROR(ReadAll(text, text.size()));
+  const std::vector<std::string> characters = vocabulary.Found();
+  vocabulary.Number(characters);
+  TROUPE_RETURN_IF_ERROR(ReadAll(file, text, text.size()));
   std::vector<int32_t> ids(text.size());
   TROUPE_RETURN_IF_ERROR(
-      text.Read(0, text.size(), DType::kI32, reinterpret_cast<std::byte*>(ids.data())));
-  const std::vector<std::string> characters = vocabulary.Characters();
+      text.Read(file, 0, text.size(), DType::kI32, reinterpret_cast<std::byte*>(ids.data())));
   std::string again;
   for (const int32_t id : ids) again += characters.at(id);
-  return Require(again == file || "\uFEFF" + again == file, "the ids spell another text");
+  return Require(again == bytes || "\uFEFF" + again == bytes, "the ids spell another text");
 }
 
 // Accepts what any format but BYTES does.
-absl::Status Tokens(std::string_view file) {
+absl::Status Tokens(std::string_view bytes) {
+  const InputFile file = InputFile::Viewing(bytes);
   absl::Status result = Refusal("is in no format");
-  for (const absl::Status& status : {Characters(file), ReadArray(ParseUint16Tokens(file), file),
-                                     ReadArray(ParseLlmcShard(file), file)}) {
+  for (const absl::Status& status :
+       {Characters(bytes), ReadArray(ParseRawTokens(file, ElementType::kU16), file),
+        ReadArray(ParseRawTokens(file, ElementType::kU32), file),
+        ReadArray(ParseLlmcShard(file), file)}) {
     if (IsFinding(status)) return status;
     if (status.ok()) result = status;
   }
   return result;
 }
 
-absl::Status Safetensors(std::string_view file) {
-  TROUPE_ASSIGN_OR_RETURN(const StoredArrays tensors, ParseSafetensors(file));
-  for (const auto& [name, array] : tensors) TROUPE_RETURN_IF_ERROR(ReadArray(array, file));
+absl::Status Safetensors(std::string_view bytes) {
+  const InputFile file = InputFile::Viewing(bytes);
+  TROUPE_ASSIGN_OR_RETURN(const SafetensorsHeader header, ParseSafetensors(file));
+  for (const auto& [name, tensor] : header.tensors) {
+    if (tensor.unknown_dtype.empty()) TROUPE_RETURN_IF_ERROR(ReadArray(tensor.array, file));
+  }
   return absl::OkStatus();
 }
 

@@ -155,8 +155,8 @@ Timeline TwoRanks(int steps = 3) {
 }
 
 std::string FileOf(const Timeline& timeline) {
-  return absl::StrCat(kTraceOpening, FormatEvents(timeline[0]), kTraceSeparator,
-                      FormatEvents(timeline[1]), kTraceClosing);
+  return absl::StrCat(kTraceHeader, FormatEvents(timeline[0]), kTraceSeparator,
+                      FormatEvents(timeline[1]), kTraceFooter);
 }
 
 absl::StatusOr<Timeline> Read(const std::string& text) {

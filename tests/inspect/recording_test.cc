@@ -1,8 +1,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <algorithm>
+#include <chrono>
+#include <map>
+#include <nlohmann/json.hpp>
 #include <set>
 #include <sstream>
+#include <thread>
 
 #include "base/host_stream.h"
 #include "inspect/analyze.h"
@@ -53,6 +58,38 @@ TEST(Recording, NumbersStepsOnFromACheckpoint) {
   options.set_steps(4);
   EXPECT_THAT(StepsIn(TracedRun(folder, Trained(Gpt()), 1, "", options).value()[0]),
               ElementsAre(3, 4));
+}
+
+TEST(Recording, DrawsArrowsBetweenRanks) {
+  const ScratchFolder folder;
+  const Process process{.before_firing = [](int rank, const proto::Actor& /*actor*/) {
+    if (rank == 1) std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }};
+  const Timeline timeline = TracedRun(folder, Trained(Gpt(), "micro_batches: 2"), 4,
+                                      "data=2,pipeline=2", ForSteps(2), process)
+                                .value();
+  const auto events = nlohmann::json::parse(ReadText(folder / "trace.json"))["traceEvents"];
+  const auto is_in_a_collective = [&](const nlohmann::json& end) {
+    return std::ranges::any_of(events, [&](const nlohmann::json& span) {
+      return span.value("cat", "") == "collective" && span["pid"] == end["pid"] &&
+             span["tid"] == end["tid"] && span["ts"] <= end["ts"] &&
+             end["ts"] <= span["ts"].get<double>() + span["dur"].get<double>() + 0.002;
+    });
+  };
+  std::map<std::string, std::multiset<std::pair<int, int>>> arrows;
+  for (size_t index = 0; index < events.size(); ++index) {
+    const nlohmann::json& from = events[index];
+    if (from["ph"] != "s" || from["cat"] != "between ranks") continue;
+    const nlohmann::json& to = events[index + 1];
+    EXPECT_TRUE(from["id"] == to["id"] && from["ts"] <= to["ts"]) << from << to;
+    EXPECT_TRUE(is_in_a_collective(from) && is_in_a_collective(to)) << from << to;
+    arrows[from["name"]].emplace(from["pid"], to["pid"]);
+  }
+  // Each micro-batch of each step goes forward to the next stage, and its gradient back.
+  for (const auto& [from, to] : {std::pair(0, 2), {2, 0}, {1, 3}, {3, 1}}) {
+    EXPECT_GE(arrows["send"].count({from, to}), 4) << from << " to " << to;
+  }
+  EXPECT_GT(arrows["last arrival"].count({1, 0}), 0);
 }
 
 // The links are worked out from the plan, so real times must never contradict them.

@@ -60,6 +60,13 @@ TEST(TensorSplit, LeavesWhatTheJobSays) {
   EXPECT_FALSE(AcceptsMesh(ParseJob(job.text, "")->job, {.data = 2, .tensor = 2}));
 }
 
+TEST(TensorSplit, BlamesNoSbpThatTheUserNeverWrote) {
+  const Forecast forecast = *ForecastOf(Trained(Gpt()), 4, "data=2,tensor=2");
+  const std::string plan = forecast.plans[0].DebugString();
+  EXPECT_THAT(plan, HasSubstr("but the layout needs"));
+  EXPECT_THAT(plan, testing::Not(HasSubstr("its sbp in the job")));
+}
+
 TEST(Stages, AreBalanced) {
   const Forecast forecast =
       *ForecastOf(Trained(Gpt({.time = 32, .width = 64, .layers = 8})), 4, "pipeline=4");

@@ -2,16 +2,23 @@
 
 import copy
 import json
+import os
+import signal
 import subprocess
+import sys
+import tempfile
+import time
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import nn
 
 import troupe
+import troupe_binary
 
 MPIRUN = ["mpirun", "--oversubscribe", "--bind-to", "none", "-n", "2"]
 
@@ -179,3 +186,62 @@ def test_importing_leaves_the_model_as_it_was():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     nn.init.zeros_(model[0].weight)
     assert torch.equal(job.model.weights["0.weight"], before["0.weight"])
+
+
+def test_inputs_need_equally_many_rows(job, data):
+    with pytest.raises(troupe.RefusedError, match="equally many rows.*13.*12"):
+        job.train((data[0][:13], data[1][:12]), batch_size=4)
+
+
+def test_a_task_of_a_cluster_job_can_import_and_plan(model, data, monkeypatch):
+    for name in ("SLURM_NTASKS", "SLURM_STEP_NUM_TASKS", "WORLD_SIZE"):
+        monkeypatch.setenv(name, "4")
+    job = troupe.from_torch(model, data, nn.CrossEntropyLoss())
+    assert "Memory of each rank" in job.plan().text
+
+
+def test_saved_weights_keep_the_numbering_of_characters(job, tmp_path):
+    (tmp_path / "text").write_text("cab" * 20)
+    texts = [troupe.Tokens(tmp_path / "text", "characters", next=later) for later in (False, True)]
+    job.train(tuple(texts), steps=1).save(tmp_path / "weights")
+    with safe_open(tmp_path / "weights", framework="pt") as file:
+        assert file.metadata() == {"format": "pt", "troupe.characters": "abc"}
+
+
+ENDLESS = """
+import sys, torch, troupe
+data = torch.randn(8, 6), torch.randint(3, (8,))
+job = troupe.from_torch(torch.nn.Linear(6, 3), data, torch.nn.CrossEntropyLoss(), check=False)
+job.train(data, steps=10**9, threads=1, checkpoint_dir="store", metrics="metrics")
+"""
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_script_that_is_ended_leaves_a_checkpoint_and_nothing_else(
+    number, job, tmp_path, monkeypatch
+):
+    path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+    binary = os.path.dirname(os.path.abspath(troupe_binary.locate()[0]))
+    variables = {"TMPDIR": str(tmp_path), "PYTHONPATH": path}
+    variables["PATH"] = binary + os.pathsep + os.environ["PATH"]
+    with subprocess.Popen(
+        [sys.executable, "-c", ENDLESS], cwd=tmp_path, env=os.environ | variables
+    ) as script:
+        try:
+            eventually(lambda: any(file.stat().st_size for file in tmp_path.glob("metrics")))
+        finally:
+            script.send_signal(number)
+    assert script.returncode == -number
+    if number == signal.SIGKILL:
+        eventually(lambda: list(tmp_path.glob("store/step-*[0-9]")))
+        monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+        eventually(lambda: job.plan() and not list(tmp_path.glob("troupe-*")))
+    assert list(tmp_path.glob("store/step-*[0-9]"))
+    assert not list(tmp_path.glob("troupe-*"))

@@ -13,6 +13,7 @@ cc_library(
     deps = [
         "//base",
         "//job/search:strategy",
+        "//runtime/data:dataset",
         "//runtime/data:safetensors",
         "//runtime/drivers:run",
         "//third_party:glog",

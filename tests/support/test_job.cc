@@ -12,6 +12,7 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
 #include "job/search/strategy.h"
+#include "runtime/data/dataset.h"
 #include "runtime/data/safetensors.h"
 #include "runtime/drivers/run.h"
 
@@ -169,7 +170,8 @@ absl::StatusOr<RunResult> RunJob(const TestJob& job, int ranks, const RunSetting
   options.set_threads(1);
   options.set_communication_thread(settings.communication_thread);
   options.set_one_op_per_actor(settings.one_op_per_actor);
-  Process process;
+  SharedDataset dataset;
+  Process process{.dataset = &dataset};
   if (settings.before_firing) {
     process.before_firing = [&](int rank, const proto::Actor& actor) {
       settings.before_firing(rank, actor.name());
@@ -211,6 +213,8 @@ std::string Difference(const RunResult& got, const RunResult& wanted, double tol
     for (const auto& [name, tensor] : result.outputs) tensors["output " + name] = tensor;
     tensors["the losses"] = {{std::ssize(result.losses)}, result.losses};
     tensors["the gradient norms"] = {{std::ssize(result.gradient_norms)}, result.gradient_norms};
+    const std::vector<double> held_out = Column(result.metrics, "evaluation_loss");
+    tensors["the held-out losses"] = {{std::ssize(held_out)}, held_out};
     return tensors;
   };
   return Difference(all(got), all(wanted), tolerance);

@@ -11,11 +11,13 @@ cc_test(
     copts = ["-Og"],
     deps = [
         "//base",
+        "//base:utf8",
         "//job:job_proto",
         "//runtime/data:atomic_file",
         "//runtime/data:dataset",
         "//runtime/data:image",
         "//runtime/data:image_input",
+        "//runtime/data:input_file",
         "//runtime/data:safetensors",
         "//runtime/data:shuffle",
         "//runtime/data:stored_array",

@@ -25,7 +25,7 @@ class DatasetTest : public FolderTest {
     return absl::OkStatus();
   }
 
-  const Dataset& dataset() const { return *dataset_; }
+  Dataset& dataset() const { return *dataset_; }
 
   Values Read(int input, int64_t step, const Region& region) const {
     Values values(ElementCount(region.shape));

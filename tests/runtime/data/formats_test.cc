@@ -171,7 +171,7 @@ TEST_F(FormatsTest, NumbersCharactersInCodePointOrder) {
   for (int repeat = 0; repeat < 300; ++repeat) text += "a😀é\n€";
   ASSERT_THAT(OpenTokens("CHARACTERS", text), Succeeds());
   EXPECT_EQ(dataset().vocabulary(0), 5);
-  EXPECT_THAT(dataset().characters(0), ElementsAre("\n", "a", "é", "€", "😀"));
+  EXPECT_THAT(dataset().numbering().characters, ElementsAre("\n", "a", "é", "€", "😀"));
   ASSERT_EQ(dataset().batches(), 499);
   const Values ids = {1, 4, 2, 0, 3};
   for (int step = 0; step < 499; ++step) {
@@ -184,10 +184,10 @@ TEST_F(FormatsTest, NumbersCharactersInCodePointOrder) {
 TEST_F(FormatsTest, SpellsTheCharactersAtTheEndsOfEachLength) {
   const std::string text = "\x7F\u0080\u07FF\u0800\uFFFF\U00010000\U0010FFFF";
   ASSERT_THAT(OpenTokens("CHARACTERS", text), Succeeds());
-  EXPECT_THAT(dataset().characters(0), ElementsAre("\x7F", "\u0080", "\u07FF", "\u0800", "\uFFFF",
-                                                   "\U00010000", "\U0010FFFF"));
+  EXPECT_THAT(dataset().numbering().characters, ElementsAre("\x7F", "\u0080", "\u07FF", "\u0800",
+                                                            "\uFFFF", "\U00010000", "\U0010FFFF"));
   ASSERT_THAT(OpenTokens("BYTES", text), Succeeds());
-  EXPECT_TRUE(dataset().characters(0).empty());
+  EXPECT_TRUE(dataset().numbering().characters.empty());
 }
 
 TEST_F(FormatsTest, ReadsLongWindowsOfText) {

@@ -20,6 +20,7 @@ namespace {
 using testing::AllOf;
 using testing::ElementsAre;
 using testing::FloatNear;
+using testing::HasSubstr;
 using testing::Pointwise;
 using Floats = std::vector<float>;
 
@@ -84,7 +85,7 @@ class ImageInputTest : public FolderTest {
     return variants;
   }
 
-  const Dataset& dataset() const { return *dataset_; }
+  Dataset& dataset() { return *dataset_; }
 
  private:
   proto::Job job_;
@@ -305,6 +306,82 @@ TEST(ImageTransformTest, KeepsItsDrawsBetweenVersions) {
   const auto [rows, columns] = RandomBox(375, 500, 3);
   EXPECT_THAT((Shape{rows.first, rows.length, columns.first, columns.length}),
               ElementsAre(105, 258, 31, 234));
+}
+
+TEST_F(ImageInputTest, SaysWhatItFoundAndTakesClutterForNoClass) {
+  PutGrey("all/cat/1.png", 1, {1});
+  Put("all/__MACOSX/cat/._1.png", "a resource fork");
+  Put("all/cat/Thumbs.db", "thumbnails");
+  Put("all/dog/1.webp", "RIFF");
+  ASSERT_THAT(Open({1, 1, 1, 1}, ""), Succeeds());
+  EXPECT_THAT(Labels(), ElementsAre(0));
+  EXPECT_THAT(dataset().Notices(1),
+              ElementsAre(HasSubstr("all has 1 image in 2 classes: cat, dog"),
+                          AllOf(HasSubstr("skipped 1 file"), HasSubstr("dog/1.webp")),
+                          HasSubstr("empty classes, with no .jpg or .png file: dog")));
+}
+
+TEST_F(ImageInputTest, WarnsOfAFolderOneLevelTooHigh) {
+  PutGrey("all/train/cat/1.png", 1, {1});
+  PutGrey("all/train/dog/1.png", 1, {1});
+  ASSERT_THAT(Open({1, 1, 1, 1}, ""), Succeeds());
+  EXPECT_THAT(dataset().Notices(1).back(),
+              AllOf(HasSubstr("only one class"), HasSubstr("all/train?")));
+}
+
+TEST_F(ImageInputTest, ClassesKeepTheNumbersOfTheWeights) {
+  for (const char* name : {"ant", "cat", "dog"})
+    PutGrey(absl::StrCat("all/", name, "/1.png"), 1, {1});
+  ASSERT_THAT(Open({3, 1, 1, 1}, ""), Succeeds());
+  const Numbering stored = {.classes = {{"labels", {"bee", "cat", "dog"}}}};
+  EXPECT_THAT(dataset().Adopt(Numbering::From(stored.ToMetadata()).value(), "w"),
+              ElementsAre(HasSubstr("numbered from 3: 'ant'")));
+  EXPECT_THAT(Labels(), ElementsAre(3, 1, 2));
+
+  ASSERT_THAT(Open({3, 1, 1, 1}, ""), Succeeds());
+  EXPECT_THAT(dataset().Adopt({.classes = {{"y", {"car", "ship"}}}}, "w"),
+              ElementsAre(HasSubstr("numbered afresh")));
+  EXPECT_THAT(Labels(), ElementsAre(0, 1, 2));
+}
+
+TEST_F(ImageInputTest, SkipsAndCountsUnreadableImagesOnRequest) {
+  for (const uint8_t number : {1, 2, 3, 4, 5, 6, 7, 8}) {
+    PutGrey(absl::StrCat("all/", number <= 4 ? "a/" : "b/", +number, ".png"), 1, {number});
+  }
+  Put("all/a/3.png", "a training image");
+  Put("all/b/6.png", "a held-out image");
+  const std::string rest =
+      "train {} evaluation { held_out_fraction: .5 } skip_unreadable_images: true";
+  ASSERT_THAT(Open({4, 1, 1, 1}, "", rest), Succeeds());
+  EXPECT_THAT(Pixels(), Pointwise(FloatNear(1e-3), Floats{1, 1, 5, 7}));
+  EXPECT_THAT(Labels(), ElementsAre(0, 0, 1, 1));
+  ASSERT_EQ(dataset().held_out_rows(), 3);
+  EXPECT_THAT(HeldOut<int64_t>(1, {3}), ElementsAre(0, 0, 1));
+  EXPECT_THAT(dataset().unreadable_images(), ElementsAre(HasSubstr("3.png"), HasSubstr("6.png")));
+
+  Put("rows", Npy("<i4", "(8,)", BytesOf(Count<int32_t>(8))));
+  EXPECT_THAT(
+      Open({4, 1, 1, 1}, "", "input { shape: 4 file: 'rows' } skip_unreadable_images: true"),
+      IsRefused("would no longer pair up"));
+}
+
+TEST_F(ImageInputTest, TurnsAnImageUprightOnRequest) {
+  using std::string_literals::operator""s;
+  // What Pillow's ImageOps.exif_transpose makes of the rows 10 50 and 150 250, by orientation.
+  const std::vector<Floats> upright = {{10, 50, 150, 250}, {50, 10, 250, 150}, {250, 150, 50, 10},
+                                       {150, 250, 10, 50}, {10, 150, 50, 250}, {150, 10, 250, 50},
+                                       {250, 50, 150, 10}, {50, 250, 10, 150}};
+  for (char orientation = 1; orientation <= 8; ++orientation) {
+    const std::string tiff =
+        orientation % 2 == 0 ? "II*\0\x08\0\0\0\1\0\x12\1\3\0\1\0\0\0"s + orientation + "\0\0\0"s
+                             : "MM\0*\0\0\0\x08\0\1\1\x12\0\3\0\0\0\1\0"s + orientation + "\0\0"s;
+    Put("all/a/1.jpg", Jpeg(2, 2, {10, 50, 150, 250}, JpegForm::kGrey)
+                           .insert(2, "\xFF\xE1\0\x1E"s + "Exif\0\0"s + tiff));
+    ASSERT_THAT(Open({1, 1, 2, 2}, "exif_rotation: true"), Succeeds());
+    EXPECT_THAT(Pixels(), Pointwise(FloatNear(3), upright[orientation - 1])) << +orientation;
+    ASSERT_THAT(Open({1, 1, 2, 2}, ""), Succeeds());
+    EXPECT_THAT(Pixels(), Pointwise(FloatNear(3), upright[0]));
+  }
 }
 
 }  // namespace

@@ -95,7 +95,6 @@ TEST_F(SafetensorsTest, SaysWhatIsWrongWithAFile) {
       {"lacks a valid", OneTensor("U8", "[4.0]", "[0,4]")},
       {"lacks a valid", OneTensor("U8", "[4]", "[4,0]")},
       {"lacks a valid", OneTensor("U8", "[4]", "[0,18446744073709551615]")},
-      {"unsupported dtype 'C64'", OneTensor("C64", "[1]", "[0,4]")},
       {"impossible shape", OneTensor("F32", "[4611686018427387905]", "[0,4]")},
       {"needs 8 bytes", OneTensor("F32", "[2]", "[0,4]")},
       {"2 stray bytes", OneTensor("U8", "[2]", "[0,2]")},
@@ -114,6 +113,14 @@ TEST_F(SafetensorsTest, RefusesEveryTruncation) {
     EXPECT_THAT(SafetensorsReader::Open(Put("in", file.substr(0, size))),
                 IsRefused(size <= 8 ? "/in: " : "truncated"));
   }
+}
+
+TEST_F(SafetensorsTest, RefusesAnUnknownDtypeOnlyWhenItIsRead) {
+  const auto reader = SafetensorsReader::Open(Put("in", OneTensor("C64", "[1]", "[0,4]")));
+  ASSERT_THAT(reader, Succeeds());
+  float value = 0;
+  EXPECT_THAT((*reader)->Read("w", Region::Whole({1}), DType::kF32, &value),
+              IsRefused("unsupported dtype 'C64'"));
 }
 
 }  // namespace

@@ -1,14 +1,11 @@
-#include "runtime/data/file_bytes.h"
+#include "runtime/data/gzip.h"
 
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <system_error>
 #include <tuple>
+#include <utility>
 
 #include "absl/cleanup/cleanup.h"
 
@@ -17,10 +14,6 @@
 
 namespace troupe {
 namespace {
-
-absl::Status CannotRead(int error) {
-  return Refusal("cannot be read: ", std::generic_category().message(error));
-}
 
 Buffer OwnMapping(void* address, size_t size) {
   return {static_cast<std::byte*>(address), [size](std::byte* start) { munmap(start, size); }};
@@ -49,33 +42,20 @@ absl::Status Grow(Buffer& memory, size_t& capacity) {
 
 }  // namespace
 
-absl::StatusOr<FileBytes> FileBytes::Map(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, opening a pipe would wait for its writer.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return errno == ENOENT ? Refusal("does not exist") : CannotRead(errno);
-  const absl::Cleanup close_file = [descriptor] { close(descriptor); };
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0) return CannotRead(errno);
-  if (S_ISDIR(status.st_mode)) return Refusal("is a directory, not a file");
-  if (!S_ISREG(status.st_mode)) return Refusal("is a pipe or a device; save it to a file first");
-  if (status.st_size == 0) return Refusal("is empty");
-  const auto size = static_cast<size_t>(status.st_size);
-  void* address = mmap(nullptr, size, PROT_READ, MAP_PRIVATE, descriptor, 0);
-  if (address == MAP_FAILED) return CannotRead(errno);
-  return FileBytes(OwnMapping(address, size), size);
-}
-
-absl::StatusOr<FileBytes> FileBytes::Gunzip() const {
+absl::StatusOr<InputFile> Gunzip(InputFile file) {
   constexpr int kGzipOnly = 16 + MAX_WBITS;
   constexpr size_t kLargestPiece = size_t{1} << 30U;  // zlib counts in 32 bits.
   z_stream stream{};
-  if (inflateInit2(&stream, kGzipOnly) != Z_OK) return CannotRead(ENOMEM);
+  if (inflateInit2(&stream, kGzipOnly) != Z_OK) {
+    return absl::ResourceExhaustedError("there is no memory to decompress it with");
+  }
   const absl::Cleanup end_stream = [&stream] { inflateEnd(&stream); };
 
   Buffer memory;
   size_t capacity = 0;
   size_t size = 0;
-  std::string_view rest = view();
+  TROUPE_RETURN_IF_ERROR(file.Map());
+  TROUPE_ASSIGN_OR_RETURN(std::string_view rest, file.Contents());
   while (true) {
     if (size == capacity) TROUPE_RETURN_IF_ERROR(Grow(memory, capacity));
     stream.next_in = reinterpret_cast<const Bytef*>(rest.data());
@@ -99,7 +79,7 @@ absl::StatusOr<FileBytes> FileBytes::Gunzip() const {
     inflateReset(&stream);
   }
   if (size == 0) return Refusal("is empty once decompressed");
-  return FileBytes(std::move(memory), size);
+  return InputFile::InMemory(std::move(memory), static_cast<int64_t>(size));
 }
 
 }  // namespace troupe
