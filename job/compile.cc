@@ -143,7 +143,7 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
     passes.Run("recompute", Recompute);
   }
   passes.Run("prune", Prune);
-  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches());
+  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);

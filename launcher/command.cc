@@ -67,10 +67,12 @@ void OpenJobFolder(const Command& command, std::string& job) {
   std::error_code absent;
   if (!std::filesystem::exists(folder / "job.json", absent)) return;
   job = folder / "job.json";
-  const std::filesystem::path weights = folder / "weights.safetensors";
-  if (std::ranges::count(command.flags, "load") > 0 && !IsGiven("load") &&
-      std::filesystem::exists(weights, absent)) {
-    gflags::SetCommandLineOption("load", weights.c_str());
+  if (std::ranges::count(command.flags, "load") == 0 || IsGiven("load")) return;
+  // The index is for weights that stayed in the model's own files.
+  for (const char* name : {"weights.safetensors", "weights.safetensors.index.json"}) {
+    if (!std::filesystem::exists(folder / name, absent)) continue;
+    gflags::SetCommandLineOption("load", (folder / name).c_str());
+    return;
   }
 }
 

@@ -97,7 +97,7 @@ absl::Status CheckValue(const protobuf::Message& message, const protobuf::FieldD
     return CheckContents(index < 0 ? reflection.GetMessage(message, field)
                                    : reflection.GetRepeatedMessage(message, field, index));
   }
-  if (field->cpp_type() == protobuf::FieldDescriptor::CPPTYPE_STRING) {
+  if (field->type() == protobuf::FieldDescriptor::TYPE_STRING) {
     return CheckJobString(index < 0 ? reflection.GetString(message, field)
                                     : reflection.GetRepeatedString(message, field, index));
   }

@@ -279,9 +279,9 @@ absl::StatusOr<bool> ScanBinary(std::string_view bytes, const Type& type, int de
       TROUPE_ASSIGN_OR_RETURN(const bool whole,
                               ScanBinary(contents, *field->message_type(), depth + 1, limits));
       if (!whole) return false;
-    } else if (field->cpp_type() == Field::CPPTYPE_STRING) {
+    } else if (field->type() == Field::TYPE_STRING) {
       TROUPE_RETURN_IF_ERROR(Annotate(CheckJobString(contents), field->name()));
-    } else {
+    } else if (field->type() != Field::TYPE_BYTES) {
       // Packed numbers, each of which ends in a byte below 128.
       const auto count = std::ranges::count_if(contents, [](uint8_t byte) { return byte < 128; });
       TROUPE_RETURN_IF_ERROR(limits.Count(nullptr, depth, count));

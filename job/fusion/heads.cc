@@ -93,13 +93,13 @@ class HeadsRewriter {
     node.op.Edit<ops::Attention>().time_major = true;
     const bool backward = first > 0;
     const std::vector<ValueId> originals(node.outputs.begin(),
-                                         node.outputs.end() - (backward ? 0 : 1));
+                                         node.outputs.begin() + (backward ? 3 : 1));
     std::vector<ValueId> results(originals.size());
     std::ranges::transform(originals, results.begin(),
                            [&](ValueId original) { return NewSwapped(original); });
     std::ranges::copy(results, node.outputs.begin());
 
-    const bool packed = Pack(projections, node);
+    const bool packed = !node.op.As<ops::Attention>().dscores && Pack(projections, node);
     if (packed && backward) {
       node.outputs = {rewriter_.NewValue(results[0], graph_.shape(projections[0]))};
     }

@@ -116,7 +116,9 @@ class ProductJoiner {
       const Node* reader = sole_readers_[value];
       if (attention == nullptr) attention = reader;
       if (reader == nullptr || reader != attention || !reader->Is(ops::kAttention)) return false;
-      sorted[std::ranges::find(reader->inputs, value) - reader->inputs.begin()] = projection;
+      const auto position = std::ranges::find(reader->inputs, value) - reader->inputs.begin();
+      if (position >= std::ssize(sorted)) return false;
+      sorted[position] = projection;
     }
     group = std::move(sorted);
     return true;

@@ -6,6 +6,7 @@
 #include <deque>
 #include <memory>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "base/dtype.h"
@@ -88,6 +89,9 @@ struct NamedValue {
   ValueId value = kNoValue;
 };
 
+// Starts the name of a metric that the job asks for, which its tensor's name follows.
+inline constexpr std::string_view kJobMetric = "metric ";
+
 struct Graph {
   std::vector<std::shared_ptr<const Placement>> placements;
   const Placement* all_ranks = nullptr;
@@ -102,6 +106,7 @@ struct Graph {
   // The results of nodes that change a variable in place, such as a running mean.
   std::vector<ValueId> effects;
   int64_t micro_batches = 1;
+  std::vector<std::string> notices;  // The slow paths that passes took, for the user.
 
   const TensorType& type(ValueId value) const { return values[value].type; }
   const Shape& shape(ValueId value) const { return values[value].type.shape; }

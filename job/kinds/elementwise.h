@@ -84,4 +84,7 @@ struct Dropout {
 // `x / (1 - rate)`.
 inline constexpr Kind<Dropout> kDropout("dropout");
 
+// a, b -> y: `a / b` rounded down, for integers of one type. A b of 0 is a fault, and gives 0.
+inline constexpr Kind<Plain> kFloorDivide("floor_divide");
+
 }  // namespace troupe::ops

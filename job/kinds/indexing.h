@@ -24,8 +24,10 @@ struct Gather {
 };
 // x, indices -> y, of any dtype, as `torch.gather`. All three agree on the other axes.
 inline constexpr Kind<Gather> kGather("gather");
-// dy, indices -> dx. It sums in the order of the indices.
+// dy, indices -> dx. It sums in the order of the indices, and also takes I32 and I64.
 inline constexpr Kind<Gather> kGatherBackward("gather_backward");
+// The same for any dtype, but the last of the elements that have one index is kept.
+inline constexpr Kind<Gather> kScatter("scatter");
 
 struct Embedding {
   int64_t rows = 0;                      // Of the logical table.

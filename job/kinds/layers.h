@@ -45,9 +45,12 @@ struct Rotary {
 // width], and the integer positions are [time] or [batch, time].
 inline constexpr Kind<Rotary> kRotary("rotary");
 
+// What a query that sees no key gives, as in job/ops.proto. Its log-sum-exp is minus infinity. The
+// mean of the values has no dropout.
+enum class Blind : uint8_t { kFilled, kAdded };
+
 // q is [batch, heads, queries, width], k is [batch, groups, keys, width], v and y may have another
-// width, and log-sum-exp is [batch, heads, queries]. Head h uses group `h / (heads / groups)`. A
-// query that sees no key gives zeros, a log-sum-exp of minus infinity and no gradient.
+// width, and log-sum-exp is [batch, heads, queries]. Head h uses group `h / (heads / groups)`.
 struct Attention {
   bool causal = false;  // Query i sees keys 0 to i.
   double scale = 1;
@@ -55,6 +58,14 @@ struct Attention {
   Random random;
   OptionalInput key_mask;     // BOOL [batch, keys], and true for the keys that count.
   OptionalInput segment_ids;  // Integers, [batch, time]. A query sees only its segment's keys.
+  // Query i sees at most the keys from `i - window_left` to `i + window_right`.
+  std::optional<int64_t> window_left;
+  std::optional<int64_t> window_right;
+  std::optional<double> soft_cap;  // A scaled score s becomes `cap * tanh(s / cap)`.
+  OptionalInput bias;              // F32, broadcast to the scores and added to them last.
+  OptionalInput sinks;             // F32 [heads]: a further score, which counts in log-sum-exp.
+  OptionalOutput dscores;          // F32 [batch, heads, queries, keys], for the bias.
+  std::optional<Blind> blind;      // Unset: zeros, and no gradient.
   MathMode mode;
 
   // Fusion sets these. With the first, tensors of four axes are [batch, time, heads, width]. With
@@ -63,9 +74,10 @@ struct Attention {
   bool time_major = false;
   std::optional<int64_t> packed_heads;
 };
-// q, k, v, [key_mask], [segment_ids] -> y, log-sum-exp. The scores are never stored whole.
+// q, k, v, [key_mask], [segment_ids], [bias], [sinks] -> y, log-sum-exp. The scores are never
+// stored whole.
 inline constexpr Kind<Attention> kAttention("attention");
-// dy, q, k, v, y, log-sum-exp, [key_mask], [segment_ids] -> dq, dk, dv.
+// dy, q, k, v, y, log-sum-exp, [key_mask], [segment_ids], [bias] -> dq, dk, dv, [dscores].
 inline constexpr Kind<Attention> kAttentionBackward("attention_backward");
 
 }  // namespace troupe::ops

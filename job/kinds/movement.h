@@ -13,6 +13,9 @@ namespace troupe::ops {
 inline constexpr Kind<Plain> kIdentity("identity");
 inline constexpr Kind<Plain> kStopGradient("stop_gradient");
 
+// y, dy, x..., dx... -> y; see job/ops.proto. Autograd turns it into an identity.
+inline constexpr Kind<Plain> kCustomGradient("custom_gradient");
+
 struct ToShape {
   Shape shape;
 };

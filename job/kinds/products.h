@@ -37,4 +37,16 @@ struct Contract {
 // depth..., columns...] and y is [batch..., rows..., columns...].
 inline constexpr Kind<Contract> kContract("contract");
 
+struct RoutedMatmul {
+  int64_t experts = 0;       // Of the logical weights.
+  bool transpose_b = false;  // The weights are [experts, columns, depth].
+};
+// x, weights, ids -> y: each row of x [..., depth] times the matrix of weights [experts, depth,
+// columns] that its id names. It gives zeros for the ids in other shards of the weights. An id
+// outside the logical weights is a fault.
+inline constexpr Kind<RoutedMatmul> kRoutedMatmul("routed_matmul");
+// a, b, ids -> y [experts, a's width, b's width]: for each expert, `a^T b` over its rows. It skips
+// the ids outside y's shard, and ignores `transpose_b`.
+inline constexpr Kind<RoutedMatmul> kRoutedMatmulBackwardWeight("routed_matmul_backward_weight");
+
 }  // namespace troupe::ops

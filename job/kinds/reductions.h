@@ -30,6 +30,14 @@ inline constexpr Kind<Cumsum> kCumsum("cumsum");
 // x -> I64 y: the position of the first largest. It also takes I32 and I64. NaN wins.
 inline constexpr Kind<Axis> kArgmax("argmax");
 
+struct Argsort {
+  int64_t count = 0;
+  bool descending = false;
+};
+// x -> I64 y: the first `count` positions of a stable sort along the last axis. It also takes I32
+// and I64. NaN is largest.
+inline constexpr Kind<Argsort> kArgsort("argsort");
+
 struct Sample {
   double temperature = 1;
   int64_t top_k = 0;  // Only logits not below the `top_k`th largest are drawn. 0: all.

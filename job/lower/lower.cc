@@ -12,6 +12,7 @@ absl::StatusOr<proto::Plan> Lower(const Graph& graph, const proto::Job& job, con
   proto::Plan plan;
   plan.set_rank(target.rank);
   plan.set_micro_batches(graph.micro_batches);
+  plan.mutable_notice()->Assign(graph.notices.begin(), graph.notices.end());
   BuildActors(LowerNodes(graph, job, target.device, plan), target.one_op_per_actor, plan);
   TROUPE_RETURN_IF_ERROR(Annotate(DryRun(ProgramOf(plan)),
                                   absl::StrCat("the plan of rank ", target.rank, " could stall")));

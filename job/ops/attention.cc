@@ -1,6 +1,7 @@
 // Scaled dot-product attention. Samples and heads can be split; with grouped queries the heads
 // split in whole groups, because a factor's axes are cut into equally many blocks.
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -17,29 +18,68 @@ namespace {
 
 constexpr size_t kFirstMask = 3;  // Among the inputs.
 
-absl::Status CheckMasks(const Builder& builder, std::span<const ValueId> inputs,
-                        const proto::Attention& written) {
-  const bool key_mask = written.key_mask();
-  const bool segment_ids = written.segment_ids();
-  if (inputs.size() != kFirstMask + (key_mask ? 1 : 0) + (segment_ids ? 1 : 0)) {
-    return Refusal("takes q, k, v", key_mask ? ", a key mask" : "",
-                   segment_ids ? ", segment ids" : "", ", but has ", inputs.size(),
-                   " inputs; key_mask and segment_ids say which follow v");
+bool IsBias(const TensorType& bias, const Shape& scores) {
+  return IsFloat(bias.dtype) && bias.shape.size() == scores.size() &&
+         BroadcastShapes(bias.shape, scores) == scores;
+}
+
+// Notes where the optional inputs are, and checks them.
+absl::Status NameOptionalInputs(const Builder& builder, std::span<const ValueId> inputs,
+                                const proto::Attention& written, ops::Attention& attention) {
+  int next = kFirstMask;
+  if (written.key_mask()) attention.key_mask = {next++};
+  if (written.segment_ids()) attention.segment_ids = {next++};
+  if (written.bias()) attention.bias = {next++};
+  if (written.sinks()) attention.sinks = {next++};
+  if (std::ssize(inputs) != next) {
+    return Refusal("takes q, k, v", attention.key_mask ? ", a key mask" : "",
+                   attention.segment_ids ? ", segment ids" : "", attention.bias ? ", a bias" : "",
+                   attention.sinks ? ", sinks" : "", ", but has ", inputs.size(),
+                   " inputs; key_mask, segment_ids, bias and sinks say which follow v");
   }
   const Shape& q = builder.shape(inputs[0]);
   const Shape& k = builder.shape(inputs[1]);
-  if (key_mask) TROUPE_RETURN_IF_ERROR(RequireBool(builder, inputs[kFirstMask]));
-  if (segment_ids) {
-    TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs.back()));
+  if (attention.key_mask) TROUPE_RETURN_IF_ERROR(RequireBool(builder, inputs[kFirstMask]));
+  if (attention.segment_ids) {
+    TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[attention.segment_ids.index]));
     if (q[2] != k[2]) {
       return Refusal("segment ids need as many queries as keys, not ", q[2], " and ", k[2]);
     }
   }
-  for (const ValueId mask : inputs.subspan(kFirstMask)) {
-    if (const Shape wanted = {k[0], k[2]}; builder.shape(mask) != wanted) {
-      return Refusal(Describe(builder, mask), " must be [batch, keys], which is ",
+  for (const ops::OptionalInput mask : {attention.key_mask, attention.segment_ids}) {
+    if (const Shape wanted = {k[0], k[2]}; mask && builder.shape(inputs[mask.index]) != wanted) {
+      return Refusal(Describe(builder, inputs[mask.index]), " must be [batch, keys], which is ",
                      ToString(wanted));
     }
+  }
+  if (const Shape scores = {q[0], q[1], q[2], k[2]};
+      attention.bias && !IsBias(builder.type(inputs[attention.bias.index]), scores)) {
+    return Refusal("the bias ", Describe(builder, inputs[attention.bias.index]), " must be F32 ",
+                   ToString(scores), ", or have 1 for some of those sizes");
+  }
+  if (attention.sinks && !IsFloats(builder.type(inputs.back()), {q[1]}))
+    return Refusal("the sinks ", Describe(builder, inputs.back()), " must be F32 [", q[1], "]");
+  return absl::OkStatus();
+}
+
+// A window that hides no key is left out, so that it costs no fast path.
+absl::Status CopyScoreSettings(const proto::Attention& written, int64_t queries, int64_t keys,
+                               ops::Attention& attention) {
+  if (written.window_left() < 0 || written.window_right() < 0)
+    return Refusal("window_left and window_right must be 0 or more");
+  if (written.has_window_left() && written.window_left() < queries - 1)
+    attention.window_left = written.window_left();
+  if (written.has_window_right() && written.window_right() < keys - 1 && !attention.causal)
+    attention.window_right = written.window_right();
+  if (written.soft_cap() != 0) {
+    if (written.soft_cap() < 0 || !std::isnormal(static_cast<float>(written.soft_cap())))
+      return Refusal("soft_cap must be above 0 and finite, not ", written.soft_cap());
+    attention.soft_cap = written.soft_cap();
+  }
+  // With a sink no query is blind.
+  if (written.blind() != proto::Attention::ZEROS && !written.sinks()) {
+    attention.blind =
+        written.blind() == proto::Attention::FILLED ? ops::Blind::kFilled : ops::Blind::kAdded;
   }
   return absl::OkStatus();
 }
@@ -66,7 +106,6 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
   if (k[1] == 0 || q[1] % k[1] != 0) return refuse("q's heads must be a multiple of k's");
   if (k[2] == 0 || k[3] == 0) return refuse("k's time and width must not be 0");
   const proto::Attention& written = op.attention();
-  TROUPE_RETURN_IF_ERROR(CheckMasks(builder, inputs, written));
   ops::Attention attention = {
       .causal = written.causal(),
       .scale = written.has_scale() ? written.scale() : 1 / std::sqrt(static_cast<double>(q[3])),
@@ -75,9 +114,8 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
   if (!std::isfinite(attention.scale))
     return Refusal("scale must be finite, not ", attention.scale);
   TROUPE_RETURN_IF_ERROR(RequireRate("dropout", written.dropout()));
-  int next = kFirstMask;
-  if (written.key_mask()) attention.key_mask = {next++};
-  if (written.segment_ids()) attention.segment_ids = {next};
+  TROUPE_RETURN_IF_ERROR(NameOptionalInputs(builder, inputs, written, attention));
+  TROUPE_RETURN_IF_ERROR(CopyScoreSettings(written, q[2], k[2], attention));
   return builder.Emit(ops::kAttention(attention), {inputs.begin(), inputs.end()});
 }
 
@@ -105,6 +143,9 @@ Inferred InferFrom(size_t first, const ops::Attention& attention, const InputTyp
       ids && (!IsInteger(inputs[ids.index].dtype) || inputs.shape(ids.index) != mask)) {
     return std::nullopt;
   }
+  if (attention.bias && !IsBias(inputs[attention.bias.index], {y[0], y[heads], y[time], k[time]}))
+    return std::nullopt;
+  if (attention.sinks && !IsFloats(inputs[attention.sinks.index], {y[heads]})) return std::nullopt;
   y[3] = v[3];
   return OutputTypes{{inputs[first].dtype, y}, {DType::kF32, {y[0], y[heads], y[time]}}};
 }
@@ -120,16 +161,39 @@ Inferred InferBackward(const Op& op, const InputTypes& inputs) {
       !SameType(inputs[5], (*forward)[1])) {
     return std::nullopt;
   }
-  return attention.packed_heads ? One(inputs[1]) : OutputTypes{inputs[1], inputs[2], inputs[3]};
+  if (attention.packed_heads) return One(inputs[1]);
+  OutputTypes gradients = {inputs[1], inputs[2], inputs[3]};
+  if (attention.dscores) {
+    gradients.push_back((*forward)[1]);
+    gradients.back().shape.push_back(inputs.shape(2)[attention.time_major ? 1 : 2]);
+  }
+  return gradients;
 }
 
 ShardingRule Sharding(const Graph& graph, const Node& node) {
+  const auto& attention = node.op.As<ops::Attention>();
   std::vector<std::string> labels;
   for (const Shape* shape : graph.ShapesOf(node).shapes) {
     const bool is_mask = shape->size() == 2;
     labels.push_back(is_mask ? "b_" : std::string("bh__").substr(0, shape->size()));
   }
+  if (attention.sinks) labels[attention.sinks.index] = "h";
+  for (int axis = 0; attention.bias && axis < 2; ++axis) {
+    const int64_t size = graph.shape(node.inputs[attention.bias.index])[axis];
+    if (size != graph.shape(node.inputs[0])[axis]) labels[attention.bias.index][axis] = '_';
+  }
   return {FactorsOf(labels)};
+}
+
+// A sink takes the share `exp(sink - log-sum-exp)` from the keys, and gives nothing back.
+ValueId SinkGradient(Backward& back, ValueId sinks) {
+  const ValueId log_sum_exp = back.output(1);
+  const Shape rows = back.shape(log_sum_exp);
+  const ValueId share = back.Emit(
+      ops::kExp, {back.Emit(ops::kSub, {back.Reshape(sinks, {rows[1], 1}), log_sum_exp})});
+  const ValueId products = back.Emit(ops::kMul, {back.output_gradient(), back.output(0)});
+  const ValueId terms = back.Emit(ops::kMul, {share, back.Reshape(back.Sum(products, {3}), rows)});
+  return back.Reshape(back.Scale(back.Sum(terms, {0, 2}), -1), {rows[1]});
 }
 
 void Gradient(Backward& back) {
@@ -138,13 +202,22 @@ void Gradient(Backward& back) {
   const ValueId v = back.input(2);
   std::vector<ValueId> inputs = {back.output_gradient(), q, k, v, back.output(0), back.output(1)};
   ops::Attention attention = back.attributes<ops::Attention>();
-  for (ops::OptionalInput* mask : {&attention.key_mask, &attention.segment_ids}) {
-    if (!*mask) continue;
-    inputs.push_back(back.input(mask->index));
-    mask->index = static_cast<int>(inputs.size()) - 1;
+  const ops::OptionalInput bias = attention.bias;
+  const ops::OptionalInput sinks = std::exchange(attention.sinks, {});
+  for (ops::OptionalInput* read : {&attention.key_mask, &attention.segment_ids, &attention.bias}) {
+    if (!*read) continue;
+    inputs.push_back(back.input(read->index));
+    read->index = static_cast<int>(inputs.size()) - 1;
   }
+  if (bias && back.Wants(bias.index)) attention.dscores = {3};
   const ValueId first = back.Emit(ops::kAttentionBackward(attention), std::move(inputs));
   for (int input = 0; input < 3; ++input) back.Give(input, first + input);
+  if (attention.dscores) {
+    back.Give(bias.index,
+              back.SumTo(first + attention.dscores.index, back.shape(back.input(bias.index))));
+  }
+  if (sinks && back.Wants(sinks.index))
+    back.Give(sinks.index, SinkGradient(back, back.input(sinks.index)));
 }
 
 // Each of `products` multiplies a [queries, keys] matrix into or out of the width.
@@ -154,15 +227,21 @@ auto Flops(int first_input, int products) {
     Shape q = shapes[first_input];
     if (attention.packed_heads) q[2] = *attention.packed_heads;
     const int64_t keys = shapes[first_input + 1][attention.time_major ? 1 : 2];
-    return (attention.causal ? 1.0 : 2.0) * products * static_cast<double>(ElementCount(q)) *
-           static_cast<double>(keys);
+    double seen = static_cast<double>(keys) / (attention.causal ? 2 : 1);
+    if (attention.window_left && (attention.causal || attention.window_right)) {
+      const int64_t right = attention.causal ? 0 : attention.window_right.value_or(0);
+      seen = std::min(seen,
+                      static_cast<double>(*attention.window_left) + static_cast<double>(right) + 1);
+    }
+    return 2.0 * products * static_cast<double>(ElementCount(q)) * seen;
   };
 }
 
 int64_t BackwardWorkspace(const Op& op, std::span<const TensorType> operands) {
   const auto& attention = op.As<ops::Attention>();
   const bool tiled = operands[0].dtype != DType::kBF16 || attention.dropout > 0 ||
-                     attention.key_mask || attention.segment_ids;
+                     attention.key_mask || attention.segment_ids || attention.window_left ||
+                     attention.window_right || attention.soft_cap || attention.bias;
   if (tiled || ElementCount(operands[0].shape) == 0) return 0;
   const int head_axis = attention.time_major ? 2 : 1;
   const int time_axis = 3 - head_axis;
@@ -182,14 +261,14 @@ int64_t BackwardWorkspace(const Op& op, std::span<const TensorType> operands) {
 
 void DefineAttentionOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kAttention, {3, 5, Build});
+  table.Define(proto::Op::kAttention, {3, 7, Build});
   OpDefinition forward = {
       .inputs = 3,
       .infer = Infer,
       .sharding = Sharding,
       .gradient = Gradient,
       .flops = Flops(0, 2),
-      .precisions = {{kBF16OnGpu}, {kBF16OnGpu, kF32}},
+      .precisions = {{kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32}, {kBF16OnGpu, kF32}},
       .random = Field<&ops::Attention::random>,
       .math_mode = Field<&ops::Attention::mode>,
       .reads_step = [](const Op& op) { return op.As<ops::Attention>().dropout != 0; },
@@ -204,7 +283,7 @@ void DefineAttentionOps(OpTable& table) {
   backward.flops = Flops(1, 5);
   backward.gpu_workspace = BackwardWorkspace;
   backward.precisions = {{kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32},
-                         {kBF16OnGpu}};
+                         {kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32}};
   table.Define(ops::kAttention, std::move(forward));
   table.Define(ops::kAttentionBackward, std::move(backward));
 }

@@ -75,6 +75,19 @@ void DefineView(OpTable& table, proto::Op::KindCase field, PlainKind kind, Gradi
                       .precisions = {{Precision::kSame}, {Precision::kSame}}});
 }
 
+absl::StatusOr<ValueId> BuildFloorDivide(Builder& builder, Inputs inputs, const proto::Op& /*op*/) {
+  TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[0]));
+  TROUPE_RETURN_IF_ERROR(RequireMatching(builder, inputs[0], inputs[1]));
+  TROUPE_ASSIGN_OR_RETURN(const Shape shape,
+                          Broadcast(builder.shape(inputs[0]), builder.shape(inputs[1])));
+  TROUPE_RETURN_IF_ERROR(CheckShape(shape));
+  // It works on ids and positions, which are too few to be worth a kernel that broadcasts.
+  std::vector<ValueId> whole;
+  for (const ValueId x : inputs)
+    whole.push_back(builder.shape(x) == shape ? x : builder.Emit(ops::kExpand({shape}), {x}));
+  return builder.Emit(ops::kFloorDivide, std::move(whole));
+}
+
 absl::StatusOr<ValueId> BuildGelu(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   return builder.Emit(op.gelu().tanh() ? ops::kTanhGelu : ops::kGelu, {inputs[0]});
@@ -117,6 +130,12 @@ void DefineElementwiseOps(OpTable& table) {
              [](Backward& back) { back.Give(0, back.output_gradient()); });
   DefineView(table, proto::Op::kStopGradient, ops::kStopGradient, nullptr);
 
+  table.Define(proto::Op::kFloorDivide, {2, 2, BuildFloorDivide});
+  table.Define(ops::kFloorDivide,
+               {.inputs = 2,
+                .infer = InferSame,
+                .sharding = Sharding(),
+                .accepts = [](const Graph&, const Node&) { return "divisors other than 0"; }});
   table.Define(proto::Op::kGelu, {.build = BuildGelu});
   table.Define(ops::kScale, {.infer = InferFloatBroadcast,
                              .sharding = Sharding({{0}}),

@@ -118,6 +118,47 @@ void ConvolutionGradient(Backward& back) {
   }
 }
 
+// It is the input's gradient of the convolution that takes its result back to x's shape.
+absl::StatusOr<ValueId> BuildTransposed(Builder& builder, Inputs inputs, const proto::Op& op) {
+  TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
+  TROUPE_RETURN_IF_ERROR(RequireImages(builder, inputs[0], kImageAxes));
+  TROUPE_RETURN_IF_ERROR(
+      RequireImages(builder, inputs[1], "[channels, outputs / groups, height, width]"));
+  const Shape& x = builder.shape(inputs[0]);
+  const Shape& weight = builder.shape(inputs[1]);
+  const proto::ConvTranspose2d& written = op.conv_transpose2d();
+  const int64_t groups = written.groups() != 0 ? written.groups() : 1;
+  if (groups < 1 || groups > x[1] || x[1] % groups != 0)
+    return Refusal("cannot cut ", x[1], " channels into ", groups, " groups");
+  if (weight[0] != x[1]) {
+    return Refusal("axis 0 of the weight ", Describe(builder, inputs[1]), " must be ", x[1],
+                   ", the channels of ", Describe(builder, inputs[0]));
+  }
+  ops::Window window{.size = {weight[2], weight[3]}};
+  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair("stride", written.stride(), 1, {1, 1}));
+  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair("padding", written.padding(), 0, {0, 0}));
+  TROUPE_ASSIGN_OR_RETURN(window.dilation, Pair("dilation", written.dilation(), 1, {1, 1}));
+  TROUPE_ASSIGN_OR_RETURN(Shape image, Pair("output_padding", written.output_padding(), 0, {0, 0}));
+  for (const int axis : {0, 1}) {
+    if (image[axis] >= window.stride[axis])
+      return Refusal("output_padding must be below the stride");
+    TROUPE_RETURN_IF_ERROR(CheckShape({x[2 + axis], window.stride[axis]}));
+    TROUPE_RETURN_IF_ERROR(CheckShape({window.size[axis], window.dilation[axis]}));
+    image[axis] += (x[2 + axis] - 1) * window.stride[axis] +
+                   (window.size[axis] - 1) * window.dilation[axis] + 1 - 2 * window.padding[axis];
+    if (image[axis] < 1) return Refusal("padding ", ToString(window.padding), " leaves nothing");
+  }
+  return builder.Emit(ops::kConv2dBackwardInput({window, image, groups}), {inputs[0], inputs[1]});
+}
+
+void TransposedGradient(Backward& back) {
+  const auto& convolution = back.attributes<ops::Convolution>();
+  const ValueId dy = back.output_gradient();
+  if (back.Wants(1))
+    back.Give(1, back.Emit(ops::kConv2dBackwardWeight(convolution), {back.input(0), dy}));
+  if (back.Wants(0)) back.Give(0, back.Emit(ops::kConv2d(convolution), {dy, back.input(1)}));
+}
+
 int64_t ConvolutionWorkspace(const Op& op, std::span<const TensorType> operands) {
   if (operands[0].dtype == DType::kF32 && !op.As<ops::Convolution>().mode.tf32) return 0;
   const bool channels_last = op.As<ops::Convolution>().channels_last;
@@ -263,7 +304,9 @@ void DefineImageOps(OpTable& table) {
   table.Define(proto::Op::kConv2D, {2, 2, BuildConvolution});
   table.Define(ops::kConv2d,
                Convolution{.x = 0, .weight = 1, .y = 2}.Definition(ConvolutionGradient));
-  table.Define(ops::kConv2dBackwardInput, Convolution{.x = 2, .weight = 1, .y = 0}.Definition());
+  table.Define(proto::Op::kConvTranspose2D, {2, 2, BuildTransposed});
+  table.Define(ops::kConv2dBackwardInput,
+               Convolution{.x = 2, .weight = 1, .y = 0}.Definition(TransposedGradient));
   table.Define(ops::kConv2dBackwardWeight, Convolution{.x = 1, .weight = 2, .y = 0}.Definition());
 
   table.Define(proto::Op::kMaxPool2D,

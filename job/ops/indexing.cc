@@ -58,6 +58,35 @@ void GatherGradient(Backward& back) {
                          {back.output_gradient(), back.input(1)}));
 }
 
+absl::StatusOr<ValueId> BuildScatter(Builder& builder, Inputs inputs, const proto::Op& op) {
+  const proto::Scatter& written = op.scatter();
+  if (written.add()) TROUPE_RETURN_IF_ERROR(RequireNumber(builder, inputs[0]));
+  TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[1]));
+  const TensorType& type = builder.type(inputs[0]);
+  TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(written, type.shape));
+  if (builder.shape(inputs[1]) != type.shape) {
+    return Refusal(Describe(builder, inputs[1]), " must have an index for each element of ",
+                   Describe(builder, inputs[0]));
+  }
+  if (!written.has_size() || (written.size() == 0 && ElementCount(type.shape) > 0))
+    return Refusal("needs a size above 0, as in { axis: 0 size: 10 }");
+  TROUPE_RETURN_IF_ERROR(CheckShape(WithSize(type, axis, written.size()).shape));
+  return builder.Emit(
+      (written.add() ? ops::kGatherBackward : ops::kScatter)({axis, written.size()}),
+      {inputs[0], inputs[1]});
+}
+
+// Which element is the last with its index is known only along the whole axis.
+ShardingRule ScatterSharding(const Graph& graph, const Node& node) {
+  const std::string labels = LabelsBeside(graph, node);
+  return ForAnyDType({FactorsOf({labels, labels, labels}), {{0}}}, graph, node);
+}
+
+void ScatterGradient(Backward& back) {
+  back.Give(0, back.Emit(ops::kGather(back.attributes<ops::Gather>()),
+                         {back.output_gradient(), back.input(1)}));
+}
+
 std::string AcceptedIndices(const Graph& /*graph*/, const Node& node) {
   return absl::StrCat("indices from 0 to ", node.op.As<ops::Gather>().size - 1);
 }
@@ -137,10 +166,10 @@ Inferred InferGather(const Op& op, const InputTypes& inputs) {
                {inputs[0].dtype, inputs.shape(1)});
 }
 
-Inferred InferGatherBackward(const Op& op, const InputTypes& inputs) {
+Inferred InferScatter(const Op& op, const InputTypes& inputs) {
   const auto [axis, size] = op.As<ops::Gather>();
   if (!IsInteger(inputs[1].dtype) || !HasAxis(inputs.shape(0), axis)) return std::nullopt;
-  return OneIf(IsFloats(inputs[0], inputs.shape(1)), WithSize(inputs[0], axis, size));
+  return OneIf(inputs.shape(0) == inputs.shape(1), WithSize(inputs[0], axis, size));
 }
 
 // The part's type. The start is the last input.
@@ -166,8 +195,15 @@ void DefineIndexingOps(OpTable& table) {
                               .sharding = GatherSharding,
                               .gradient = GatherGradient,
                               .accepts = AcceptedIndices});
-  table.Define(ops::kGatherBackward,
-               {.inputs = 2, .infer = InferGatherBackward, .sharding = GatherBackwardSharding});
+  table.Define(proto::Op::kScatter, {2, 2, BuildScatter});
+  OpDefinition scatter = {.inputs = 2,
+                          .infer = InferScatter,
+                          .sharding = ScatterSharding,
+                          .gradient = ScatterGradient,
+                          .accepts = AcceptedIndices};
+  table.Define(ops::kScatter, scatter);
+  scatter.sharding = GatherBackwardSharding;
+  table.Define(ops::kGatherBackward, std::move(scatter));
   table.Define(proto::Op::kDynamicSlice, {2, 2, BuildSlice});
   table.Define(ops::kDynamicSlice, {.inputs = 2,
                                     .infer = InferSlice,

@@ -132,6 +132,7 @@ inline bool Always(const Op& /*op*/) { return true; }
 void DefineAttentionOps(OpTable& table);
 void DefineBatchNormOps(OpTable& table);
 void DefineContractOps(OpTable& table);
+void DefineControlOps(OpTable& table);
 void DefineEinsumOps(OpTable& table);
 void DefineElementwiseOps(OpTable& table);
 void DefineEmbeddingOps(OpTable& table);
@@ -143,9 +144,11 @@ void DefineMatmulOps(OpTable& table);
 void DefineNormalizationOps(OpTable& table);
 void DefineReductionOps(OpTable& table);
 void DefineRotaryOps(OpTable& table);
+void DefineRoutedMatmulOps(OpTable& table);
 void DefineScalarFunctionOps(OpTable& table);
 void DefineSelectionOps(OpTable& table);
 void DefineShapeOps(OpTable& table);
+void DefineSourceOps(OpTable& table);
 void DefineStepOps(OpTable& table);
 
 }  // namespace troupe

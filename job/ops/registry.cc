@@ -13,12 +13,13 @@ namespace {
 const OpTable& Table() {
   static const absl::NoDestructor<OpTable> kTable([] {
     OpTable table;
-    for (const auto define :
-         {DefineAttentionOps, DefineBatchNormOps, DefineContractOps, DefineEinsumOps,
-          DefineElementwiseOps, DefineEmbeddingOps, DefineImageOps, DefineIndexingOps,
-          DefineLogicOps, DefineLossOps, DefineMatmulOps, DefineNormalizationOps,
-          DefineReductionOps, DefineRotaryOps, DefineScalarFunctionOps, DefineSelectionOps,
-          DefineShapeOps, DefineStepOps}) {
+    for (const auto define : {DefineAttentionOps,     DefineBatchNormOps,      DefineContractOps,
+                              DefineControlOps,       DefineEinsumOps,         DefineElementwiseOps,
+                              DefineEmbeddingOps,     DefineImageOps,          DefineIndexingOps,
+                              DefineLogicOps,         DefineLossOps,           DefineMatmulOps,
+                              DefineNormalizationOps, DefineReductionOps,      DefineRotaryOps,
+                              DefineRoutedMatmulOps,  DefineScalarFunctionOps, DefineSelectionOps,
+                              DefineShapeOps,         DefineSourceOps,         DefineStepOps}) {
       define(table);
     }
     return table;

@@ -1,4 +1,4 @@
-// Ops that pick one position along an axis. In the graph they keep that axis, with size 1.
+// Ops that pick positions along an axis. In the graph they keep that axis, even for one position.
 
 #include <cmath>
 #include <utility>
@@ -15,13 +15,15 @@ namespace {
 using Inputs = std::span<const ValueId>;
 
 int64_t AxisOf(const Op& op, const Shape& x) {
-  return op.Is(ops::kSample) ? std::ssize(x) - 1 : op.As<ops::Axis>().axis;
+  return op.Is(ops::kArgmax) ? op.As<ops::Axis>().axis : std::ssize(x) - 1;
 }
 
 Inferred Infer(const Op& op, const InputTypes& inputs) {
   const int64_t axis = AxisOf(op, inputs.shape(0));
   if (!HasAxis(inputs.shape(0), axis)) return std::nullopt;
-  return One(WithSize({DType::kI64, inputs.shape(0)}, axis, 1));
+  const auto* argsort = op.If<ops::Argsort>();
+  return One(
+      WithSize({DType::kI64, inputs.shape(0)}, axis, argsort != nullptr ? argsort->count : 1));
 }
 
 absl::StatusOr<ValueId> Pick(Builder& builder, const Op& op, ValueId x, bool keep_axis) {
@@ -39,6 +41,16 @@ absl::StatusOr<ValueId> BuildArgmax(Builder& builder, Inputs inputs, const proto
   TROUPE_RETURN_IF_ERROR(RequireNumber(builder, inputs[0]));
   TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(op.argmax(), builder.shape(inputs[0])));
   return Pick(builder, ops::kArgmax({axis}), inputs[0], op.argmax().keep_dims());
+}
+
+absl::StatusOr<ValueId> BuildArgsort(Builder& builder, Inputs inputs, const proto::Op& op) {
+  TROUPE_RETURN_IF_ERROR(RequireNumber(builder, inputs[0]));
+  TROUPE_RETURN_IF_ERROR(RequireAxes(builder, inputs[0], 1));
+  const int64_t size = builder.shape(inputs[0]).back();
+  const int64_t count = op.argsort().has_count() ? op.argsort().count() : size;
+  if (count < 0 || count > size)
+    return Refusal("cannot take ", count, " along the last axis of ", Describe(builder, inputs[0]));
+  return builder.Emit(ops::kArgsort({count, op.argsort().descending()}), {inputs[0]});
 }
 
 absl::StatusOr<ValueId> BuildSample(Builder& builder, Inputs inputs, const proto::Op& op) {
@@ -67,6 +79,8 @@ ShardingRule Sharding(const Graph& graph, const Node& node) {
 void DefineSelectionOps(OpTable& table) {
   table.Define(proto::Op::kArgmax, {.build = BuildArgmax});
   table.Define(ops::kArgmax, {.infer = Infer, .sharding = Sharding});
+  table.Define(proto::Op::kArgsort, {.build = BuildArgsort});
+  table.Define(ops::kArgsort, {.infer = Infer, .sharding = Sharding});
   table.Define(proto::Op::kSample, {.build = BuildSample});
   table.Define(ops::kSample, {.infer = Infer,
                               .sharding = Sharding,

@@ -122,6 +122,7 @@ cc_library(
     hdrs = ["import_ops.h"],
     deps = [
         ":import_layouts",
+        ":named_sizes",
         ":prune",
         "//base",
         "//base:nearest",
@@ -150,6 +151,17 @@ cc_library(
         "//base",
         "//job/graph",
         "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "named_sizes",
+    srcs = ["named_sizes.cc"],
+    hdrs = ["named_sizes.h"],
+    deps = [
+        "//base",
+        "//base:nearest",
+        "//job:job_proto",
     ],
 )
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <memory>
+#include <span>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -18,6 +20,18 @@
 namespace troupe {
 namespace {
 
+// The inputs of a custom_gradient node that follow y.
+struct CustomOperands {
+  ValueId dy;
+  std::span<const ValueId> xs;
+  std::span<const ValueId> dxs;
+
+  explicit CustomOperands(const Node& node)
+      : dy(node.inputs[1]),
+        xs(std::span(node.inputs).subspan(2, node.inputs.size() / 2 - 1)),
+        dxs(std::span(node.inputs).last(xs.size())) {}
+};
+
 class Autograd {
  public:
   // The marks are those of the graph's sources: which vary with a trained variable, and which with
@@ -32,7 +46,11 @@ class Autograd {
     for (const Node& node : graph.nodes) {
       if (node.inputs.empty()) continue;
       const OpDefinition& definition = DefinitionOf(node);
-      const bool passes = AnyMarked(node.inputs, varies_) && (definition.gradient || node.loop);
+      const bool passes =
+          node.Is(ops::kCustomGradient)
+              ? std::ranges::any_of(CustomOperands(node).xs,
+                                    [&](ValueId x) -> bool { return varies_[x]; })
+              : AnyMarked(node.inputs, varies_) && (definition.gradient || node.loop);
       for (const ValueId output : node.outputs) {
         from_data_[output] = AnyMarked(node.inputs, from_data_);
         varies_[output] =
@@ -57,6 +75,8 @@ class Autograd {
       if (node.inputs.empty() || std::ranges::none_of(node.outputs, has_terms)) continue;
       if (node.loop) {
         TROUPE_RETURN_IF_ERROR(DifferentiateLoop(index));
+      } else if (node.Is(ops::kCustomGradient)) {
+        TROUPE_RETURN_IF_ERROR(DifferentiateCustom(index));
       } else {
         Differentiate(Node(node));  // A copy, because the list grows.
       }
@@ -115,6 +135,34 @@ class Autograd {
         AddTerm({graph_, forward, Role::kBackward}, forward.inputs[input], term);
       }
     }
+  }
+
+  // Copies the nodes between dy and the dx, with the real gradient in place of dy.
+  absl::Status DifferentiateCustom(int index) {
+    const Node forward = graph_.nodes[index];
+    const CustomOperands operands(forward);
+    std::unordered_map<ValueId, ValueId> copies = {{operands.dy, Total(forward.outputs[0])}};
+    const auto copy_of = [&](ValueId value) {
+      return copies.contains(value) ? copies.at(value) : value;
+    };
+    Builder builder(graph_, forward, Role::kBackward);
+    for (int between = producers_[operands.dy] + 1; between < index; ++between) {
+      const Node node = graph_.nodes[between];
+      std::vector<ValueId> inputs(node.inputs.size());
+      std::ranges::transform(node.inputs, inputs.begin(), copy_of);
+      if (inputs == node.inputs) continue;
+      if (node.loop || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) {
+        return Refusal(graph_.origins[node.origin].description,
+                       ": cannot be part of the gradient of ",
+                       graph_.origins[forward.origin].description);
+      }
+      ValueId copy = builder.Emit(node.op, std::move(inputs));
+      for (const ValueId output : node.outputs) copies[output] = copy++;
+    }
+    for (size_t x = 0; x < operands.xs.size(); ++x) {
+      if (varies_[operands.xs[x]]) AddTerm(builder, operands.xs[x], copy_of(operands.dxs[x]));
+    }
+    return absl::OkStatus();
   }
 
   // The reverse loop's states are gradients: first those of the forward loop's states, and then a
@@ -230,7 +278,16 @@ absl::Status AddGradients(Graph& graph) {
   autograd.Seed(loss, autograd.BuilderAt(loss).Constant(graph.type(loss), 1));
   TROUPE_RETURN_IF_ERROR(autograd.Propagate());
   for (Variable& variable : graph.variables) variable.gradient = autograd.Total(variable.value);
+  DropCustomGradients(graph);
   return absl::OkStatus();
+}
+
+void DropCustomGradients(Graph& graph) {
+  for (Node& node : graph.nodes) {
+    if (!node.Is(ops::kCustomGradient)) continue;
+    node.op = ops::kIdentity;
+    node.inputs.resize(1);
+  }
 }
 
 absl::StatusOr<Vjp> VjpOf(const Graph& forward, ValueId result) {

@@ -9,6 +9,9 @@ namespace troupe {
 // loss depends on. A tensor's uses add up on their own placement before they move.
 absl::Status AddGradients(Graph& graph);
 
+// Leaves only the forward pass of each custom_gradient, as AddGradients does at its end.
+void DropCustomGradients(Graph& graph);
+
 // A vector-Jacobian product: the backward pass from one value, apart from its forward pass.
 struct Vjp {
   // Has the forward graph's values under the same ids, but only backward nodes. Its variables have

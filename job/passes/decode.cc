@@ -142,7 +142,8 @@ class Decoder {
 
   absl::Status Attend(const Node& node, const std::vector<Sbp>& current) {
     constexpr int kTimeAxis = 2;
-    if (!node.op.As<ops::Attention>().causal || current != std::vector(3, Sbp::Split(kTimeAxis)) ||
+    const auto& attention = node.op.As<ops::Attention>();
+    if (!attention.causal || current != std::vector(3, Sbp::Split(kTimeAxis)) ||
         graph_.shape(node.inputs[0])[kTimeAxis] != context_) {
       return Refusal("generating needs causal attention over the positions, with no other mask");
     }
@@ -159,8 +160,15 @@ class Decoder {
       filled_ = body_.Reshape(body_.Emit(ops::kLess, {positions, following_}), {1, context_});
     }
     inputs.push_back(filled_);
+    if (attention.window_left && *attention.window_left < context_) {
+      const ValueId reach = body_.Emit(
+          ops::kArange({DType::kI64, context_, static_cast<double>(*attention.window_left) + 1}));
+      inputs.back() =
+          body_.Emit(ops::kWhere, {filled_, body_.Emit(ops::kLess, {position_, reach}), filled_});
+    }
     const ValueId result =
-        body_.Emit(ops::kAttention({.scale = node.op.As<ops::Attention>().scale, .key_mask = {3}}),
+        body_.Emit(ops::kAttention(
+                       {.scale = attention.scale, .key_mask = {3}, .soft_cap = attention.soft_cap}),
                    std::move(inputs));
     inside_[node.outputs[0]] = {result, Sbp::Split(kTimeAxis)};
     return absl::OkStatus();

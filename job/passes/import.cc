@@ -71,6 +71,9 @@ class Importer {
                                           job_.input(index).name());
       TROUPE_RETURN_IF_ERROR(scope_.At(origin, ImportInput(index, origin)));
     }
+    for (const std::string& condition : job_.size_condition()) {
+      TROUPE_RETURN_IF_ERROR(Annotate(sizes_.Check(condition), file_.name));
+    }
     TROUPE_RETURN_IF_ERROR(ImportVariables());
     for (int index = 0; index < job_.op_size(); ++index) {
       TROUPE_RETURN_IF_ERROR(scope_.At(index, scope_.ImportOp(job_.op(index), index)));
@@ -106,6 +109,7 @@ class Importer {
       return Refusal("shape ", ToString(type.shape), " must start with a batch of 1 or more");
     }
     type.shape[0] = options_.evaluation_rows.value_or(type.shape[0]);
+    TROUPE_RETURN_IF_ERROR(sizes_.Add(job_.input(index), type.shape));
     TROUPE_ASSIGN_OR_RETURN(const Layout layout, LayoutOf(job_.input(index), type));
     Scope::Tensor tensor{AddSource(ops::kInput, index, origin, type, WithoutPartial(layout)),
                          origin};
@@ -203,13 +207,22 @@ class Importer {
       if (!repeated && !options_.evaluation_rows) graph_.outputs.push_back({name, *value});
     }
     if (!job_.has_train()) return absl::OkStatus();
-    const std::string where = absl::StrCat(file_.name, ": train: loss");
-    const absl::StatusOr<ValueId> loss = scope_.Use(job_.train().loss());
-    if (!loss.ok()) return Annotate(loss.status(), where);
-    if (!IsFloat(graph_.type(*loss).dtype) || ElementCount(graph_.shape(*loss)) != 1) {
-      return Refusal(where, ": ", Describe(Builder(graph_, {}), *loss), " must be one F32 number");
+    TROUPE_RETURN_IF_ERROR(ImportMetric("loss", job_.train().loss(), "loss"));
+    for (const std::string& name : job_.train().metric()) {
+      if (!training_) break;
+      TROUPE_RETURN_IF_ERROR(ImportMetric("metric", name, absl::StrCat(kJobMetric, name)));
     }
-    graph_.metrics.push_back({"loss", *loss});
+    return absl::OkStatus();
+  }
+
+  absl::Status ImportMetric(std::string_view field, const std::string& tensor, std::string name) {
+    const std::string where = absl::StrCat(file_.name, ": train: ", field);
+    const absl::StatusOr<ValueId> value = scope_.Use(tensor);
+    if (!value.ok()) return Annotate(value.status(), where);
+    if (!IsFloat(graph_.type(*value).dtype) || ElementCount(graph_.shape(*value)) != 1) {
+      return Refusal(where, ": ", Describe(Builder(graph_, {}), *value), " must be one F32 number");
+    }
+    graph_.metrics.push_back({std::move(name), *value});
     return absl::OkStatus();
   }
 
@@ -219,7 +232,8 @@ class Importer {
   const bool training_;
   Graph graph_;
   PlacementTable placements_;
-  Scope scope_{graph_, {&placements_, training_, job_.seed()}};
+  NamedSizes sizes_;
+  Scope scope_{graph_, {&placements_, training_, job_.seed(), &sizes_}};
   // A tie's entry may skip ahead to its root.
   std::unordered_map<std::string, int> variable_indices_;
 };

@@ -153,6 +153,12 @@ absl::StatusOr<const Placement*> Scope::PlacementOf(const proto::Op& op,
 }
 
 absl::Status Scope::ImportOp(const proto::Op& op, int origin) {
+  if (!op.formula().empty()) {
+    TROUPE_ASSIGN_OR_RETURN(proto::Op resolved, settings_.sizes->Resolve(op));
+    resolved.clear_formula();
+    return ImportOp(resolved, origin);
+  }
+  if (op.has_custom_gradient() && outer_ != nullptr) return Refusal("cannot be used in a loop");
   std::vector<ValueId> inputs;
   for (const std::string& name : op.input()) {
     TROUPE_ASSIGN_OR_RETURN(inputs.emplace_back(), Use(name));

@@ -12,6 +12,7 @@
 #include "job/job.pb.h"
 #include "job/ops/builder.h"
 #include "job/passes/import_layouts.h"
+#include "job/passes/named_sizes.h"
 
 namespace troupe {
 
@@ -22,6 +23,7 @@ class Scope {
     const PlacementTable* placements = nullptr;
     bool training = false;
     uint64_t seed = 0;
+    const NamedSizes* sizes = nullptr;
   };
 
   // What a name stands for. A layout that it wants is applied at its first use, so that a tie's

@@ -10,6 +10,8 @@
 // over them is known only at the end of the step, so no node of a micro-batch may need it. The
 // exception is a sum over the inputs alone, such as the count of labels that divides the loss. That
 // needs no variable, so a copy of its nodes computes it for the whole step beforehand.
+// A job can allow the same for a value that does need variables, at the cost of a second forward
+// pass. That is how a loss that mixes samples gets the embeddings of the whole batch.
 //
 // A first walk decides each node's timing, and a second rewrites the nodes.
 
@@ -34,9 +36,10 @@ namespace {
 
 class MicroBatcher {
  public:
-  MicroBatcher(Graph& graph, int64_t count)
+  MicroBatcher(Graph& graph, int64_t count, bool two_pass)
       : graph_(graph),
         count_(count),
+        two_pass_(two_pass),
         splitter_(count, 1, absl::StrCat("run in ", count, " micro-batches")),
         from_variables_(DependsOn(graph, ops::kVariable)),
         facts_(graph.values.size()),
@@ -50,6 +53,7 @@ class MicroBatcher {
     }
     graph_.ForEachResult([&](ValueId value) { facts_[value].wanted_total = true; });
     MarkAncestors(graph_, wanted_whole_);
+    TROUPE_RETURN_IF_ERROR(CheckFirstPass());
 
     std::vector<Node> nodes = graph_.TakeNodes();
     for (size_t index = 0; index < nodes.size(); ++index)
@@ -105,24 +109,59 @@ class MicroBatcher {
     const bool has_split_input = std::ranges::any_of(current, &Sbp::is_split);
     if (!has_split_input && !hint.is_split() && (late != nullptr || !repeats))
       return OncePerStep(node, late);
-    if (late != nullptr && node.role == Role::kForward) {
-      return splitter_.Refuse(graph_, node,
-                              absl::StrCat("it needs '", graph_.origins[late->origin].name,
-                                           "', which depends on the whole batch"));
-    }
     if (late != nullptr) {
-      return splitter_.Refuse(
-          graph_, *late, "the loss must be linear in its sums over the batch, and this op is not");
+      TROUPE_RETURN_IF_ERROR(
+          node.role == Role::kForward
+              ? AllowFirstPass(node, absl::StrCat("it needs '", graph_.origins[late->origin].name,
+                                                  "', which depends on the whole batch"))
+              : AllowFirstPass(
+                    *late,
+                    "the loss must be linear in its sums over the batch, and this op is not"));
+      for (const ValueId input : node.inputs) {
+        if (facts_[input].late != nullptr) wanted_whole_[input] = true;
+      }
     }
     if (node.loop) return splitter_.Split(graph_, node, current);
     std::optional<TimeSignature> signature =
         splitter_.Match(graph_, node, current, has_split_input ? Sbp() : hint);
     if (!signature) signature = splitter_.Match(graph_, node, current);
-    if (!signature) return splitter_.Refuse(graph_, node, "it mixes the samples of the batch");
+    if (!signature) {
+      TROUPE_RETURN_IF_ERROR(AllowFirstPass(node, "it mixes the samples of the batch"));
+      for (const ValueId input : node.inputs) wanted_whole_[input] = true;
+      return Timing{};
+    }
     // Batch norm's statistics are each micro-batch's own, and not terms of a sum.
     if (node.Is(ops::kBatchNorm))
       std::ranges::replace(*signature, Sbp::Partial(), Sbp::Broadcast());
     return Timing{*std::move(signature)};
+  }
+
+  // Refuses the node unless the job allows a first pass over the whole batch.
+  absl::Status AllowFirstPass(const Node& node, std::string_view why) {
+    if (!two_pass_) return splitter_.Refuse(graph_, node, why);
+    if (first_pass_for_ == nullptr) first_pass_for_ = &node;
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckFirstPass() {
+    if (first_pass_for_ == nullptr) return absl::OkStatus();
+    bool reads_variables = false;
+    for (const Node& node : graph_.nodes) {
+      if (!AnyMarked(node.outputs, wanted_whole_)) continue;
+      reads_variables |=
+          from_variables_[node.outputs[0]] && facts_[node.outputs[0]].per_micro_batch;
+      if (!node.Is(ops::kBatchNorm)) continue;
+      return splitter_.Refuse(
+          graph_, *first_pass_for_,
+          absl::StrCat("it needs the whole batch, and the statistics of batch norm '",
+                       graph_.origins[node.origin].name, "' span one micro-batch"));
+    }
+    if (reads_variables) {
+      graph_.notices.push_back(absl::StrCat(
+          "'", graph_.origins[first_pass_for_->origin].name,
+          "' needs the whole batch, so each step runs a forward pass before its micro-batches"));
+    }
+    return absl::OkStatus();
   }
 
   Timing OncePerStep(const Node& node, const Node* late) {
@@ -177,6 +216,8 @@ class MicroBatcher {
     for (size_t index = 0; index < node.inputs.size(); ++index) {
       ValueId& input = node.inputs[index];
       if (signature[index] == facts_[input].time) continue;
+      input = facts_[input].time.is_partial() ? facts_[input].whole : input;
+      if (signature[index].is_broadcast()) continue;
       input = splitter_.Adapt(builder, input, signature[index]);
       builder.last_node().per_micro_batch = true;
       graph_.values[input].per_micro_batch = true;
@@ -225,6 +266,8 @@ class MicroBatcher {
 
   Graph& graph_;
   const int64_t count_;
+  const bool two_pass_;
+  const Node* first_pass_for_ = nullptr;  // The first node that needs one.
   const TimeSplitter splitter_;
   const std::vector<bool> from_variables_;
   std::vector<Facts> facts_;
@@ -233,8 +276,8 @@ class MicroBatcher {
 
 }  // namespace
 
-absl::Status SplitIntoMicroBatches(Graph& graph, int64_t micro_batches) {
-  return micro_batches <= 1 ? absl::OkStatus() : MicroBatcher(graph, micro_batches).Run();
+absl::Status SplitIntoMicroBatches(Graph& graph, int64_t micro_batches, bool two_pass) {
+  return micro_batches <= 1 ? absl::OkStatus() : MicroBatcher(graph, micro_batches, two_pass).Run();
 }
 
 }  // namespace troupe

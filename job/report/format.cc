@@ -143,10 +143,13 @@ std::string FormatText(const Forecast& forecast) {
                       collective.id());
     });
   }
+  std::string notes;
+  for (const std::string& notice : forecast.plans[0].notice())
+    absl::StrAppend(&notes, "\nNote: ", Printable(notice), ".\n");
   const Hardware& hardware = forecast.hardware;
   return absl::StrCat(
       "Memory of each rank\n", std::move(memory).Format(), "\nCollectives of a step\n",
-      std::move(collectives).Format(),
+      std::move(collectives).Format(), notes,
       absl::StrFormat(
           "\nModelled step: %s, with a pipeline bubble of %.1f%%. The plan cannot stall.\n"
           "The model takes a rank to be %s: %g GFLOP/s, %g GB/s of memory and %g us a "

@@ -13,8 +13,10 @@ cc_library(
         ":tensor_split",
         "//base",
         "//job/format",
+        "//job/passes:autograd",
         "//job/passes:choose_layouts",
         "//job/passes:import",
+        "//job/passes:prune",
         "//job/report:hardware",
     ],
 )

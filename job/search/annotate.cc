@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "job/kinds/step.h"
+#include "job/passes/autograd.h"
 #include "job/passes/choose_layouts.h"
 #include "job/passes/import.h"
+#include "job/passes/prune.h"
 #include "job/search/cuts.h"
 #include "job/search/model_cost.h"
 #include "job/search/tensor_split.h"
@@ -52,7 +54,10 @@ absl::StatusOr<Graph> BareGraph(JobFile file, int64_t data) {
   clear(*file.job.mutable_variable());
   clear(*file.job.mutable_op());
   for (proto::Input& input : *file.job.mutable_input()) input.set_sbp("S(0)");
-  return Import(file, {.ranks = static_cast<int>(data)});
+  TROUPE_ASSIGN_OR_RETURN(Graph graph, Import(file, {.ranks = static_cast<int>(data)}));
+  DropCustomGradients(graph);
+  Prune(graph);
+  return graph;
 }
 
 class MeshAnnotator {

@@ -1,6 +1,7 @@
 """Runs the `troupe` binary, and turns its failures into exceptions."""
 
 import ctypes
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from troupe.errors import RefusedError, RunError, TroupeError
 Flag = str | int | float | bool | PathLike[str] | None
 NOTE = "troupe: note: "
 PR_SET_PDEATHSIG = 1
+# A place in a job that was written only for this run. The op's name that follows says more.
+SCRATCH_JOB = re.compile(r"^[^\n]*/troupe-\w+/job\.json[:\d]*: ")
 # What tells a process that it is one of several tasks.
 LAUNCH_VARIABLES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_", "WORLD_SIZE")
 
@@ -86,6 +89,7 @@ def run(
     if process.returncode != 0:
         text = "".join(line for line in errors if not line.startswith(NOTE)).strip()
         message = text.removeprefix("troupe: ") or f"troupe ended with status {process.returncode}"
+        message = SCRATCH_JOB.sub("", message)
         raise (RefusedError if process.returncode == 2 else RunError)(message)
     return "".join(output)
 

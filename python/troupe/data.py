@@ -1,8 +1,9 @@
 """Gives a job's inputs their files."""
 
+import glob
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,7 +28,7 @@ class Tokens:
 @dataclass(frozen=True)
 class Source:
     files: list[str]
-    rows: int | None = None  # Known only for an array.
+    shape: tuple[int, ...] | None = None  # Known only for an array.
     tokens: Message | None = None
 
 
@@ -44,7 +45,7 @@ def by_name(data: Any, names: Sequence[str]) -> dict[str, Any]:
     return dict(zip(names, values, strict=True))
 
 
-def write(name: str, data: Any, row_shape: Sequence[int], path: Path) -> Source:
+def write(name: str, data: Any, path: Path) -> Source:
     """Saves an array at `path`. Files stay where they are."""
     if isinstance(data, Tokens):
         tokens = {"format": data.format.upper(), "next": data.next}
@@ -53,20 +54,37 @@ def write(name: str, data: Any, row_shape: Sequence[int], path: Path) -> Source:
     if isinstance(first, str | os.PathLike):
         return Source(_absolute(data))
     try:
-        array = data.numpy(force=True) if isinstance(data, torch.Tensor) else np.asarray(data)
+        if isinstance(data, torch.Tensor):
+            data = (data.float() if data.dtype == torch.bfloat16 else data).numpy(force=True)
+        array = np.asarray(data)
     except (TypeError, ValueError) as error:
         raise RefusedError(
             f"'{name}' is not an array; pad its rows to one length: {error}"
         ) from None
-    if array.ndim == 0 or list(array.shape[1:]) != list(row_shape):
-        raise RefusedError(
-            f"'{name}' has shape {list(array.shape)}, but the example's rows have shape "
-            f"{list(row_shape)}. Only the batch size is free: pad the data, or import again"
-        )
-    if len(array) == 0:
+    if array.ndim == 0 or len(array) == 0:
         raise RefusedError(f"'{name}' has no rows")
     np.save(path, array, allow_pickle=False)
-    return Source([path.name], rows=len(array))
+    return Source([path.name], array.shape)
+
+
+def linked_into(folder: Path, stem: str, source: Source) -> Source:
+    """The source with hard links to its files in the folder, which can then be moved as a whole.
+
+    Files that cannot be linked, as those on another file system, keep their absolute paths.
+    """
+    if source.shape is not None:
+        return source
+    files = []
+    for number, name in enumerate(source.files):
+        paths = [name] if os.path.exists(name) else sorted(glob.glob(name))
+        links = [f"{stem}-{number}-{index:06}{Path(path).suffix}" for index, path in enumerate(paths)]
+        try:
+            for path, link in zip(paths, links, strict=True):
+                os.link(Path(path).resolve(), folder / link)
+        except OSError:
+            links = []
+        files += links or [name]
+    return replace(source, files=files)
 
 
 def _absolute(files: FileName | Sequence[FileName]) -> list[str]:

@@ -5,24 +5,24 @@ import json
 import os
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
 
-from troupe import command, scratch
-from troupe.data import FileName, Source, by_name, write
+from troupe import command, scratch, weights
+from troupe.data import FileName, Source, by_name, linked_into, write
 from troupe.errors import RefusedError
-from troupe.model import Model
+from troupe.model import Mode, Model
 from troupe.result import Result
 from troupe.settings import Group, Message, Optimizer, Settings
 
 JOB = "job.json"
-WEIGHTS = "weights.safetensors"
+Sources = Mapping[str, Source]
+Shapes = Mapping[str, Sequence[int]]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -33,6 +33,13 @@ class Plan:
     def __repr__(self) -> str:
         return self.text
 
+    @staticmethod
+    def of(job: Message, flags: Mapping[str, command.Flag]) -> "Plan":
+        with scratch.folder() as folder:
+            _write_json(folder / JOB, job)
+            text = command.run(["plan", str(folder)], flags)
+            return Plan(text, json.loads(command.run(["plan", str(folder)], {**flags, "json": True})))
+
 
 class Job:
     """A model with the weights that it had when it was imported. Running it does not change it.
@@ -42,8 +49,10 @@ class Job:
     the command, such as `ranks`, `layout`, `device` and `checkpoint_dir`.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, variants: Callable[[Mode, Shapes], Model] | None = None) -> None:
+        """`variants` gives the model for a mode and for inputs of some shapes."""
         self.model = model
+        self._variants = variants or (lambda *_: self.model)
 
     def train(self, data: Any = None, *, launcher: Sequence[str] = (), **keywords: Any) -> Result:
         """Ranks are threads, unless `launcher` starts them, as ["mpirun", "-n", "4"] does."""
@@ -51,42 +60,42 @@ class Job:
             raise RefusedError("the job has no loss: give from_torch the labels, or `loss=`")
         settings, flags = _split(keywords)
         with scratch.folder() as folder:
-            self._write(folder, data, settings)
-            files = {"metrics": folder / "metrics", "save": folder / "end"} | flags
-            if settings.average_decay is not None:
-                files.setdefault("save_average", folder / "average")
-            command.run(["run", str(folder)], files, launcher=launcher, show=True)
-            lines = Path(files["metrics"]).read_text().splitlines()
-            weights = _read(files["save"], self.model.changing)
-            with safe_open(files["save"], framework="pt") as file:
-                metadata = file.metadata() or {}
-            average_file = files.get("save_average")
-            average = _read(average_file, self.model.changing) if average_file else None
-        metrics = [json.loads(line) for line in lines]
-        batches = max((line["step"] for line in metrics), default=0) * (settings.micro_batches or 1)
-        counters = {name: count + batches for name, count in self.model.counters.items()}
-        average = None if average is None else average | counters
-        return Result(metrics, weights | counters, average, metadata)
+            model = self._write(folder, data, settings)
+            return _train(folder, model, settings, flags, launcher=launcher, show=True)
+
+    def step(self, tensors: Mapping[str, str], **keywords: Any) -> tuple[Result, dict[str, torch.Tensor]]:
+        """One quiet training step on the example. Also returns these tensors of the job, by key."""
+        settings, flags = _split(keywords)
+        with scratch.folder() as folder:
+            model = self._write(folder, None, settings, list(tensors.values()))
+            result = _train(folder, model, settings, flags | {"outputs": folder / "outputs"})
+            values = _read(folder / "outputs", list(tensors.values()))
+        return result, {name: values[tensor] for name, tensor in tensors.items()}
 
     def forward(self, data: Any = None, **flags: command.Flag) -> dict[str, torch.Tensor]:
         """The model's outputs and the loss for all rows as one batch, as in `eval()` mode."""
         with scratch.folder() as folder:
-            self._write(folder, data, None)
+            model = self._write(folder, data, None)
             command.run(["run", str(folder)], {"outputs": folder / "outputs", **flags})
-            values = _read(folder / "outputs", list(self.model.outputs.values()))
-        return {name: values[tensor] for name, tensor in self.model.outputs.items()}
+            values = _read(folder / "outputs", list(model.outputs.values()))
+        return {name: values[tensor] for name, tensor in model.outputs.items()}
 
-    def plan(self, **keywords: Any) -> Plan:
-        """Memory, collectives and modelled time. Needs no data and no device."""
+    def plan(self, *, sizes: Mapping[str, int] | None = None, **keywords: Any) -> Plan:
+        """Memory, collectives and modelled time. Needs no data and no device.
+
+        `sizes` replace the example's named sizes, as {"time": 8192} does.
+        """
         settings, flags = _split(keywords)
         settings = dataclasses.replace(settings, steps=settings.steps or 1, evaluation_data=None)
-        sources = {entry["name"]: Source([]) for entry in self.model.inputs}
-        with scratch.folder() as folder:
-            _write_json(folder / JOB, self._message(sources, {}, settings))
-            text = command.run(["plan", str(folder)], flags)
-            return Plan(
-                text, json.loads(command.run(["plan", str(folder)], flags | {"json": True}))
-            )
+        shapes = {name: list(each.shape) for name, each in self.model.examples.items()}
+        names = {entry["name"]: entry.get("axis_names", []) for entry in self.model.inputs}
+        if unknown := set(sizes or ()) - {label for labels in names.values() for label in labels[1:]}:
+            raise RefusedError(f"the job has no size '{min(unknown)}'; its inputs' axes are {names}")
+        for name, labels in names.items():
+            for axis, label in enumerate(labels):
+                shapes[name][axis] = (sizes or {}).get(label, shapes[name][axis])
+        sources = {name: Source([], tuple(shape)) for name, shape in shapes.items()}
+        return Plan.of(self._message(sources, {}, settings)[1], flags)
 
     def save(self, folder: FileName, data: Any = None, **keywords: Any) -> None:
         """Writes a folder for `mpirun troupe run FOLDER`, which needs no Python."""
@@ -97,59 +106,79 @@ class Job:
         target.mkdir(parents=True, exist_ok=True)
         # Beside the target, so that a refusal or a full disk leaves an earlier job there whole.
         with tempfile.TemporaryDirectory(dir=target) as draft:
-            self._write(Path(draft), data, settings)
+            self._write(Path(draft), data, settings, links_data=True)
+            if not Path(draft, weights.WEIGHTS).exists():  # It would be loaded before the index.
+                Path(target, weights.WEIGHTS).unlink(missing_ok=True)
             for name in sorted(os.listdir(draft), key=JOB.__eq__):
                 shutil.move(Path(draft, name), target / name)
 
-    def _write(self, folder: Path, data: Any, settings: Settings | None) -> None:
-        sources = self._write_data(folder, "data", self.model.examples if data is None else data)
-        held_out = {}
-        if settings and settings.evaluation_data is not None:
-            held_out = self._write_data(folder, "held-out", settings.evaluation_data)
-        _write_json(folder / JOB, self._message(sources, held_out, settings))
-        save_file(self.model.weights, folder / WEIGHTS)
+    def _write(
+        self,
+        folder: Path,
+        data: Any,
+        settings: Settings | None,
+        outputs: Sequence[str] = (),
+        *,
+        links_data: bool = False,
+    ) -> Model:
+        def sources_of(stem: str, data: Any) -> Sources:
+            named = by_name(data, list(self.model.examples))
+            if missing := [entry["name"] for entry in self.model.inputs if entry["name"] not in named]:
+                raise RefusedError(f"the {stem} lacks the input '{missing[0]}'")
+            sources = {}
+            for number, name in enumerate(each for each in self.model.examples if each in named):
+                source = write(name, named[name], folder / f"{stem}-{number}.npy")
+                sources[name] = linked_into(folder, f"{stem}-{number}", source) if links_data else source
+            rows = {name: source.shape[0] for name, source in sources.items() if source.shape}
+            if len(set(rows.values())) > 1:
+                raise RefusedError(f"the inputs of the {stem} need equally many rows, but have {rows}")
+            return sources
 
-    def _write_data(self, folder: Path, stem: str, data: Any) -> dict[str, Source]:
-        named = by_name(data, list(self.model.examples))
-        sources = {}
-        for number, entry in enumerate(self.model.inputs):
-            name = entry["name"]
-            if name not in named:
-                raise RefusedError(f"the {stem} lacks the input '{name}'")
-            sources[name] = write(
-                name, named[name], entry["shape"], folder / f"{stem}-{number}.npy"
-            )
-        rows = {name: source.rows for name, source in sources.items() if source.rows}
-        if len(set(rows.values())) > 1:
-            raise RefusedError(f"the inputs of the {stem} need equally many rows, but have {rows}")
-        return sources
+        sources = sources_of("data", self.model.examples if data is None else data)
+        held_out: Sources = {}
+        if settings and settings.evaluation_data is not None:
+            held_out = sources_of("held-out", settings.evaluation_data)
+        model, job = self._message(sources, held_out, settings)
+        _write_json(folder / JOB, job | ({"output": list(dict.fromkeys(outputs))} if outputs else {}))
+        # Writing a tensor would part it from the one that it shares memory with.
+        weights.write(folder, weights.snapshot(model.weights) if not outputs else model.weights, model.files)
+        return model
 
     def _message(
-        self,
-        sources: Mapping[str, Source],
-        held_out: Mapping[str, Source],
-        settings: Settings | None,
-    ) -> Message:
+        self, sources: Sources, held_out: Sources, settings: Settings | None
+    ) -> tuple[Model, Message]:
         """With no settings, a job that runs forward on all rows."""
-        model = self.model
-        rows = min((source.rows for source in sources.values() if source.rows), default=None)
-        batch = (settings.batch_size if settings else rows) or len(
-            next(iter(model.examples.values()))
-        )
+        examples = self.model.examples
+        rows = min((source.shape[0] for source in sources.values() if source.shape), default=None)
+        batch = (settings.batch_size if settings else rows) or len(next(iter(examples.values())))
+        shapes = {}
+        for name, example in examples.items():
+            shapes[name] = [batch, *(name in sources and sources[name].shape or example.shape)[1:]]
+            if (other := name in held_out and held_out[name].shape) and list(other[1:]) != shapes[name][1:]:
+                raise RefusedError(
+                    f"the held-out '{name}' has rows of shape {list(other[1:])}, but the data's are "
+                    f"{shapes[name][1:]}. Pad them to one length"
+                )
+        trains = settings is not None and self.model.loss is not None
+        mode = Mode.TRAIN_AND_EVALUATE if held_out else Mode.TRAIN
+        try:
+            model = self._variants(mode if trains else Mode.FORWARD, shapes)
+        except RefusedError as error:
+            raise type(error)(f"for a batch of shapes {shapes}: {error}") from error.__cause__
+
         inputs = []
         for entry in model.inputs:
-            source = sources[entry["name"]]
-            files = {
-                "shape": [batch, *entry["shape"]],
-                "file": source.files,
-                "tokens": source.tokens,
-            }
+            if (source := sources.get(name := entry["name"])) is None:
+                raise RefusedError(f"the data lacks the input '{name}'")
+            files = {"shape": shapes[name], "file": source.files, "tokens": source.tokens}
             if held_out:
-                files["evaluation_file"] = held_out[entry["name"]].files
+                files["evaluation_file"] = held_out[name].files
             inputs.append(entry | files)
-        job = {"name": model.name, "input": inputs, "variable": model.variables, "op": model.ops}
-        if settings is None or model.loss is None:
-            return job | {"output": list(dict.fromkeys(model.outputs.values()))}
+        variables = model.files.with_aliases(model.variables) if model.files else model.variables
+        job = {"name": model.name, "input": inputs, "variable": variables, "op": model.ops}
+        job["size_condition"] = model.conditions
+        if settings is None or not trains:
+            return model, job | {"output": list(dict.fromkeys(model.outputs.values()))}
 
         if settings.steps is None and rows is None:
             raise RefusedError("give `steps`, since the data is in files")
@@ -158,6 +187,7 @@ class Job:
             "steps": max(1, (rows or 0) // batch) if settings.steps is None else settings.steps,
             "schedule": settings.schedule.message(),
             "precision": settings.precision.upper(),
+            "two_pass": True,
             **_optimizer(settings.optimizer),
         }
         if settings.groups:
@@ -166,13 +196,35 @@ class Job:
             train["average"] = {"decay": settings.average_decay}
         for name in ("clip_norm", "shuffle", "micro_batches", "zero"):
             train[name] = getattr(settings, name)
-        return job | {
+        return model, job | {
             "seed": settings.seed,
             "nondeterministic": settings.nondeterministic,
-            "variable": _with_overrides(model.variables, settings),
+            "variable": _with_overrides(variables, settings),
             "train": train,
             "evaluation": {"every": settings.evaluate_every} if held_out else None,
         }
+
+
+def _train(
+    folder: Path, model: Model, settings: Settings, flags: Mapping[str, Any], **how: Any
+) -> Result:
+    files = {"metrics": folder / "metrics", "save": folder / "end", **flags}
+    if settings.average_decay is not None:
+        files.setdefault("save_average", folder / "average")
+    command.run(["run", str(folder)], files, **how)
+    metrics = [json.loads(line) for line in Path(files["metrics"]).read_text().splitlines()]
+    with safe_open(files["save"], framework="pt") as file:
+        metadata = file.metadata() or {}
+    batches = max((line["step"] for line in metrics), default=0) * (settings.micro_batches or 1)
+    counters = {
+        name: count + batches * model.counted.get(name, 1)
+        for name, count in model.counters.items()
+        if not count.is_meta
+    }
+    average_file = files.get("save_average")
+    average = _read(average_file, model.changing) | counters if average_file else None
+    trained = _read(files["save"], model.changing) | counters
+    return Result(metrics, trained, average, metadata, model.saved_names)
 
 
 def _optimizer(optimizer: Optimizer) -> Message:

@@ -1,10 +1,20 @@
 """A model in Troupe's terms, before it has data or settings."""
 
+import enum
 from dataclasses import dataclass, field
 
 import torch
 
 from troupe.settings import Message
+from troupe.weights import WeightFiles
+
+
+class Mode(enum.Enum):
+    """Each value says, for each trace that the mode needs, whether that is in eval mode."""
+
+    TRAIN = (False,)
+    FORWARD = (True,)
+    TRAIN_AND_EVALUATE = (False, True)
 
 
 @dataclass
@@ -24,3 +34,8 @@ class Model:
     # From the model's names for them to the job's.
     outputs: dict[str, str] = field(default_factory=dict)
     loss: str | None = None
+    conditions: list[str] = field(default_factory=list)  # On the named sizes.
+    counted: dict[str, int] = field(default_factory=dict)  # What a pass adds to each counter.
+    files: WeightFiles | None = None  # For the weights that are on the meta device.
+    # The names that a file of trained weights should use, where they are not the model's.
+    saved_names: dict[str, str] = field(default_factory=dict)

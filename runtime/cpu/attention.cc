@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <optional>
 
 #include "job/kinds/device_kind.h"
 #include "runtime/cpu/families.h"
@@ -44,7 +45,10 @@ struct RunningSoftmax {
   PerQuery largest;
   PerQuery sum = {};
 
-  RunningSoftmax() { largest.fill(hwy::LowestValue<float>()); }
+  explicit RunningSoftmax(float sink) {
+    largest.fill(std::max(sink, hwy::LowestValue<float>()));
+    sum.fill(std::exp(sink - largest[0]));
+  }
 
   // Turns scores into weights, and returns the factors that bring earlier weights to their scale.
   PerQuery Add(int64_t keys, Tile& tile) {
@@ -70,6 +74,25 @@ struct RunningSoftmax {
   }
 };
 
+// The queries of a block that see no key and give the mean of the values instead.
+struct Blindness {
+  PerQuery weights = {};  // Of every key. 0 for the other queries.
+  bool any = false;
+
+  Blindness(const AttentionGeometry& geometry, const QueryBlock& block, const float* log_sum_exp) {
+    for (int64_t query = 0; geometry.blind_mean && query < block.size(); ++query) {
+      if (log_sum_exp[query] != -kInfinity) continue;
+      weights[query] = 1 / static_cast<float>(geometry.keys);
+      any = true;
+    }
+  }
+
+  void Fill(Tile& tile) const {
+    for (int64_t key = 0; key < kKeyBlock; ++key)
+      std::ranges::copy(weights, &tile[key * kQueryBlock]);
+  }
+};
+
 // A query that sees no key has no weights, and gives zeros.
 float Normalizer(float sum) { return sum == 0 ? 0 : 1 / sum; }
 
@@ -82,12 +105,13 @@ void Forward(const AttentionGeometry& geometry, const Launch& launch, const Quer
   float* q_transposed = scratch;
   block.Transpose(block.AsQueries(launch.inputs[0]), geometry.scale, q_transposed);
 
-  RunningSoftmax softmax;
+  RunningSoftmax softmax(block.Sink(launch));
   HWY_ALIGN Tile weights;
   HWY_ALIGN Tile dropout;
   bool started = false;
   block.ForEachTile([&](int64_t key, int64_t keys) {
     QueryBlock::Pair(k.From(key), keys, q_transposed, weights);
+    if (geometry.soft_cap != 0) block.Cap(keys, weights, nullptr);
     block.Mask(key, keys, weights);
     const PerQuery corrections = softmax.Add(keys, weights);
     if (started) ScaleRows(corrections, block.size(), y);
@@ -106,6 +130,12 @@ void Forward(const AttentionGeometry& geometry, const Launch& launch, const Quer
     log_sum_exp[query] = softmax.largest[query] + std::log(softmax.sum[query]);
   }
   ScaleRows(normalizers, block.size(), y);
+
+  const Blindness blind(geometry, block, log_sum_exp);
+  if (!blind.any) return;
+  blind.Fill(weights);
+  block.ForEveryTile(
+      [&](int64_t key, int64_t keys) { block.SumOverKeys(weights, keys, v.From(key), y, true); });
 }
 
 // For a block of one query, as in decoding, whose tile would be nearly all padding. Here a vector
@@ -191,25 +221,63 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
   }
 
   const bool drops = geometry.dropout.threshold != 0;
+  const bool caps = geometry.soft_cap != 0;
+  std::optional<Rows> dscores;
+  if (geometry.dscores) {
+    dscores = block.AsScores(launch.Output<float>(geometry.dscores));
+    dscores->Clear(block.size());
+  }
   HWY_ALIGN Tile weights;
   HWY_ALIGN Tile gradients;
   HWY_ALIGN Tile dropout;
+  HWY_ALIGN Tile slopes;
   bool started = false;
-  block.ForEachTile([&](int64_t key, int64_t keys) {
+  const auto find_scores = [&](int64_t key, int64_t keys) {
     QueryBlock::Pair(k.From(key), keys, q_transposed, weights);
+    if (caps) block.Cap(keys, weights, &slopes);
+  };
+  // From the gradients of the final scores, times the scale unless a bias needs them.
+  const float early_scale = dscores ? 1 : geometry.scale;
+  const auto pass_on = [&](int64_t key, int64_t keys) {
+    for (int64_t query = 0; dscores && query < block.size(); ++query) {
+      for (int64_t i = 0; i < keys; ++i) {
+        float& gradient = gradients[i * kQueryBlock + query];
+        (*dscores)[query][key + i] += gradient;
+        gradient *= geometry.scale;
+      }
+    }
+    if (caps) MultiplyTiles(keys, slopes, gradients);
+    block.SumOverQueries(gradients, keys, q, dk.From(key));
+    block.SumOverKeys(gradients, keys, k.From(key), dq, started);
+    started = true;
+  };
+  block.ForEachTile([&](int64_t key, int64_t keys) {
+    find_scores(key, keys);
     block.Mask(key, keys, weights);
     QueryBlock::Pair(v.From(key), keys, dy_transposed, gradients);
     if (drops) {
       block.DrawDropout(launch, key, keys, dropout);
       MultiplyTiles(keys, dropout, gradients);
     }
-    SoftmaxGradient(keys, log_sum_exp, mean_gradient, geometry.scale, weights, gradients);
+    SoftmaxGradient(keys, log_sum_exp, mean_gradient, early_scale, weights, gradients);
     if (drops) MultiplyTiles(keys, dropout, weights);
     block.SumOverQueries(weights, keys, dy, dv.From(key));
-    block.SumOverQueries(gradients, keys, q, dk.From(key));
-    block.SumOverKeys(gradients, keys, k.From(key), dq, started);
-    started = true;
+    pass_on(key, keys);
   });
+
+  if (const Blindness blind(geometry, block, launch.Input<float>(5) + block.query_row());
+      blind.any) {
+    block.ForEveryTile([&](int64_t key, int64_t keys) {
+      if (caps) find_scores(key, keys);
+      blind.Fill(weights);
+      block.SumOverQueries(weights, keys, dy, dv.From(key));
+      if (!geometry.blind_gradient) return;
+      QueryBlock::Pair(v.From(key), keys, dy_transposed, gradients);
+      for (int64_t i = 0; i < keys * kQueryBlock; ++i)
+        gradients[i] = weights[i] * (gradients[i] - mean_gradient[i % kQueryBlock]) * early_scale;
+      pass_on(key, keys);
+    });
+  }
   if (!started) dq.Clear(block.size());
 }
 
@@ -228,7 +296,9 @@ void ParallelForEachTask(const Launch& launch, int64_t tasks, int64_t cost, Visi
 
 void RunForward(const AttentionGeometry& geometry, const Launch& launch) {
   constexpr int64_t kFewQueries = 4;
-  const bool alone = geometry.queries <= kFewQueries && geometry.dropout.threshold == 0;
+  const bool is_plain = geometry.dropout.threshold == 0 && geometry.soft_cap == 0 &&
+                        !geometry.bias && !geometry.sinks && !geometry.blind_mean;
+  const bool alone = geometry.queries <= kFewQueries && is_plain;
   const int64_t size = alone ? 1 : kQueryBlock;
   const int64_t blocks = DivideRoundingUp(geometry.queries, size);
   const auto run_block = [&](int64_t task, float* scratch) {

@@ -43,9 +43,12 @@ class CpuDevice final : public Device {
     AddMatmulKernels(kernels_, threads);
     AddNormalizationKernels(kernels_);
     AddPoolingKernels(kernels_);
+    AddPositionKernels(kernels_);
     AddReductionKernels(kernels_);
     AddRotaryKernels(kernels_);
+    AddRoutedMatmulKernels(kernels_);
     AddScanKernels(kernels_);
+    AddSourceKernels(kernels_);
     AddTrainingKernels(kernels_);
   }
 

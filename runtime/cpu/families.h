@@ -23,9 +23,12 @@ void AddLossKernels(KernelTable& table);
 void AddMatmulKernels(KernelTable& table, int threads);
 void AddNormalizationKernels(KernelTable& table);
 void AddPoolingKernels(KernelTable& table);
+void AddPositionKernels(KernelTable& table);
 void AddReductionKernels(KernelTable& table);
 void AddRotaryKernels(KernelTable& table);
+void AddRoutedMatmulKernels(KernelTable& table);
 void AddScanKernels(KernelTable& table);
+void AddSourceKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
 
 }  // namespace troupe

@@ -139,14 +139,29 @@ Body Gather(const KernelSpec& spec) {
   });
 }
 
-Body GatherBackward(const KernelSpec& spec) {
+template <typename T, bool kAdds>
+Body ScatterOf(const KernelSpec& spec) {
   const Gathering gathering(spec, spec.outputs[0]);
   return [gathering, count = ElementCount(spec.outputs[0].shape)](const Launch& launch) {
-    const auto* dy = launch.Input<float>(0);
-    auto* dx = launch.Output<float>(0);
-    std::fill_n(dx, count, 0.0F);
-    gathering.ForEachPair(launch, [=](int64_t from, int64_t to) { dx[to] += dy[from]; });
+    const T* x = launch.Input<T>(0);
+    T* y = launch.Output<T>(0);
+    std::fill_n(y, count, T{});
+    gathering.ForEachPair(launch, [=](int64_t from, int64_t to) {
+      y[to] = kAdds ? static_cast<T>(y[to] + x[from]) : x[from];
+    });
   };
+}
+
+// Integers add as unsigned, so that they wrap.
+Body GatherBackward(const KernelSpec& spec) {
+  if (spec.inputs[0].dtype == DType::kF32) return ScatterOf<float, true>(spec);
+  return spec.inputs[0].dtype == DType::kI32 ? ScatterOf<uint32_t, true>(spec)
+                                             : ScatterOf<uint64_t, true>(spec);
+}
+
+Body Scatter(const KernelSpec& spec) {
+  return WithElementSize(SizeOf(spec.inputs[0].dtype),
+                         [&]<typename T>(T) { return ScatterOf<T, false>(spec); });
 }
 
 }  // namespace
@@ -156,7 +171,8 @@ void AddIndexingKernels(KernelTable& table) {
   AddKernel(table, ops::kDynamicUpdate, DynamicUpdate,
             {{kAnyDType, kAnyDType, kIntegers}, {kAnyDType}});
   AddKernel(table, ops::kGather, Gather, {{kAnyDType, kIntegers}, {kAnyDType}});
-  AddKernel(table, ops::kGatherBackward, GatherBackward, {{kFloats, kIntegers}});
+  AddKernel(table, ops::kGatherBackward, GatherBackward, {{kNumbers, kIntegers}, {kNumbers}});
+  AddKernel(table, ops::kScatter, Scatter, {{kAnyDType, kIntegers}, {kAnyDType}});
 }
 
 }  // namespace troupe

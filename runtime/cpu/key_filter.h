@@ -42,11 +42,12 @@ class KeyFilter {
     return segment >= lowest_ && segment <= highest_;
   }
 
-  // Calls visit(first key, keys) for runs of at most `limit` keys below `end`. They cover the keys
-  // that may be seen, and begin and end with such keys.
+  // Calls visit(first key, keys) for runs of at most `limit` keys in [begin, end). They cover the
+  // keys that may be seen, and begin and end with such keys.
   template <typename Visit>
-  [[gnu::always_inline]] void ForEachRun(int64_t end, int64_t limit, Visit visit) const {
-    for (int64_t key = 0; key < end;) {
+  [[gnu::always_inline]] void ForEachRun(int64_t begin, int64_t end, int64_t limit,
+                                         Visit visit) const {
+    for (int64_t key = begin; key < end;) {
       if (!MaySee(key)) {
         ++key;
         continue;

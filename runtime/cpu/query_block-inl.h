@@ -17,6 +17,7 @@
 #define TROUPE_RUNTIME_CPU_QUERY_BLOCK_INL_H
 #endif
 
+#include "hwy/contrib/math/math-inl.h"
 #include "hwy/highway.h"
 #include "runtime/cpu/dropout-inl.h"
 #include "runtime/cpu/small_matmul-inl.h"
@@ -63,7 +64,8 @@ class QueryBlock {
         head_(head),
         first_(first),
         size_(std::min(limit, geometry.queries - first)),
-        filter_(geometry, launch, head / geometry.heads, first, size_) {}
+        filter_(geometry, launch, head / geometry.heads, first, size_),
+        bias_(launch.Input<float>(geometry.bias)) {}
 
   int64_t size() const { return size_; }
   // Its first row in log-sum-exp.
@@ -86,7 +88,13 @@ class QueryBlock {
   // Calls visit(first key, keys) for each tile in which some query may see some key.
   template <typename Visit>
   HWY_INLINE void ForEachTile(Visit visit) const {
-    filter_.ForEachRun(geometry_.VisibleKeys(first_ + size_ - 1), kKeyBlock, visit);
+    filter_.ForEachRun(geometry_.FirstKey(first_), geometry_.EndOfKeys(first_ + size_ - 1),
+                       kKeyBlock, visit);
+  }
+  template <typename Visit>
+  HWY_INLINE void ForEveryTile(Visit visit) const {
+    for (int64_t key = 0; key < geometry_.keys; key += kKeyBlock)
+      visit(key, std::min(kKeyBlock, geometry_.keys - key));
   }
 
   // Writes factor * rows[size, width] as [width, kQueryBlock], padded with zeros.
@@ -118,18 +126,49 @@ class QueryBlock {
               result.data, result.stride, true});
   }
 
-  // Sets the scores of keys that their query does not see to minus infinity.
+  // Applies the soft cap to scaled scores. `slopes`, unless null, gets its derivatives.
+  void Cap(int64_t keys, Tile& scores, Tile* slopes) const {
+    const Floats cap = Splat(geometry_.soft_cap);
+    ForEachVector(0, keys * kQueryBlock, [&](auto lanes) {
+      const Floats bent = hn::Tanh(FloatTag(), hn::Div(lanes.Load(scores.data()), cap));
+      lanes.Store(hn::Mul(bent, cap), scores.data());
+      if (slopes != nullptr) lanes.Store(hn::NegMulAdd(bent, bent, Splat(1.0F)), slopes->data());
+    });
+  }
+
+  // Adds the bias, and sets the scores of keys that their query does not see to minus infinity.
   void Mask(int64_t first_key, int64_t keys, Tile& scores) const {
+    for (int64_t query = 0; bias_ != nullptr && query < size_; ++query) {
+      const float* row = bias_ + geometry_.BiasAt(head_, first_ + query, first_key);
+      for (int64_t key = 0; key < keys; ++key)
+        scores[key * kQueryBlock + query] += row[key * geometry_.bias_key_stride];
+    }
     if (!filter_.hides_nothing()) Filter(first_key, keys, scores);
-    const int64_t seen_by_all = geometry_.VisibleKeys(first_);
-    for (int64_t key = std::max<int64_t>(seen_by_all - first_key, 0); key < keys; ++key) {
-      const Floats blind = Splat(static_cast<float>(first_key + key - seen_by_all + 1));
-      float* row = &scores[key * kQueryBlock];
+    const int64_t first_for_all = geometry_.FirstKey(first_ + size_ - 1);
+    const int64_t end_for_all = geometry_.EndOfKeys(first_);
+    for (int64_t key = first_key; key < first_key + keys; ++key) {
+      if (key >= first_for_all && key < end_for_all) continue;
+      // The block's queries that see the key.
+      const int64_t own = key - geometry_.first_query - first_;
+      const Floats lowest = Splat(static_cast<float>(own - geometry_.right));
+      const Floats highest = Splat(static_cast<float>(own + geometry_.left));
+      float* row = &scores[(key - first_key) * kQueryBlock];
       ForEachVector(0, kQueryBlock, [&](auto lanes) {
-        const auto hidden = hn::Lt(hn::Iota(FloatTag(), lanes.first), blind);
+        const Floats query = hn::Iota(FloatTag(), lanes.first);
+        const auto hidden = hn::Or(hn::Lt(query, lowest), hn::Gt(query, highest));
         lanes.Store(hn::IfThenElse(hidden, Splat(-kInfinity), lanes.Load(row)), row);
       });
     }
+  }
+
+  // The block's rows of a dense [batch, heads, queries, keys].
+  Rows AsScores(float* operand) const {
+    return {operand + query_row() * geometry_.keys, geometry_.keys};
+  }
+  // Its head's sink, or minus infinity.
+  float Sink(const Launch& launch) const {
+    return geometry_.sinks ? launch.Input<float>(geometry_.sinks)[head_ % geometry_.heads]
+                           : -kInfinity;
   }
 
   void DrawDropout(const Launch& launch, int64_t first_key, int64_t keys, Tile& factors) const {
@@ -171,6 +210,7 @@ class QueryBlock {
   int64_t first_;
   int64_t size_;
   KeyFilter filter_;
+  const float* bias_;
 };
 
 }  // namespace troupe::HWY_NAMESPACE

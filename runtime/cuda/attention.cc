@@ -30,6 +30,10 @@ absl::Status CheckSuitsCudnn(const AttentionGeometry& geometry) {
   if (geometry.dropout.threshold != 0) return absl::UnimplementedError("it has dropout");
   if (geometry.key_mask) return absl::UnimplementedError("it has a key mask");
   if (geometry.segment_ids) return absl::UnimplementedError("it has segment ids");
+  if (geometry.windowed) return absl::UnimplementedError("it has a window");
+  if (geometry.soft_cap != 0) return absl::UnimplementedError("it has a soft cap");
+  if (geometry.bias) return absl::UnimplementedError("it has a bias");
+  if (geometry.sinks) return absl::UnimplementedError("it has sinks");
   if (geometry.first_query != 0) return absl::UnimplementedError("its queries are split");
   if ((geometry.width | geometry.value_width | geometry.queries) % kAlignedElements != 0) {
     return absl::UnimplementedError("its width or its number of queries is no multiple of 8");

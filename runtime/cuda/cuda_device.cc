@@ -5,6 +5,8 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/products.h"
+#include "job/kinds/sources.h"
 #include "runtime/cuda/counters.h"
 #include "runtime/cuda/cuda_graph.h"
 #include "runtime/cuda/cuda_memory.h"
@@ -85,6 +87,31 @@ class CudaDevice final : public Device {
   CounterWriter counter_writer_;
 };
 
+// The elements stay on the GPU, so that a CUDA graph copies nothing from the host.
+KernelOrError NewLiteral(int ordinal, const KernelSpec& spec) {
+  const auto& literal = spec.op.As<ops::Literal>();
+  const int64_t bytes = literal.type.bytes();
+  if (bytes == 0) return NewZeros(spec.outputs[0]);
+  TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<std::byte> elements,
+                          UploadToGpu(ordinal, std::as_bytes(std::span(literal.words))));
+  return KernelFrom([=](const Launch& launch) {
+    return launch.stream->Copy(launch.outputs[0], elements.get(), bytes);
+  });
+}
+
+void AddRoutedMatmulKernels(KernelTable& table, const std::shared_ptr<LibraryContext>& context) {
+  const auto factory = [=](const KernelSpec& spec) -> KernelOrError {
+    if (spec.inputs[0].dtype == DType::kBF16) {
+      TROUPE_RETURN_IF_ERROR(context->fallbacks().Note(
+          "the experts' BF16 products run without tensor cores, because cuBLASLt has no grouped "
+          "product whose sizes stay on the GPU"));
+    }
+    return NewRoutedMatmul(spec);
+  };
+  for (const auto kind : {ops::kRoutedMatmul, ops::kRoutedMatmulBackwardWeight})
+    table.Add(kind, {{kF32OrBF16, kF32OrBF16, kIntegers}, {kF32OrBF16}}, factory);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal, std::string_view libraries) {
@@ -103,13 +130,17 @@ absl::StatusOr<std::unique_ptr<Device>> NewCudaDevice(int ordinal, std::string_v
   AddLossKernels(kernels);
   AddNormalizationKernels(kernels);
   AddPoolingKernels(kernels);
+  AddPositionKernels(kernels);
   AddReductionKernels(kernels);
   AddRotaryKernel(kernels);
   AddSoftmaxKernels(kernels);
   AddTrainingKernels(kernels);
+  AddUniformKernel(kernels);
+  kernels.Add(ops::kLiteral, {.outputs = {kAnyDType}}, std::bind_front(NewLiteral, ordinal));
   TROUPE_ASSIGN_OR_RETURN(const std::shared_ptr<LibraryContext> context,
                           LibraryContext::Create(ordinal, properties.multiProcessorCount));
   AddCudnnKernels(kernels, context);
+  AddRoutedMatmulKernels(kernels, context);
   TROUPE_RETURN_IF_ERROR(AddMatmulKernels(kernels, context));
   return std::make_unique<CudaDevice>(
       context, absl::StrCat("GPU ", ordinal, ", ", properties.name, "; ", libraries),

@@ -14,6 +14,8 @@ KernelOrError NewChain(const KernelSpec& spec);
 // For what cuDNN does not take. They compute without tensor cores.
 KernelOrError NewTiledAttention(const KernelSpec& spec);
 KernelOrError NewTiledAttentionBackward(const KernelSpec& spec);
+// For both routed kinds. It too computes without tensor cores.
+KernelOrError NewRoutedMatmul(const KernelSpec& spec);
 
 void AddArgmaxKernels(KernelTable& table);
 void AddBatchNormKernels(KernelTable& table);
@@ -25,9 +27,11 @@ void AddIndexingKernels(KernelTable& table);
 void AddLossKernels(KernelTable& table);
 void AddNormalizationKernels(KernelTable& table);
 void AddPoolingKernels(KernelTable& table);
+void AddPositionKernels(KernelTable& table);
 void AddReductionKernels(KernelTable& table);
 void AddRotaryKernel(KernelTable& table);
 void AddSoftmaxKernels(KernelTable& table);
 void AddTrainingKernels(KernelTable& table);
+void AddUniformKernel(KernelTable& table);
 
 }  // namespace troupe::cuda

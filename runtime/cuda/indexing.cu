@@ -62,13 +62,15 @@ __global__ void Write(Selection selection, const T* __restrict__ part, T* __rest
   ForEachElement(selection.elements(), [&](int64_t i) { whole[selection.Place(i)] = part[i]; });
 }
 
-// Indices may repeat within a line, so one thread adds all of it, in order.
-__global__ void AddLines(Selection selection, const float* __restrict__ part,
-                         float* __restrict__ whole) {
+// Indices may repeat within a line, so one thread adds or writes all of it, in order.
+template <typename T, bool kAdds>
+__global__ void ScatterLines(Selection selection, const T* __restrict__ part,
+                             T* __restrict__ whole) {
   ForEachElement(selection.part.count(), [&](int64_t line) {
     for (int64_t position = 0; position < selection.part.size; ++position) {
       const int64_t i = selection.part.At(line, position);
-      whole[selection.Place(i)] += part[i];
+      T& target = whole[selection.Place(i)];
+      target = kAdds ? static_cast<T>(target + part[i]) : part[i];
     }
   });
 }
@@ -115,8 +117,9 @@ KernelOrError NewDynamicUpdate(const KernelSpec& spec) {
                       [&](auto bits) { return NewDynamicUpdateOf<decltype(bits)>(spec); });
 }
 
-KernelOrError NewGatherBackward(const KernelSpec& spec) {
-  const GpuFunction add(AddLines);
+template <typename T, bool kAdds>
+KernelOrError NewScatterOf(const KernelSpec& spec) {
+  const GpuFunction scatter(ScatterLines<T, kAdds>);
   const Selection selection(spec, spec.outputs[0], spec.inputs[0], Selection::By::kIndices);
   const IdCheck check(spec, 1, selection.limit());
   const int64_t bytes = BytesOf(spec.outputs[0]);
@@ -124,9 +127,19 @@ KernelOrError NewGatherBackward(const KernelSpec& spec) {
   return KernelFrom([=](const Launch& launch) {
     TROUPE_RETURN_IF_ERROR(check.Run(launch));
     TROUPE_RETURN_IF_ERROR(FillWithZeros(*launch.stream, launch.outputs[0], bytes));
-    return add.Start(*launch.stream, blocks, selection.Bind(launch), launch.Input<float>(0),
-                     launch.Output<float>(0));
+    return scatter.Start(*launch.stream, blocks, selection.Bind(launch), launch.Input<T>(0),
+                         launch.Output<T>(0));
   });
+}
+
+KernelOrError NewGatherBackward(const KernelSpec& spec) {
+  return WithWrappingType(spec.outputs[0].dtype,
+                          [&](auto zero) { return NewScatterOf<decltype(zero), true>(spec); });
+}
+
+KernelOrError NewScatter(const KernelSpec& spec) {
+  return WithBitsType(SizeOf(spec.outputs[0].dtype),
+                      [&](auto bits) { return NewScatterOf<decltype(bits), false>(spec); });
 }
 
 }  // namespace
@@ -137,7 +150,8 @@ void AddIndexingKernels(KernelTable& table) {
   table.Add(ops::kDynamicUpdate, {{kAnyDType, kAnyDType, kIntegers}, {kAnyDType}},
             NewDynamicUpdate);
   table.Add(ops::kGather, reading, NewRead<Selection::By::kIndices>);
-  table.Add(ops::kGatherBackward, {.inputs = {kFloats, kIntegers}}, NewGatherBackward);
+  table.Add(ops::kGatherBackward, {{kNumbers, kIntegers}, {kNumbers}}, NewGatherBackward);
+  table.Add(ops::kScatter, reading, NewScatter);
 }
 
 }  // namespace troupe::cuda

@@ -237,8 +237,12 @@ class RankRun {
       has_updated_ = has_updated_ || std::isfinite(static_cast<float>(verdict.norm));
       const double loss = result.metrics.Find("loss").value_or(0);
       log_.Detail("step ", done_, ": loss ", loss, ", gradient norm ", verdict.norm);
+      std::vector<Scalar> reported;
+      for (const std::string& name : job_.train().metric())
+        reported.push_back({name, result.metrics.Find(absl::StrCat(kJobMetric, name)).value_or(0)});
       progress_->StepEnded(
-          done_, loss, job_.train().clip_norm() > 0 ? std::optional(verdict.norm) : std::nullopt);
+          done_, loss, job_.train().clip_norm() > 0 ? std::optional(verdict.norm) : std::nullopt,
+          reported);
     };
     const auto steps_until = [&](int64_t every) {
       return every > 0 ? every - done_ % every : INT64_MAX;

@@ -52,6 +52,15 @@ AttentionGeometry PlanAttention(const KernelSpec& spec) {
   scores.shape[3] = k.operand.shape[2];
   scores.start[3] = k.operand.start[2];
   scores.logical_shape[3] = k.operand.logical_shape[2];
+  const int64_t everything = scores.logical_shape[2] + scores.logical_shape[3];
+  Shape bias_strides(4);
+  if (attention.bias) {
+    const Shape& shape = spec.inputs[attention.bias.index].shape;
+    bias_strides = RowMajorStrides(shape);
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      if (shape[axis] == 1) bias_strides[axis] = 0;
+    }
+  }
 
   return {
       .batch = scores.shape[0],
@@ -69,7 +78,18 @@ AttentionGeometry PlanAttention(const KernelSpec& spec) {
       .y_rows = y.rows,
       .packed = packed,
       .causal = attention.causal,
+      .left = attention.window_left.value_or(everything),
+      .right = attention.causal ? 0 : attention.window_right.value_or(everything),
+      .windowed = attention.window_left || attention.window_right,
       .scale = static_cast<float>(attention.scale),
+      .soft_cap = static_cast<float>(attention.soft_cap.value_or(0)),
+      .blind_mean = attention.blind.has_value(),
+      .blind_gradient = attention.blind == ops::Blind::kAdded,
+      .bias = attention.bias,
+      .bias_rows = {q.rows.heads, 0, bias_strides[0], bias_strides[1], bias_strides[2]},
+      .bias_key_stride = bias_strides[3],
+      .sinks = attention.sinks,
+      .dscores = attention.dscores,
       .dropout = PlanDropoutMask(scores, attention.dropout, attention.random),
       .key_mask = attention.key_mask,
       .segment_ids = attention.segment_ids,
@@ -80,10 +100,12 @@ AttentionGeometry PlanAttention(const KernelSpec& spec) {
 
 void AddAttentionKinds(KernelTable& table, DTypeSet dtypes, const KernelTable::Factory& forward,
                        const KernelTable::Factory& backward) {
-  constexpr DTypeSet kMasks = Only(DType::kBool) | kIntegers;
-  table.Add(ops::kAttention, {{dtypes, dtypes, dtypes, kMasks}, {dtypes, kFloats}}, forward);
+  constexpr DTypeSet kOptional = Only(DType::kBool) | kNumbers;
+  table.Add(ops::kAttention, {{dtypes, dtypes, dtypes, kOptional}, {dtypes, kFloats}}, forward);
   table.Add(ops::kAttentionBackward,
-            {{dtypes, dtypes, dtypes, dtypes, dtypes, kFloats, kMasks}, {dtypes}}, backward);
+            {{dtypes, dtypes, dtypes, dtypes, dtypes, kFloats, kOptional},
+             {dtypes, dtypes, dtypes, kFloats}},
+            backward);
 }
 
 }  // namespace troupe

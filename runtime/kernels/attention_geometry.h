@@ -41,10 +41,24 @@ struct AttentionGeometry {
   HeadRows y_rows;
   bool packed = false;  // q, k and v are one operand, and so are their gradients.
   bool causal = false;
+  // Query i sees at most the keys from `i - left` to `i + right`. With no window, both reach past
+  // every key.
+  int64_t left = 0;
+  int64_t right = 0;
+  bool windowed = false;
   float scale = 1;
+  float soft_cap = 0;  // 0: none.
+  // Whether a query that sees no key gives the mean of the values, and whether its scores then
+  // have a gradient.
+  bool blind_mean = false;
+  bool blind_gradient = false;
+  ops::OptionalInput bias;
+  HeadRows bias_rows;  // With strides of 0 where it is broadcast.
+  int64_t bias_key_stride = 0;
+  ops::OptionalInput sinks;
+  ops::OptionalOutput dscores;
   DropoutMask dropout;  // Over the shard's [batch, heads, queries, keys].
-  // Both are [batch, keys], so the shard's query i
-  // finds its segment at `first_query + i`.
+  // Both are [batch, keys], so the shard's query i finds its segment at `first_query + i`.
   ops::OptionalInput key_mask;
   ops::OptionalInput segment_ids;
   DType segment_dtype = DType::kI32;
@@ -52,9 +66,17 @@ struct AttentionGeometry {
   // Which output is the gradient of q (0), k (1) or v (2).
   int GradientOutput(int tensor) const { return packed ? 0 : tensor; }
 
-  // The shard's query `query` sees keys 0 to this, exclusive.
-  TROUPE_HOST_DEVICE int64_t VisibleKeys(int64_t query) const {
-    return causal && first_query + query < keys ? first_query + query + 1 : keys;
+  // The shard's query `query` sees no key outside [FirstKey, EndOfKeys).
+  TROUPE_HOST_DEVICE int64_t FirstKey(int64_t query) const {
+    return first_query + query > left ? first_query + query - left : 0;
+  }
+  TROUPE_HOST_DEVICE int64_t EndOfKeys(int64_t query) const {
+    return first_query + query + right < keys ? first_query + query + right + 1 : keys;
+  }
+
+  // Where a score's bias lies. `head` counts through batch and heads.
+  TROUPE_HOST_DEVICE int64_t BiasAt(int64_t head, int64_t query, int64_t key) const {
+    return bias_rows.At(head, query) + key * bias_key_stride;
   }
 
   // The logical index, for `dropout`, of a query's key 0. `head` counts through batch and heads.

@@ -32,6 +32,7 @@ cc_library(
         "//job:job_proto",
         "//runtime:options_proto",
         "//third_party:abseil",
+        "//third_party:json",
         "//third_party:protobuf",
     ],
 )

@@ -3,11 +3,11 @@
 #include <cerrno>
 #include <cmath>
 #include <filesystem>
+#include <nlohmann/json.hpp>
 #include <system_error>
 #include <utility>
 #include <vector>
 
-#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/strip.h"
@@ -23,6 +23,13 @@ std::string Field(std::string_view name, double value) {
                       "\": ", std::isfinite(value) ? absl::StrFormat("%.9g", value) : "null");
 }
 
+std::string ReportedField(std::span<const Scalar> reported) {
+  if (reported.empty()) return "";
+  nlohmann::json values;
+  for (const Scalar& scalar : reported) values[scalar.tag] = scalar.value;
+  return ", \"metrics\": " + values.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
 // The length of the whole lines of steps up to `last`. The later ones are about to be run again.
 uintmax_t BytesUpToStep(const std::string& path, int64_t last, bool without_its_evaluation) {
   std::ifstream file(path);
@@ -34,7 +41,8 @@ uintmax_t BytesUpToStep(const std::string& path, int64_t last, bool without_its_
         !absl::SimpleAtoi(rest.substr(0, rest.find(',')), &step) || step > last) {
       break;
     }
-    if (step == last && without_its_evaluation && absl::StrContains(line, "evaluation_loss")) break;
+    const bool is_evaluation = rest.substr(rest.find(',') + 1).starts_with(" \"evaluation_loss\"");
+    if (step == last && without_its_evaluation && is_evaluation) break;
   }
   return bytes;
 }
@@ -77,18 +85,20 @@ void Progress::WriteMetrics(const std::string& fields) {
   if (!metrics_ && metrics_error_ == 0) metrics_error_ = errno;
 }
 
-void Progress::StepEnded(int64_t step, double loss, std::optional<double> gradient_norm) {
+void Progress::StepEnded(int64_t step, double loss, std::optional<double> gradient_norm,
+                         std::span<const Scalar> reported) {
   const Clock::time_point now = Clock::now();
   const Milliseconds took = now - std::exchange(last_step_, now);
   const Milliseconds trained = now - std::exchange(training_since_, now);
   if (metrics_.is_open()) {
-    WriteMetrics(absl::StrCat("\"step\": ", step, Field("loss", loss),
-                              Field("step_ms", took.count()),
-                              gradient_norm ? Field("grad_norm", *gradient_norm) : ""));
+    WriteMetrics(absl::StrCat(
+        "\"step\": ", step, Field("loss", loss), Field("step_ms", took.count()),
+        gradient_norm ? Field("grad_norm", *gradient_norm) : "", ReportedField(reported)));
   }
   if (events_) {
     std::vector<Scalar> scalars = {{"train/loss", loss}, {"speed/step_ms", trained.count()}};
     if (gradient_norm) scalars.push_back({"train/grad_norm", *gradient_norm});
+    scalars.insert(scalars.end(), reported.begin(), reported.end());
     if (batch_ > 0) {
       scalars.push_back(
           {"speed/samples_per_second", static_cast<double>(batch_) / trained.count() * 1000});

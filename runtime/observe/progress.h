@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <ostream>
+#include <span>
 #include <string>
 
 #include "base/status.h"
@@ -37,8 +38,9 @@ class Progress {
   // Of an existing metrics file it keeps the lines that this run will not write again.
   static absl::StatusOr<std::unique_ptr<Progress>> Open(const Setup& setup);
 
-  // `step` counts from 1.
-  void StepEnded(int64_t step, double loss, std::optional<double> gradient_norm);
+  // `step` counts from 1. `reported` are the job's own metrics.
+  void StepEnded(int64_t step, double loss, std::optional<double> gradient_norm,
+                 std::span<const Scalar> reported);
   void Evaluated(int64_t step, const EvaluationResult& result);
 
   // A full disk does not stop training; it is reported here.

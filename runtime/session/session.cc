@@ -32,6 +32,9 @@ PlanId Session::Enter(proto::Plan plan, std::vector<std::byte*> buffers) {
   entry.plan = std::move(plan);
   entry.state = {&entry.plan, std::move(buffers)};
   entry.gradients = GradientWatch::GradientsOf(entry.plan);
+  for (const std::string& notice : entry.plan.notice()) {
+    if (plan_notices_.insert(notice).second) Notify(notice);
+  }
   return id;
 }
 

@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <optional>
+#include <set>
 #include <span>
 #include <string>
 #include <vector>
@@ -140,7 +141,8 @@ class Session {
   std::unique_ptr<Trace> trace_;
   std::optional<PlanId> traced_plan_;
   int64_t added_plans_ = 0;
-  std::map<PlanId, Entry> plans_;  // Last, so that their threads stop first.
+  std::set<std::string> plan_notices_;  // Those that were given. Plans of other shapes repeat them.
+  std::map<PlanId, Entry> plans_;       // Last, so that their threads stop first.
 };
 
 }  // namespace troupe

@@ -1,116 +1,146 @@
-"""Exports a model together with its loss."""
+"""Captures a call as a graph, with as many of its sizes free as the model allows."""
 
-import inspect
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
-from torch.utils import _pytree as pytree
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic
 
 from troupe.errors import RefusedError
-from troupe.importing.graph import Graph
+from troupe.importing.call import Call
+from troupe.importing.graph import ancestors, dtype_of
+from troupe.importing.passes import ModelFailedError, Passes, Trace
+from troupe.importing.sizes import NoFormulaError, Shape, formula, is_symbolic, shape_of, value_of
+from troupe.importing.tracer import SizesFixed
+from troupe.importing.writer import Writer
+
+Types = Mapping[str, tuple[tuple[int, ...], torch.dtype]]  # Of the inputs, by name.
+Axis = tuple[str, int]  # Of an input.
+BATCH = "batch"
 
 
-class Call(torch.nn.Module):
-    """The model and the loss as a function of the example's tensors."""
+@dataclass
+class Program:
+    writer: Writer
+    inputs: dict[str, Shape]
+    dtypes: dict[str, str]
+    names: dict[sympy.Symbol, str]
+    conditions: list[sympy.Basic]  # On the named sizes.
+    traces: list[Trace]  # One for each mode that was asked for.
 
-    def __init__(
-        self, model: torch.nn.Module, example: Any, loss: Callable[..., torch.Tensor] | None
-    ) -> None:
-        super().__init__()
-        if not isinstance(model, torch.nn.Module):
-            raise RefusedError(f"the model must be a torch.nn.Module, not {type(model)}")
-        if loss is not None and not callable(loss):
-            raise RefusedError(f"`loss` must be a function of the model's output, not {loss!r}")
-        self.model: torch.nn.Module = getattr(model, "_orig_mod", model)  # Under torch.compile.
-        self.loss = loss
-        self.by_keyword = isinstance(example, Mapping)
-        self.target_names = _required_parameters(loss)[1:] if loss else []
-        self.values = dict(example) if self.by_keyword else self._name(example)
-        self.examples = {
-            name: value.detach().clone()  # Or one tensor given twice would become one input.
-            for name, value in self.values.items()
-            if isinstance(value, torch.Tensor)
-        }
-        self._check()
-
-    def _name(self, example: Any) -> dict[str, Any]:
-        values = list(example) if isinstance(example, tuple | list) else [example]
-        count = len(values) - len(self.target_names)
-        parameters = inspect.signature(self.model.forward).parameters.values()
-        names = [each.name for each in parameters if each.kind == each.POSITIONAL_OR_KEYWORD]
-        names = names[:count] + [f"input_{index}" for index in range(len(names), count)]
-        names += [f"{name}_" if name in names else name for name in self.target_names]
-        return dict(zip(names, values, strict=False))
-
-    def _check(self) -> None:
-        if len(self.values) <= len(self.target_names):
-            raise RefusedError(
-                f"the example needs the model's inputs, and then the loss's {self.target_names}"
-            )
-        for name, value in self.values.items():
-            nested = [leaf for leaf in pytree.tree_leaves(value) if hasattr(leaf, "shape")]
-            if nested and name not in self.examples:
-                raise RefusedError(f"the example's '{name}' must be a tensor, not {type(value)}")
-        shapes = {name: list(value.shape) for name, value in self.examples.items()}
-        batches = {shape[0] if shape else 0 for shape in shapes.values()}
-        if len(batches) != 1 or 0 in batches:
-            raise RefusedError(f"the example's tensors must share a batch on axis 0: {shapes}")
-        for name, value in [*self.examples.items(), *self.model.named_parameters()]:
-            if value.is_floating_point() and value.dtype != torch.float32:
-                raise RefusedError(f"'{name}' is {value.dtype}; convert it with .float()")
-
-    def forward(self, *tensors: torch.Tensor) -> dict[str, torch.Tensor]:
-        """Each tensor that the model returns, by its place in the result, and the loss."""
-        values = list((self.values | dict(zip(self.examples, tensors, strict=True))).items())
-        count = len(values) - len(self.target_names)
-        # A key-value cache is of no use in training, and cannot be exported.
-        caches = getattr(getattr(self.model, "config", None), "use_cache", False)
-        extra = {"use_cache": False} if caches else {}
-        if self.by_keyword:
-            result = self.model(**(extra | dict(values[:count])))
-        else:
-            result = self.model(*(value for _, value in values[:count]), **extra)
-
-        plain = dict(result) if isinstance(result, Mapping) else result
-        outputs = {}
-        for path, leaf in pytree.tree_flatten_with_path(plain)[0]:
-            if isinstance(leaf, torch.Tensor):
-                name = ".".join(str(key).strip(".[]'") for key in path)
-                outputs[name or ("output" if leaf.dim() else "loss")] = leaf
-        if self.loss:
-            outputs["loss"] = self.loss(result, *(value for _, value in values[count:]))
-        if "loss" in outputs and getattr(outputs["loss"], "shape", None) != ():
-            found = getattr(outputs["loss"], "shape", outputs["loss"])
-            raise RefusedError(f"the loss must be a scalar tensor, not {found}")
-        return outputs
+    def sizes_for(self, shapes: Mapping[str, Sequence[int]]) -> dict[sympy.Symbol, int] | None:
+        """The named sizes of inputs with these shapes, or None if the graph is not for them."""
+        sizes: dict[sympy.Symbol, int] = {}
+        for name, own in self.inputs.items():
+            if len(own) != len(shapes[name]):
+                return None
+            for size, given in zip(own, shapes[name], strict=True):
+                if (sizes.setdefault(size, given) if is_symbolic(size) else size) != given:
+                    return None
+        with suppress(ZeroDivisionError):
+            if all(value_of(condition, sizes) for condition in self.conditions):
+                return sizes
+        return None
 
 
-def _required_parameters(function: Callable[..., torch.Tensor]) -> list[str]:
-    signature = inspect.signature(getattr(function, "forward", function))
-    return [
-        each.name
-        for each in signature.parameters.values()
-        if each.default is each.empty and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
-    ]
+def types_of(tensors: Mapping[str, torch.Tensor]) -> Types:
+    return {name: (tuple(each.shape), each.dtype) for name, each in tensors.items()}
 
 
-def capture(call: Call) -> Graph:
-    # Export would take a batch of 1 to be a fixed size, and a small one is quicker to probe.
-    tensors = tuple(torch.cat([value, value])[:2].contiguous() for value in call.examples.values())
-    free_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in tensors)
+def _free_axes(types: Types, varying: Collection[Axis]) -> dict[Axis, str]:
+    """Names the batch, the second axis of ids and masks, and the axes that are known to vary.
+
+    Axes of equal size get one name.
+    """
+    lengths = [shape[1] for shape, dtype in types.values() if shape[1:] and not dtype.is_floating_point]
+    lengths += [types[name][0][axis] for name, axis in sorted(varying) if axis > 0]
+    distinct = [length for length in dict.fromkeys(lengths) if length > 1]
+    names = {length: f"time{number + 1}" if number else "time" for number, length in enumerate(distinct)}
+    free = {}
+    for name, (shape, _) in types.items():
+        free[name, 0] = BATCH
+        for axis, size in enumerate(shape):
+            if size in names and (axis == 1 or (axis and (name, axis) in varying)):
+                free[name, axis] = names[size]
+    return free
+
+
+def capture(
+    call: Call, types: Types, evaluating: Sequence[bool] = (False,), varying: Collection[Axis] = ()
+) -> Program:
+    """Traces once for each entry of `evaluating`: in eval mode, or with the modules as they are."""
+    free = _free_axes(types, varying)
+    free_len = False
+    while True:
+        writer = Writer()
+        names: dict[sympy.Symbol, str] = {}
+        try:
+            return _capture(call, writer, names, types, free, evaluating, free_len)
+        except SizesFixed:
+            fixed = {names[symbol] for symbol in writer.shapes.replacements if symbol in names}
+            # Python insists on a plain int from `len()`. Changing that slows the whole process.
+            fixed, free_len = fixed if free_len else set(), True
+        except NoFormulaError as error:
+            fixed = {names.get(symbol, BATCH) for symbol in error.symbols}
+        except ModelFailedError:
+            # Some code takes only plain ints. If the fault is the model's, it comes again.
+            if not free:
+                raise
+            fixed = set(free.values()) - {BATCH} or {BATCH}
+        if fixed and fixed.isdisjoint(free.values()):
+            raise RefusedError("a size in the model depends on a tensor's value")
+        free = {axis: name for axis, name in free.items() if name not in fixed}
+
+
+def _capture(
+    call: Call,
+    writer: Writer,
+    names: dict[sympy.Symbol, str],
+    types: Types,
+    free: Mapping[Axis, str],
+    evaluating: Sequence[bool],
+    free_len: bool,
+) -> Program:
+    symbols: dict[str, Any] = {}
+    for (name, axis), label in free.items():
+        if label not in symbols:
+            size = max(2, types[name][0][axis])  # PyTorch takes a size of 1 to be fixed.
+            symbol = writer.shapes.create_symbol(size, ConstantSource(label), DimDynamic.DYNAMIC)
+            symbols[label] = writer.shapes.create_symintnode(symbol, hint=size)
+            names[symbol], writer.example_sizes[symbol] = label, size
+    inputs = {
+        name: ([symbols.get(free.get((name, axis), ""), size) for axis, size in enumerate(shape)], dtype)
+        for name, (shape, dtype) in types.items()
+    }
+    passes = Passes(call, writer, inputs, free_len)
+    modes = {module: module.training for module in call.paths}
+    traces = []
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", FutureWarning)  # PyTorch's about its own code.
-            program = torch.export.export(call, tensors, dynamic_shapes=(free_batch,))
-            # Decomposes nothing, but rewrites in-place ops.
-            program = program.run_decompositions({})
-    except RefusedError:
-        raise
-    except Exception as error:
-        reason = str(error).strip().partition("\n\n")[0]
-        raise RefusedError(
-            f"torch.export cannot capture the model with a free batch size: {reason}"
-        ) from error
-    return Graph(program, dict(zip(call.examples, tensors, strict=True)))
+        for in_eval_mode in evaluating:
+            # Not by `eval()`, in which some layers change their weights.
+            for module, training in modes.items():
+                module.training = training and not in_eval_mode
+            traces.append(passes.trace())
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    if not names.keys().isdisjoint(writer.shapes.replacements):
+        raise SizesFixed
+
+    conditions = list(dict.fromkeys(guard.expr for guard in writer.shapes.guards))
+    sizes = set(conditions)
+    for value in ancestors(root for trace in traces for root in trace.roots()):
+        for field in value.attributes.values():
+            sizes.update(filter(is_symbolic, field if isinstance(field, tuple) else [field]))
+    for size in sizes:
+        formula(size, names)
+    shapes = {name: shape_of(shape) for name, (shape, _) in inputs.items()}
+    dtypes = {name: dtype_of(dtype) for name, (_, dtype) in types.items()}
+    program = Program(writer, shapes, dtypes, names, conditions, traces)
+    if program.sizes_for({name: shape for name, (shape, _) in types.items()}) is None:
+        raise NoFormulaError(sympy.Tuple(*(symbol for symbol in names if names[symbol] == BATCH)))
+    return program

@@ -1,170 +1,243 @@
-"""Writes Troupe's ops, and keeps track of their shapes."""
+"""Writes ops into a graph, and leaves out those that would change nothing."""
 
-import json
-import math
-from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+import base64
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from typing import Any
 
+import sympy
 import torch
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from troupe.importing.graph import CannotConvertError
-from troupe.settings import Message
+from troupe.importing.evaluation import NotEvaluatedError, evaluate, untraced
+from troupe.importing.graph import DTYPES, Graph, Source, Value, ancestors, beneath, dtype_of
+from troupe.importing.sizes import Shape, Size, broadcast, is_symbolic, shape_of, size_of
 
-# Stands for the batch size in shapes. It is a prime, and larger than any real size, so the sizes
-# that grow with the batch are just its multiples.
-BATCH = 2**31 - 1
-DTYPES = {"F32": torch.float32, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool}
-Shape = tuple[int, ...]
-
-
-def dtype_of(dtype: torch.dtype) -> str:
-    if dtype.is_complex:
-        raise CannotConvertError("it uses complex numbers")
-    if dtype.is_floating_point:
-        return "F32"
-    return {torch.bool: "BOOL", torch.int64: "I64"}.get(dtype, "I32")
-
-
-def has_batch(size: int) -> bool:
-    return size > 0 and size % BATCH == 0
-
-
-def broadcast(*shapes: Shape) -> Shape:
-    return tuple(torch.broadcast_shapes(*shapes))
-
-
-def number(value: float) -> float | str:
-    """As JSON can hold it."""
-    return float(value) if math.isfinite(value) else json.dumps(value)
+Operand = Any  # A Value, a number, or an expression of sizes.
+# By op, the right operand that changes nothing, and whether it may be the left one too.
+NEUTRAL = {
+    "add": (0, True),
+    "sub": (0, False),
+    "mul": (1, True),
+    "div": (1, False),
+    "floor_divide": (1, False),
+    "logical_and": (1, True),
+    "logical_or": (0, True),
+}
+# Arithmetic in Python on sizes, and on the numbers that `item()` gives.
+SCALAR_OPS = {
+    "Add": "add",
+    "Mul": "mul",
+    **dict.fromkeys(("Pow", "FloatPow", "PowByNatural"), "pow"),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "div"),
+    **{f"OpaqueUnaryFn_{name}": name for name in ("sqrt", "exp", "log")},
+}
 
 
-@dataclass(frozen=True)
-class Value:
-    name: str
-    shape: Shape
-    dtype: str = "F32"
+class Writer(Graph):
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes = ShapeEnv(allow_dynamic_output_shape_ops=False)
+        self.example_sizes: dict[sympy.Symbol, int] = {}
+        self.items: dict[sympy.Symbol, Value] = {}  # The tensors behind the numbers from `item()`.
+        self.dtypes_seen: set[torch.dtype] = set()  # Of the results of PyTorch's ops.
+        self.probed: dict[Any, Any] = {}  # What `recover` has found out, by subgraph.
 
-    def with_size(self, axis: int, size: int) -> Shape:
-        axis %= len(self.shape)
-        return (*self.shape[:axis], size, *self.shape[axis + 1 :])
+    def holds(self, relation: Any) -> bool:
+        """For the example. The job is then only for sizes that give the same answer."""
+        return bool(self.shapes.evaluate_expr(relation) if is_symbolic(relation) else relation)
 
+    def fixed(self, size: Size) -> int:
+        """The example's value, to which the job is then bound."""
+        return int(self.shapes.evaluate_expr(size)) if is_symbolic(size) else int(size)
 
-Operand = Value | float
+    def known(self, x: Value, *, fixing_sizes: bool = False) -> torch.Tensor | None:
+        """Its elements, if they are the same for all data, and for all sizes or the example's."""
+        if not x.is_known or (Source.SIZE in x.sources and not fixing_sizes):
+            return None
+        for value in ancestors([x]) if Source.SIZE in x.sources else ():
+            for size in [*value.shape, *value.attributes.values()]:
+                for symbol in getattr(size, "free_symbols", ()):
+                    self.fixed(symbol)
+        try:
+            with untraced():
+                return evaluate(x, self.example_sizes)
+        except NotEvaluatedError:
+            return None
 
+    def scalar(self, x: Value) -> Any:
+        """The number in every element, or None."""
+        x = beneath(x, "reshape", "expand")
+        if x.kind == "constant":
+            return None if is_symbolic(x.attributes["value"]) else x.attributes["value"]
+        if x.sources or any(size != 1 for size in x.shape) or (known := self.known(x)) is None:
+            return None
+        with untraced():
+            return known.item()
 
-class Writer:
-    def __init__(self, inputs: Sequence[Value], reserved: Iterable[str]) -> None:
-        self.ops: list[Message] = []
-        self.scope = ""  # The path of the module whose ops are being written.
-        self._input = min(inputs, key=lambda value: math.prod(value.shape))
-        self._uses = Counter(reserved)
-        self._written: dict[str, Value] = {}
-        self._before_reshape: dict[Value, Value] = {}
+    def constant(self, value: Any, dtype: str = "F32") -> Value:
+        if is_symbolic(value):
+            return self._expression(value, dtype)
+        value = {"F32": float, "BOOL": lambda x: int(bool(x))}.get(dtype, int)(value)
+        if dtype == "I64" and abs(value) > 2**53:  # A job's constants are doubles.
+            with untraced():
+                return self.literal(torch.tensor(value))
+        return self.op("constant", [], (), dtype, value=value, shape=(), dtype=dtype)
 
-    def name(self, stem: str) -> str:
-        name = "/".join(filter(None, [self.scope, stem]))
-        self._uses[name] += 1
-        return name if self._uses[name] == 1 else f"{name}#{self._uses[name]}"
+    def _expression(self, value: sympy.Basic, dtype: str) -> Value:
+        if value in self.items:
+            return self.cast(self.items[value], dtype)
+        if value.is_number:
+            return self.constant(int(value) if value.is_Integer else float(value), dtype)
+        if value.is_integer and value.free_symbols.isdisjoint(self.items):
+            return self.op("constant", [], (), dtype, value=value, shape=(), dtype=dtype)
+        if (name := type(value).__name__) == "ToFloat":
+            return self._expression(value.args[0], dtype)
+        if name not in SCALAR_OPS:
+            return self.constant(self.shapes.evaluate_expr(value), dtype)
+        kind = SCALAR_OPS[name]
+        within = "I64" if value.is_integer and kind in ("add", "mul") else "F32"
+        parts = [self._expression(part, within) for part in value.args]
+        if len(parts) == 1:
+            return self.cast(self.map(kind, parts[0]), dtype)
+        return self.cast(reduce(lambda a, b: self.binary(kind, a, b, within), parts), dtype)
 
-    def op(
-        self, kind: str, inputs: Sequence[Value], result: Shape, of: str = "", /, **attributes: Any
-    ) -> Value:
-        """The result has dtype `of`, or the first input's. An op is written only once."""
-        op = {"input": [value.name for value in inputs], kind: attributes}
-        key = json.dumps(op)
-        if (
-            key not in self._written
-            or kind == "batch_norm"
-            or attributes.keys() & {"rate", "dropout"}
-        ):
-            self._written[key] = Value(self.name(kind), result, of or inputs[0].dtype)
-            self.ops.append({"output": [self._written[key].name], **op})
-        return self._written[key]
+    def literal(self, tensor: torch.Tensor) -> Value:
+        """Call it `untraced`."""
+        dtype = dtype_of(tensor.dtype)
+        data = tensor.detach().to("cpu", DTYPES[dtype], copy=True).contiguous()
+        shape = tuple(data.shape)
+        first = data.flatten()[0].item() if data.numel() else 0
+        if abs(first) <= 2**53 or dtype == "F32":
+            if (data == first).all():
+                return self.expand(self.constant(first, dtype), shape)
+            # As a buffer of position ids does. Indexing by that is only a slice.
+            if dtype != "F32" and torch.equal(data.flatten().long(), torch.arange(data.numel())):
+                return self.reshape(self.arange(data.numel(), dtype), shape)
+        text = base64.b64encode(data.numpy().tobytes()).decode()
+        value = self.op("literal", [], shape, dtype, shape=shape, dtype=dtype, data=text)
+        value.data = data
+        return value
 
-    def map(self, kind: str, x: Value, *others: Value, **attributes: Any) -> Value:
-        return self.op(kind, [x, *others], x.shape, **attributes)
+    def arange(self, count: Size, dtype: str = "I64") -> Value:
+        return self.op("arange", [], (count,), dtype, start=0, stop=count, step=1, dtype=dtype)
 
-    def constant(self, value: float, dtype: str = "F32", shape: Shape = ()) -> Value:
-        return self.op("constant", [], shape, dtype, shape=shape, dtype=dtype, value=number(value))
+    def positions(self, shape: Shape, axis: int) -> Value:
+        """Each element's position along the axis, with size 1 on the others."""
+        axis %= len(shape)
+        along = [size if each == axis else 1 for each, size in enumerate(shape)]
+        return self.reshape(self.arange(shape[axis]), along)
+
+    def map(self, kind: str, x: Value, *others: Value, **fields: Any) -> Value:
+        return self.op(kind, [x, *others], x.shape, **fields)
 
     def cast(self, x: Operand, dtype: str) -> Value:
-        if isinstance(x, Value):
-            return x if x.dtype == dtype else self.op("cast", [x], x.shape, dtype, to=dtype)
-        if isinstance(x, int) and has_batch(x):
-            rows = self.op("sum", [self.cast(self.map("logical_not", self._no_rows()), "I64")], ())
-            return self.cast(self.binary("mul", rows, x // BATCH, "I64"), dtype)
-        return self.constant(x, dtype)
+        if not isinstance(x, Value):
+            return self.constant(x, dtype)
+        if x.kind == "cast" and x.inputs[0].dtype == "BOOL":
+            x = x.inputs[0]
+        if x.dtype == dtype:
+            return x
+        if (number := self.scalar(x)) is not None and abs(number) < 2**31:
+            return self.expand(self.constant(number, dtype), x.shape)
+        return self.op("cast", [x], x.shape, dtype, to=dtype)
 
     def binary(self, kind: str, a: Operand, b: Operand, dtype: str = "F32", of: str = "") -> Value:
         x, y = self.cast(a, dtype), self.cast(b, dtype)
-        return self.op(kind, [x, y], broadcast(x.shape, y.shape), of)
+        shape = broadcast(x.shape, y.shape)
+        neutral, commutes = NEUTRAL.get(kind, (None, False))
+        for kept, other in [(x, y), (y, x)][: 1 + commutes] if kind in NEUTRAL else ():
+            if self.scalar(other) == neutral:
+                return self.expand(kept, shape)
+        return self.op(kind, [x, y], shape, of)
+
+    def compare(self, kind: str, a: Operand, b: Operand, dtype: str = "I64") -> Value:
+        return self.binary(kind, a, b, dtype, "BOOL")
+
+    def negated(self, x: Value) -> Value:
+        x = self.cast(x, "BOOL")
+        return x.inputs[0] if x.kind == "logical_not" else self.map("logical_not", x)
 
     def where(self, condition: Value, a: Operand, b: Operand, dtype: str = "F32") -> Value:
         inputs = [self.cast(condition, "BOOL"), self.cast(a, dtype), self.cast(b, dtype)]
         return self.op("where", inputs, broadcast(*(each.shape for each in inputs)), dtype)
 
-    def reshape(self, x: Value, shape: Sequence[int]) -> Value:
-        x = self._before_reshape.get(x, x)
-        if x.shape == tuple(shape):
-            return x
-        if sum(map(has_batch, shape)) > 1:
-            raise CannotConvertError("two of its axes grow with the batch")
-        written = [-1 if has_batch(size) else size for size in shape]
-        result = self.op("reshape", [x], tuple(shape), shape=written)
-        self._before_reshape[result] = x
-        return result
+    def reshape(self, x: Value, shape: Iterable[Size]) -> Value:
+        x, shape = beneath(x, "reshape"), shape_of(shape)
+        return x if x.shape == shape else self.op("reshape", [x], shape, shape=shape)
 
-    def transpose(self, x: Value, order: Sequence[int]) -> Value:
-        order = [axis % len(order) for axis in order]
+    def with_axes(self, x: Value, count: int) -> Value:
+        return self.reshape(x, (1,) * (count - len(x.shape)) + x.shape)
+
+    def expand(self, x: Value, shape: Iterable[Size]) -> Value:
+        shape = shape_of(shape)
+        x = self.with_axes(x, len(shape))
+        if x.shape == shape:
+            return x
+        return self.op("expand", [beneath(x, "expand")], shape, shape=shape)
+
+    def transpose(self, x: Value, order: Iterable[int]) -> Value:
+        order = [axis % len(x.shape) for axis in order]
+        shape = tuple(x.shape[axis] for axis in order)
+        if x.kind == "transpose":
+            x, order = x.inputs[0], [x.attributes["perm"][axis] for axis in order]
         if order == sorted(order):
             return x
-        return self.op("transpose", [x], tuple(x.shape[axis] for axis in order), perm=order)
+        moved = [axis for axis in order if x.shape[axis] != 1]
+        if moved == sorted(moved) and not x.grad:  # As in masks, whose analysis reads reshapes.
+            return self.reshape(x, shape)
+        return self.op("transpose", [x], shape, perm=order)
 
     def swap(self, x: Value, first: int, second: int) -> Value:
         order = list(range(len(x.shape)))
-        order[first], order[second] = order[second], order[first]
+        if order:
+            order[first], order[second] = order[second], order[first]
         return self.transpose(x, order)
 
-    def slice(self, x: Value, axis: int, start: int, stop: int) -> Value:
-        if stop - start == x.shape[axis]:
+    def slice(self, x: Value, axis: int, start: Size, stop: Size) -> Value:
+        axis, start, stop = axis % len(x.shape), size_of(start), size_of(stop)
+        shape = x.with_size(axis, size_of(stop - start))
+        if shape == x.shape:
             return x
-        if has_batch(x.shape[axis]):
-            raise CannotConvertError("it takes a part of the batch")
-        result = x.with_size(axis, stop - start)
-        return self.op("slice", [x], result, axis=axis, start=start, stop=stop)
+        source = beneath(x, "reshape")
+        if source.kind == "arange" and source.shape == (x.shape[axis],) and start == 0:
+            return self.reshape(self.arange(stop, x.dtype), shape)
+        return self.op("slice", [x], shape, axis=axis, start=start, stop=stop)
 
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
-        size = sum(part.shape[axis] for part in parts)
-        return self.op("concat", parts, parts[0].with_size(axis, size), axis=axis)
+        kept = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+        shape = kept[0].with_size(axis, sum(part.shape[axis] for part in kept))
+        return kept[0] if len(kept) == 1 else self.op("concat", kept, shape, axis=axis)
 
-    def reduce(self, kind: str, x: Value, axes: Sequence[int]) -> Value:
+    def reduce(self, kind: str, x: Value, axes: Iterable[int]) -> Value:
         """Keeps the axes."""
-        axes = sorted(axis % len(x.shape) for axis in axes)
-        result = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
-        return self.op(kind, [x], result, axes=axes, keep_dims=True) if axes else x
+        axes = sorted(axis % len(x.shape) for axis in axes if x.shape)
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        return self.op(kind, [x], shape, axes=axes, keep_dims=True) if shape != x.shape else x
 
     def matmul(self, a: Value, b: Value, *, transpose_b: bool = False) -> Value:
         columns = b.shape[-2 if transpose_b else -1]
-        result = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns)
-        return self.op("matmul", [a, b], result, transpose_b=transpose_b)
+        shape = (*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], columns)
+        return self.op("matmul", [a, b], shape, transpose_b=transpose_b)
 
-    def expand(self, x: Value, shape: Shape) -> Value:
-        x = self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
-        for axis, size in enumerate(shape):
-            if size != x.shape[axis] and has_batch(size):
-                if size != BATCH:
-                    raise CannotConvertError("it expands to a multiple of the batch")
-                # A job cannot name the batch size, but can broadcast against a tensor that has it.
-                rows = [size if each == axis else 1 for each in range(len(shape))]
-                x = self.where(self.reshape(self._no_rows(), rows), x, x, x.dtype)
-        if x.shape == shape:
-            return x
-        return self.op("expand", [x], shape, shape=[-1 if has_batch(n) else n for n in shape])
+    def detached(self, x: Value) -> Value:
+        return self.map("stop_gradient", x) if x.grad else x
 
-    def _no_rows(self) -> Value:
-        """False for each row of the batch."""
-        rows = self.reshape(self._input, (BATCH, math.prod(self._input.shape[1:])))
-        first = self.cast(self.slice(rows, 1, 0, 1), "F32")
-        return self.op("less", [first, first], first.shape, "BOOL")
+    def with_gradient(
+        self, y: Value, backward: Callable[[Value], Iterable[tuple[Value, Value]]]
+    ) -> Value:
+        """`backward` takes y's gradient, and gives pairs of a value and its gradient."""
+        y = self.detached(y)
+        if y.dtype != "F32":
+            return y
+        dy = self.distinct_op("stop_gradient", [y], y.shape)
+        dy.sources |= Source.PARAMETER
+        pairs = [(x, dx) for x, dx in backward(dy) if x.grad]
+        if not pairs:
+            return y
+        xs, gradients = zip(*pairs, strict=True)
+        return self.map("custom_gradient", y, dy, *xs, *gradients)
+
+    def in_place_of(self, y: Value, x: Value) -> Value:
+        """y's elements with x's gradient, which is what a write that autograd misses leaves."""
+        return self.with_gradient(y, lambda dy: [(x, dy)]) if x.grad else self.detached(y)

@@ -121,9 +121,7 @@ void AddMergedLosses(CaseList& cases, const KernelCase& plain) {
 }
 
 KernelCase TimeMajor(KernelCase test) {
-  for (auto* tensors : {&test.inputs, &test.outputs}) {
-    for (TestTensor& tensor : *tensors) tensor = reference::SwapHeadsAndTime(tensor);
-  }
+  reference::SwapHeadsAndTime(test);
   (test.op.Is(ops::kRotary) ? test.op.Edit<ops::Rotary>().time_major
                             : test.op.Edit<ops::Attention>().time_major) = true;
   return test;
@@ -135,7 +133,7 @@ void AddPacked(KernelCase test, std::vector<KernelCase>& cases) {
   const std::span<TestTensor> parts = std::span(test.inputs).subspan(backward ? 1 : 0, 3);
   Shape shape = parts[0].shape;
   if (shape != parts[0].logical_shape || shape[1] != parts[2].shape[1] ||
-      shape[3] != parts[2].shape[3])
+      shape[3] != parts[2].shape[3] || test.op.As<ops::Attention>().dscores)
     return;
   test.op.Edit<ops::Attention>().packed_heads = shape[2];
   shape[2] += 2 * parts[1].shape[2];
@@ -225,9 +223,10 @@ KernelCase AttentionInBF16(const KernelCase& wide) {
   if (!backward) return test;
   KernelCase forward = test;
   ops::Attention attention = wide.op.As<ops::Attention>();
-  for (ops::OptionalInput* mask : {&attention.key_mask, &attention.segment_ids}) {
+  for (ops::OptionalInput* mask : {&attention.key_mask, &attention.segment_ids, &attention.bias}) {
     if (*mask) mask->index -= 3;  // The forward pass lacks dy, y and the log-sum-exp.
   }
+  attention.dscores = {};
   forward.op = ops::kAttention(attention);
   forward.outputs = {Output(wide.inputs[4].shape), Output(wide.inputs[5].shape)};
   forward.inputs.erase(forward.inputs.begin() + 4, forward.inputs.begin() + 6);

@@ -4,7 +4,9 @@
 
 #include "job/kinds/elementwise.h"
 #include "job/kinds/indexing.h"
+#include "job/kinds/products.h"
 #include "job/kinds/reductions.h"
+#include "job/kinds/sources.h"
 #include "tests/runtime/kernels/case_list.h"
 
 namespace troupe {
@@ -28,9 +30,11 @@ void AddWindows(CaseList& cases, DType dtype, DType index_dtype) {
 
 void AddGather(CaseList& cases, const TestTensor& x, const TestTensor& indices, int64_t axis) {
   cases.Add(ops::kGather({axis, x.shape[axis]}), {x, indices}, {Output(indices.shape, x.dtype)});
-  if (x.dtype != kF32) return;
-  cases.Add(ops::kGatherBackward({axis, x.shape[axis]}), {cases.Floats(indices.shape), indices},
-            {Output(x.shape)});
+  const TestTensor part = cases.Values(indices.shape, x.dtype);
+  cases.Add(ops::kScatter({axis, x.shape[axis]}), {part, indices}, {Output(x.shape, x.dtype)});
+  if (x.dtype == kBF16 || x.dtype == kBool) return;
+  cases.Add(ops::kGatherBackward({axis, x.shape[axis]}), {part, indices},
+            {Output(x.shape, x.dtype)});
 }
 
 void AddGathers(CaseList& cases, DType dtype, DType index_dtype) {
@@ -94,6 +98,74 @@ void AddSamples(CaseList& cases) {
   add(Tensor({2, 3}, {-kInfinite, -9, -kInfinite, 1, -kInfinite, kInfinite}), hot);
 }
 
+void AddSorts(CaseList& cases) {
+  const TestTensor special = Tensor({2, 4}, {kNotANumber, 1, kNotANumber, -kInfinite,  //
+                                             0.0, kInfinite, -0.0, 0.0});
+  for (const TestTensor& x :
+       {special, cases.Integers({3, 5, 70}, kI32, -4, 4), cases.Integers({9}, kI64, -4, 4),
+        cases.Floats({0, 4}), cases.Floats({131, 67})}) {
+    for (const int64_t count : {int64_t{0}, int64_t{2}, x.shape.back()}) {
+      Shape shape = x.shape;
+      shape.back() = count;
+      for (const bool descending : {false, true})
+        cases.Add(ops::kArgsort({count, descending}), {x}, {Output(shape, kI64)});
+    }
+  }
+}
+
+void AddDivisions(CaseList& cases) {
+  for (const DType dtype : {kI32, kI64}) {
+    const TestTensor a = cases.Integers({1031}, dtype, -50, 50);
+    for (const TestTensor& b :
+         {cases.Integers({1031}, dtype, 1, 9), cases.Integers({1031}, dtype, -9, 0),
+          cases.Integers({1031}, dtype, -2, 3)}) {
+      cases.Add(ops::kFloorDivide, {a, b}, {Output({1031}, dtype)});
+    }
+  }
+  cases.Add(ops::kFloorDivide, {Tensor({1}, {-0x1p31}, kI32), Tensor({1}, {-1}, kI32)},
+            {Output({1}, kI32)});
+}
+
+void AddSources(CaseList& cases) {
+  cases.Add(ops::kLiteral({{kI32, {3}}, {(int64_t{7} << 32U) + 5, 9}}), {}, {Output({3}, kI32)});
+  cases.Add(ops::kLiteral({{kI32, {0}}, {}}), {}, {Output({0}, kI32)});
+  cases.Add(ops::kUniform({{kManyElements}, {.key = 5}}), {}, {Output({kManyElements})}).step = 3;
+  cases.Add(ops::kUniform({{5, 9}, InMicroBatches(0)}), {}, {Output({2, 3}).Within({5, 9}, {1, 5})})
+      .micro_batch = 2;
+}
+
+// The weights are the experts from `first` on, of 6.
+void AddRouted(CaseList& cases, const TestTensor& ids, int64_t depth, int64_t columns,
+               int64_t first, int64_t experts) {
+  const auto rows_of = [&](int64_t width) {
+    Shape shape = ids.shape;
+    shape.push_back(width);
+    return shape;
+  };
+  const auto shard = [&](const TestTensor& weights) {
+    return weights.Within({6, weights.shape[1], weights.shape[2]}, {first, 0, 0});
+  };
+  const TestTensor x = cases.Floats(rows_of(depth));
+  cases.Add(ops::kRoutedMatmul({6, false}),
+            {x, shard(cases.Floats({experts, depth, columns})), ids}, {Output(rows_of(columns))});
+  cases.Add(ops::kRoutedMatmul({6, true}), {x, shard(cases.Floats({experts, columns, depth})), ids},
+            {Output(rows_of(columns))});
+  cases.Add(ops::kRoutedMatmulBackwardWeight({6}), {x, cases.Floats(rows_of(columns)), ids},
+            {shard(Output({experts, depth, columns}))});
+}
+
+void AddRoutedCases(CaseList& cases) {
+  AddRouted(cases, cases.Integers({3, 50, 2}, kI64, 0, 6), 70, 67, 0, 6);
+  AddRouted(cases, cases.Integers({301}, kI32, 2, 4), 5, 3, 0, 6);  // Most experts get nothing.
+  AddRouted(cases, cases.Integers({40}, kI32, 0, 6), 9, 4, 2, 3);
+  AddRouted(cases, cases.Integers({40}, kI32, 0, 6), 9, 4, 6, 0);
+  AddRouted(cases, cases.Integers({7}, kI64, 0, 6), 0, 4, 0, 6);
+  AddRouted(cases, cases.Integers({0}, kI64, 0, 6), 3, 4, 0, 6);
+  AddRouted(cases, Tensor({3}, {1, 6, -1}, kI64), 3, 4, 0, 6);
+  // More rows for one expert than the CPU's workspace holds.
+  AddRouted(cases, cases.Integers({1100}, kI64, 1, 2), 1500, 1, 1, 1);
+}
+
 }  // namespace
 
 void AddIndexingCases(CaseList& cases) {
@@ -126,6 +198,10 @@ void AddIndexingCases(CaseList& cases) {
   cases.Add(ops::kCumsum({.axis = 0}), {Tensor({3}, {0x1p30, 0x1p30, 5}, kI32)},
             {Output({3}, kI32)});
   AddSamples(cases);
+  AddSorts(cases);
+  AddDivisions(cases);
+  AddSources(cases);
+  AddRoutedCases(cases);
 }
 
 }  // namespace troupe

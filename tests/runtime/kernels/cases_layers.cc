@@ -163,10 +163,15 @@ void AddEmbeddings(CaseList& cases) {
 void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t keys,
                   int64_t value_width, ops::Attention attributes,
                   const std::vector<TestTensor>& masks = {}) {
-  // The masks are the inputs from `first`.
+  // The masks, the bias and the sinks are the inputs from `first`.
   const auto with_masks = [&](int first) {
-    for (const TestTensor& mask : masks)
-      (mask.dtype == kBool ? attributes.key_mask : attributes.segment_ids).index = first++;
+    for (const TestTensor& mask : masks) {
+      if (mask.dtype == kF32) {
+        (mask.shape.size() == 1 ? attributes.sinks : attributes.bias).index = first++;
+      } else {
+        (mask.dtype == kBool ? attributes.key_mask : attributes.segment_ids).index = first++;
+      }
+    }
     return attributes;
   };
   const auto shard_of_keys = [&](int64_t width) {
@@ -185,9 +190,16 @@ void AddAttention(CaseList& cases, const TestTensor& q, int64_t groups, int64_t 
   };
   const KernelCase forward = RunReference(
       place(cases.Add(ops::kAttention(with_masks(3)), {q, k, v}, {Output(result), Output(rows)})));
+  // Sinks reach the backward pass only through the log-sum-exp, which the reference does not read.
+  if (attributes.sinks) return;
+  std::vector<TestTensor> gradients = {Output(q.shape), Output(k.shape), Output(v.shape)};
+  if (attributes.bias) {
+    attributes.dscores = {3};
+    gradients.push_back(Output({rows[0], rows[1], rows[2], keys}));
+  }
   place(cases.Add(ops::kAttentionBackward(with_masks(6)),
                   {cases.Floats(result), q, k, v, forward.outputs[0], forward.outputs[1]},
-                  {Output(q.shape), Output(k.shape), Output(v.shape)}));
+                  std::move(gradients)));
 }
 
 // Rows of [2, keys] in which each value repeats `run` times. The second row is shifted.
@@ -216,6 +228,26 @@ void AddMaskedAttentions(CaseList& cases, bool causal) {
   AddAttention(cases, cases.Floats({2, 2, 3, 8}), 2, 3, 8, plain, {Runs(3, 2, 9, kI32)});
 }
 
+void AddShapedScores(CaseList& cases, bool causal) {
+  const ops::Attention plain = {.causal = causal, .scale = 0.3};
+  const TestTensor q = cases.Floats({2, 2, 150, 8});
+  const TestTensor padding = Runs(150, 70, 2, kBool);
+  ops::Attention windowed = plain;
+  windowed.window_left = 9;
+  if (!causal) windowed.window_right = 70;
+  AddAttention(cases, q, 1, 150, 5, windowed);
+  AddAttention(cases, cases.Floats({1, 2, 2, 8}).Within({1, 2, 90, 8}, {0, 0, 45, 0}), 2, 90, 4,
+               windowed);
+  AddAttention(cases, q, 2, 150, 5, plain, {cases.Floats({1, 2, 150, 150})});
+  AddAttention(cases, q, 1, 150, 5, plain, {padding, cases.Floats({2})});
+  windowed.soft_cap = 1.5;
+  windowed.dropout = 0.25;
+  for (const ops::Blind blind : {ops::Blind::kFilled, ops::Blind::kAdded}) {
+    windowed.blind = blind;
+    AddAttention(cases, q, 1, 150, 5, windowed, {padding, cases.Floats({2, 1, 1, 150})});
+  }
+}
+
 void AddAttentions(CaseList& cases) {
   for (const bool causal : {false, true}) {
     const ops::Attention plain = {.causal = causal, .scale = 0.3};
@@ -231,6 +263,7 @@ void AddAttentions(CaseList& cases) {
     AddAttention(cases, cases.Floats({2, 2, 75, 8}).Within({5, 6, 75, 8}, {3, 2, 0, 0}), 1, 75, 12,
                  dropping);
     AddMaskedAttentions(cases, causal);
+    AddShapedScores(cases, causal);
   }
   const ops::Attention plain = {.causal = true, .scale = 0.3};
   AddAttention(cases, cases.Floats({0, 2, 5, 4}), 2, 5, 4, plain);

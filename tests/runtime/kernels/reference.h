@@ -30,11 +30,10 @@ Table Images();
 Table Losses();
 Table Training();
 
-// These leave a tensor as it is unless it has four axes.
+// It leaves a tensor as it is unless that has four axes.
 TestTensor Permuted(const TestTensor& tensor, const Shape& permutation);
-inline TestTensor SwapHeadsAndTime(const TestTensor& tensor) {
-  return Permuted(tensor, {0, 2, 1, 3});
-}
+// Of every operand that has both, which a bias and the scores' gradient do not.
+void SwapHeadsAndTime(KernelCase& test);
 
 // That attribute of an image op, to be changed. Null for any other op.
 bool* ChannelsLastFlag(Op& op);

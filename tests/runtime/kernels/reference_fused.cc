@@ -150,13 +150,9 @@ void TimeMajor(KernelCase& test) {
       if (backward) inner.outputs[part] = Output(kept.shape);
     }
   }
-  const auto swap = [](std::vector<TestTensor>& tensors) {
-    for (TestTensor& tensor : tensors) tensor = SwapHeadsAndTime(tensor);
-  };
-  swap(inner.inputs);
-  swap(inner.outputs);
+  SwapHeadsAndTime(inner);
   inner = RunReference(inner);
-  swap(inner.outputs);
+  SwapHeadsAndTime(inner);
   if (packed && backward) {
     inner.outputs = {Plain(test, ops::kConcat({2}), inner.outputs, test.outputs[0])};
   }
@@ -198,6 +194,17 @@ TestTensor Permuted(const TestTensor& tensor, const Shape& permutation) {
   if (tensor.values.empty()) return moved;
   moved.values = Plain({}, ops::kTranspose({permutation}), {tensor}, moved).values;
   return moved;
+}
+
+void SwapHeadsAndTime(KernelCase& test) {
+  const auto* attention = test.op.If<ops::Attention>();
+  const auto swap = [](std::vector<TestTensor>& tensors, int kept) {
+    for (int index = 0; index < std::ssize(tensors); ++index) {
+      if (index != kept) tensors[index] = Permuted(tensors[index], {0, 2, 1, 3});
+    }
+  };
+  swap(test.inputs, attention != nullptr ? attention->bias.index : -1);
+  swap(test.outputs, attention != nullptr ? attention->dscores.index : -1);
 }
 
 bool RunFused(KernelCase& test) {

@@ -4,11 +4,15 @@
 #include <cmath>
 #include <functional>
 #include <limits>
+#include <numeric>
+#include <utility>
 #include <vector>
 
 #include "job/kinds/elementwise.h"
 #include "job/kinds/indexing.h"
+#include "job/kinds/products.h"
 #include "job/kinds/reductions.h"
+#include "job/kinds/sources.h"
 #include "tests/runtime/kernels/reference.h"
 
 namespace troupe::reference {
@@ -62,6 +66,10 @@ void Gather(KernelCase& test) {
 
 void GatherBackward(KernelCase& test) {
   ForEachGathered(test, test.inputs[0], test.outputs[0], [](double dy, double& dx) { dx += dy; });
+}
+
+void Scatter(KernelCase& test) {
+  ForEachGathered(test, test.inputs[0], test.outputs[0], [](double x, double& y) { y = x; });
 }
 
 void Arange(KernelCase& test) {
@@ -130,6 +138,81 @@ void Sample(KernelCase& test) {
   });
 }
 
+void Argsort(KernelCase& test) {
+  TestTensor& y = test.outputs[0];
+  const int64_t axis = std::ssize(y.shape) - 1;
+  const auto key = [](double value) {
+    return std::pair(std::isnan(value), std::isnan(value) ? 0 : value);
+  };
+  Shape lines = y.shape;
+  lines[axis] = 1;
+  ForEachPosition(lines, [&](Shape at) {
+    const std::vector<double> line = Line(test.inputs[0], at, axis);
+    std::vector<size_t> order(line.size());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::stable_sort(order, [&](size_t i, size_t j) {
+      return test.op.As<ops::Argsort>().descending ? key(line[j]) < key(line[i])
+                                                   : key(line[i]) < key(line[j]);
+    });
+    for (; at[axis] < y.shape[axis]; ++at[axis]) At(y, at) = static_cast<double>(order[at[axis]]);
+  });
+}
+
+void FloorDivide(KernelCase& test) {
+  TestTensor& y = test.outputs[0];
+  for (size_t i = 0; i < y.values.size(); ++i) {
+    const double divisor = test.inputs[1].values[i];
+    if (divisor == 0 && test.fault.kernel == 0) test.fault = {KernelCase::kId, 0};
+    if (divisor != 0)
+      y.values[i] = Wrap(Bits(std::floor(test.inputs[0].values[i] / divisor)), y.dtype);
+  }
+}
+
+// The cases are all I32.
+void Literal(KernelCase& test) {
+  for (size_t i = 0; i < test.outputs[0].values.size(); ++i) {
+    const auto word = static_cast<uint64_t>(test.op.As<ops::Literal>().words[i / 2]);
+    test.outputs[0].values[i] = Wrap(word >> (i % 2 * 32), DType::kI32);
+  }
+}
+
+void Uniform(KernelCase& test) {
+  TestTensor& y = test.outputs[0];
+  ForEachPosition(y.shape, [&](const Shape& at) {
+    At(y, at) = (RandomWord(test, test.op.As<ops::Uniform>().random, y, at) >> 8U) * 0x1p-24;
+  });
+}
+
+// Calls visit(element of the first input, element of `wide`, element of the row's matrix).
+void ForEachRouted(KernelCase& test, TestTensor& wide, TestTensor& weights,
+                   const std::function<void(double, double&, double&)>& visit) {
+  const int64_t depth = test.inputs[0].shape.back();
+  const int64_t columns = wide.shape.back();
+  const bool transposed = test.op.As<ops::RoutedMatmul>().transpose_b;
+  for (int64_t row = 0; row < std::ssize(test.inputs[2].values); ++row) {
+    const int64_t expert = static_cast<int64_t>(test.inputs[2].values[row]) - weights.start[0];
+    if (expert < 0 || expert >= weights.shape[0]) continue;
+    for (int64_t cell = 0; cell < depth * columns; ++cell) {
+      const int64_t k = transposed ? cell % depth : cell / columns;
+      const int64_t column = transposed ? cell / depth : cell % columns;
+      visit(test.inputs[0].values[row * depth + k], wide.values[row * columns + column],
+            weights.values[expert * depth * columns + cell]);
+    }
+  }
+}
+
+void RoutedMatmul(KernelCase& test) {
+  for (const double id : test.inputs[2].values)
+    Checked(test, id, test.op.As<ops::RoutedMatmul>().experts - 1);
+  ForEachRouted(test, test.outputs[0], test.inputs[1],
+                [](double x, double& y, double weight) { y += x * weight; });
+}
+
+void RoutedMatmulBackwardWeight(KernelCase& test) {
+  ForEachRouted(test, test.inputs[1], test.outputs[0],
+                [](double a, double b, double& gradient) { gradient += a * b; });
+}
+
 }  // namespace
 
 Table Indexing() {
@@ -142,6 +225,13 @@ Table Indexing() {
       {ops::kArgmax, Argmax},
       {ops::kCumsum, CumulativeSum},
       {ops::kSample, Sample},
+      {ops::kScatter, Scatter},
+      {ops::kArgsort, Argsort},
+      {ops::kFloorDivide, FloorDivide},
+      {ops::kLiteral, Literal},
+      {ops::kUniform, Uniform},
+      {ops::kRoutedMatmul, RoutedMatmul},
+      {ops::kRoutedMatmulBackwardWeight, RoutedMatmulBackwardWeight},
   };
 }
 

@@ -241,12 +241,18 @@ struct Query {
   double log_sum_exp = 0;
   std::vector<double> probabilities;
   std::vector<double> dropout;
+  std::vector<double> slopes;  // Of the soft cap.
+  bool passes_gradient = true;
 };
 
-// Whether the optional operands hide a key from the query at logical position `query`.
+// Whether a key is hidden from the query at logical position `query`.
 bool IsHidden(KernelCase& test, int64_t sample, int64_t query, int64_t key) {
-  const ops::OptionalInput mask = test.op.As<ops::Attention>().key_mask;
-  const ops::OptionalInput ids = test.op.As<ops::Attention>().segment_ids;
+  const auto& attention = test.op.As<ops::Attention>();
+  if (attention.causal && key > query) return true;
+  if (attention.window_left && key < query - *attention.window_left) return true;
+  if (attention.window_right && key > query + *attention.window_right) return true;
+  const ops::OptionalInput mask = attention.key_mask;
+  const ops::OptionalInput ids = attention.segment_ids;
   if (mask && At(test.inputs[mask.index], {sample, key}) == 0) return true;
   return ids &&
          At(test.inputs[ids.index], {sample, key}) != At(test.inputs[ids.index], {sample, query});
@@ -261,21 +267,31 @@ void ForEachQuery(KernelCase& test, TestTensor& q, TestTensor& k,
   ForEachPosition({q.shape[0], q.shape[1], q.shape[2]}, [&](const Shape& at) {
     const int64_t group = at[1] / (q.shape[1] / k.shape[1]);
     Query query = {row++, (at[0] * k.shape[1] + group) * keys};
-    const double rate = test.op.As<ops::Attention>().dropout;
-    const int64_t last_key = test.op.As<ops::Attention>().causal ? q.start[2] + at[2] : keys;
-    for (int64_t key = 0; key < keys && key <= last_key; ++key) {
-      const double score = test.op.As<ops::Attention>().scale *
-                           Dot(Row(q, query.row), Row(k, query.first_key_row + key));
+    const auto& attention = test.op.As<ops::Attention>();
+    for (int64_t key = 0; key < keys; ++key) {
+      const Shape cell = {at[0], at[1], at[2], key};
+      double score = attention.scale * Dot(Row(q, query.row), Row(k, query.first_key_row + key));
+      const double bent = attention.soft_cap ? std::tanh(score / *attention.soft_cap) : 0;
+      if (attention.soft_cap) score = *attention.soft_cap * bent;
+      if (attention.bias) score += At(test.inputs[attention.bias.index], cell);
       const bool hidden = IsHidden(test, at[0], q.start[2] + at[2], key);
       query.probabilities.push_back(hidden ? -kInfinity : score);
-      query.dropout.push_back(rate == 0
-                                  ? 1
-                                  : DropoutFactor(test, {rate, test.op.As<ops::Attention>().random},
-                                                  scores, {at[0], at[1], at[2], key}));
+      query.slopes.push_back(1 - bent * bent);
+      query.dropout.push_back(
+          attention.dropout == 0
+              ? 1
+              : DropoutFactor(test, {attention.dropout, attention.random}, scores, cell));
     }
-    query.log_sum_exp = LogSumExp(query.probabilities);
+    std::vector<double> with_sink = query.probabilities;
+    if (attention.sinks) with_sink.push_back(test.inputs[attention.sinks.index].values[at[1]]);
+    query.log_sum_exp = LogSumExp(with_sink);
     for (double& score : query.probabilities) {
       score = score == -kInfinity ? 0 : std::exp(score - query.log_sum_exp);
+    }
+    if (attention.blind && query.log_sum_exp == -kInfinity) {
+      std::ranges::fill(query.probabilities, 1 / static_cast<double>(keys));
+      std::ranges::fill(query.dropout, 1);
+      query.passes_gradient = attention.blind == ops::Blind::kAdded;
     }
     visit(query);
   });
@@ -296,6 +312,7 @@ void AttentionBackward(KernelCase& test) {
   TestTensor& q = test.inputs[1];
   TestTensor& k = test.inputs[2];
   const double scale = test.op.As<ops::Attention>().scale;
+  const ops::OptionalOutput dscores = test.op.As<ops::Attention>().dscores;
   ForEachQuery(test, q, k, [&](const Query& query) {
     const std::span<double> dy = Row(test.inputs[0], query.row);
     std::vector<double> gradients = query.dropout;
@@ -305,7 +322,10 @@ void AttentionBackward(KernelCase& test) {
     const double mean = Dot(gradients, query.probabilities);
     for (int64_t key = 0; key < std::ssize(gradients); ++key) {
       const int64_t key_row = query.first_key_row + key;
-      const double score_gradient = scale * query.probabilities[key] * (gradients[key] - mean);
+      const double of_score =
+          query.passes_gradient ? query.probabilities[key] * (gradients[key] - mean) : 0;
+      if (dscores) test.outputs[dscores.index].values[query.row * k.shape[2] + key] = of_score;
+      const double score_gradient = scale * query.slopes[key] * of_score;
       AddScaled(Row(k, key_row), score_gradient, Row(test.outputs[0], query.row));
       AddScaled(Row(q, query.row), score_gradient, Row(test.outputs[1], key_row));
       AddScaled(dy, query.probabilities[key] * query.dropout[key], Row(test.outputs[2], key_row));
