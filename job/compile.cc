@@ -29,7 +29,8 @@
 namespace troupe {
 namespace {
 
-// Runs passes, each followed by the verifier, until one fails.
+// Runs passes, each followed by the verifier, until one fails. A pass returns nothing, a status, or
+// whether it changed the graph.
 class Passes {
  public:
   explicit Passes(absl::StatusOr<Graph> imported, PassObserver observer = nullptr)
@@ -41,13 +42,17 @@ class Passes {
   void Run(std::string_view name, Pass pass, const Arguments&... arguments) {
     if (!graph_.ok()) return;
     absl::Status status;
-    if constexpr (std::is_same_v<decltype(pass(*graph_, arguments...)), absl::Status>) {
+    bool changed = true;
+    using Result = decltype(pass(*graph_, arguments...));
+    if constexpr (std::is_same_v<Result, absl::Status>) {
       status = pass(*graph_, arguments...);
+    } else if constexpr (std::is_same_v<Result, bool>) {
+      changed = pass(*graph_, arguments...);
     } else {
       pass(*graph_, arguments...);
     }
     if (status.ok() && observer_) observer_(name, *graph_);
-    if (status.ok()) status = Verify(*graph_, name, &verified_);
+    if (status.ok() && changed) status = Verify(*graph_, name, &verified_);
     if (!status.ok()) graph_ = status;
   }
 
@@ -67,7 +72,11 @@ absl::StatusOr<Graph> ImportForward(const JobFile& file, int ranks, int64_t rows
                  "; write the batch axis as -1)");
 }
 
-void ExpandAllBlocks(Graph& graph) { ForEachBlock(graph, ExpandOps); }
+bool ExpandAllBlocks(Graph& graph) {
+  bool changed = false;
+  ForEachBlock(graph, [&](Graph& block) { changed |= ExpandOps(block); });
+  return changed;
+}
 
 absl::StatusOr<Graph> ImportEvaluation(const JobFile& file, int ranks, int64_t rows) {
   Passes passes(ImportForward(file, ranks, rows));
@@ -143,11 +152,12 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
     passes.Run("recompute", Recompute);
   }
   passes.Run("prune", Prune);
-  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
+  if (train.micro_batches() > 1)
+    passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
-  passes.Run("outputs", AddOutputs);
+  if (!file.job.output().empty()) passes.Run("outputs", AddOutputs);
   if (trains) {
     passes.Run("reduce gradients", ReduceGradients, train.zero());
     if (train.zero() == 3) passes.Run("shard variables", StoreVariablesAsUpdated);

@@ -57,12 +57,12 @@ absl::Status Plan(const Command& command, std::span<const std::string> arguments
   if (!device) device = LoadCudaBackend().ok() ? DeviceKind::kCuda : DeviceKind::kCpu;
   TROUPE_ASSIGN_OR_RETURN(const Target target, TargetOn(*device));
   TROUPE_ASSIGN_OR_RETURN(
-      const JobFile file,
+      JobFile file,
       LayOut(std::move(written), ranks, DefaultLayout::kDataParallel, target, &std::cerr));
   if (!FLAGS_dump_passes.empty())
     TROUPE_RETURN_IF_ERROR(DumpPasses(file, ranks, target, FLAGS_dump_passes));
   TROUPE_ASSIGN_OR_RETURN(const Forecast forecast,
-                          MakeForecast(file, ranks, target, PlanDetail::kSummary));
+                          MakeForecast(std::move(file), ranks, target, PlanDetail::kSummary));
   TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
   const auto format = FLAGS_json ? FormatJson : FLAGS_dot ? FormatDot : FormatText;
   std::cout << format(forecast) << std::flush;

@@ -1,5 +1,6 @@
 // An optimiser's step outside a graph.
 
+#include <ranges>
 #include <algorithm>
 
 #include "api/internal/context.h"
@@ -64,7 +65,7 @@ absl::StatusOr<troupe::Graph> UpdateGraph(const proto::Job& job,
   TROUPE_RETURN_IF_ERROR(AddUpdates(graph, job, AddSummary(graph)));
   // An eager op reports its own faults, and nobody else reads the summary.
   std::erase_if(graph.nodes, [](const Node& node) { return node.Is(ops::kReport); });
-  for (Node& node : std::span(graph.nodes).subspan(summary_start)) {
+  for (Node& node : graph.nodes | std::views::drop(summary_start)) {
     if (node.Is(ops::kReadFault, ops::kReadStop)) node.op = ops::kConstant({});
     if (!node.Is(ops::kReadSettings, ops::kOptimizerState)) continue;
     node.op = ops::kVariable({graph.type(node.outputs[0])});

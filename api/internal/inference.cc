@@ -126,10 +126,10 @@ absl::StatusOr<Inference> Infer(const Op& op, const Location& location, bool dif
 troupe::Graph Derivative::For(const TensorSpec& gradient, bool from_data) const {
   // The nodes must be in an order that can run: the saved values and the given gradient first.
   troupe::Graph backward = graph;
-  std::vector<Node> ops;
-  for (Node& node : backward.TakeNodes()) {
+  std::deque<Node> ops;
+  backward.DrainNodes([&](Node node) {
     (node.role == Role::kBackward ? ops : backward.nodes).push_back(std::move(node));
-  }
+  });
   const ValueId given = AddVariable(backward, gradient, "the gradient");
   Builder builder(backward, {.placement = graph.layout(result).placement, .role = Role::kBackward});
   builder.Emit(ops::kIdentity, {given});

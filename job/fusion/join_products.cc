@@ -32,7 +32,7 @@ class ProductJoiner {
   explicit ProductJoiner(Graph& graph)
       : graph_(graph),
         uses_(UsesWithResults(graph)),
-        nodes_(graph.TakeNodes()),
+        nodes_(std::exchange(graph.nodes, {})),
         variables_(graph.values.size()),
         sole_readers_(graph.values.size()) {
     for (const Variable& variable : graph.variables) variables_[variable.value] = &variable;
@@ -180,7 +180,7 @@ class ProductJoiner {
 
   Graph& graph_;
   const std::vector<int> uses_;
-  const std::vector<Node> nodes_;
+  const std::deque<Node> nodes_;
   std::vector<const Variable*> variables_;  // These two are by value.
   std::vector<const Node*> sole_readers_;
 };

@@ -23,7 +23,7 @@ class Rewriter {
   // Calls visit(Node) for each node, which appends it or what replaces it.
   template <typename Visit>
   void Run(Visit visit) {
-    for (Node& node : graph_.TakeNodes()) visit(std::move(node));
+    graph_.DrainNodes(visit);
     DropUnread();
   }
 
@@ -35,7 +35,6 @@ class Rewriter {
   // A value that is like `like` in all but its shape, and that no node defines yet.
   ValueId NewValue(ValueId like, Shape shape);
 
-  // Valid until the next node is appended.
   const Node& ProducerOf(ValueId value) const { return graph_.nodes[producers_[value]]; }
   // The value whose memory `value` is.
   ValueId BeneathViews(ValueId value) const;

@@ -29,14 +29,6 @@ std::vector<TensorType> Loop::ResultTypes(const Graph& outer,
   return types;
 }
 
-std::vector<Node> Graph::TakeNodes() {
-  std::vector<Node> taken = std::exchange(nodes, {});
-  // Pages that stay untouched cost nothing, while each regrowth of a long list touches it all
-  // again.
-  nodes.reserve(2 * taken.size());
-  return taken;
-}
-
 ValueId Graph::AddValue(Value value) {
   values.push_back(std::move(value));
   return static_cast<ValueId>(values.size()) - 1;

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "base/dtype.h"
@@ -96,8 +97,9 @@ struct Graph {
   std::vector<std::shared_ptr<const Placement>> placements;
   const Placement* all_ranks = nullptr;
   std::vector<Origin> origins;
-  std::deque<Value> values;  // References stay valid while passes add values.
-  std::vector<Node> nodes;
+  // References stay valid while passes append to these, and neither is ever held twice to grow.
+  std::deque<Value> values;
+  std::deque<Node> nodes;
 
   std::vector<Variable> variables;
   std::vector<NamedValue> outputs;
@@ -113,8 +115,14 @@ struct Graph {
   const Layout& layout(ValueId value) const { return values[value].layout; }
 
   ValueId AddValue(Value value);
-  // For a pass that builds the list of nodes anew.
-  std::vector<Node> TakeNodes();
+  // Takes the nodes out, and hands them in order to visit(Node), which may append new ones. The old
+  // list is freed on the way, so the new one reuses its memory while that is in the cache.
+  template <typename Visit>
+  void DrainNodes(Visit visit) {
+    for (std::deque<Node> old = std::exchange(nodes, {}); !old.empty(); old.pop_front()) {
+      visit(std::move(old.front()));
+    }
+  }
   // The placement with these ranks and this mesh, which is added if it is new.
   const Placement* Intern(Placement placement);
   OperandShapes ShapesOf(const Node& node) const;

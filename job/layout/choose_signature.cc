@@ -163,4 +163,43 @@ ChosenSignature ChooseSignature(const SignatureRequest& request) {
   return chosen;
 }
 
+const ChosenSignature& SignatureCache::Choose(const SignatureRequest& request) {
+  // These bindings stop compiling when a struct gains a field that the key would leave out.
+  const auto& [placement, rule, operands, bytes, available, wanted, required, prefers_partial] =
+      request;
+  const auto& [factors, linear_in] = rule;
+  const auto add_list = [&](const auto& numbers) {
+    key_.push_back(std::ssize(numbers));
+    for (const int64_t number : numbers) key_.push_back(number);
+  };
+  const auto add_sbp = [&](const std::vector<Sbp>& sbp) {
+    key_.push_back(std::ssize(sbp));
+    for (const auto& [kind, axis, unit] : sbp) {
+      for (const int64_t number : {static_cast<int64_t>(kind), int64_t{axis}, unit})
+        key_.push_back(number);
+    }
+  };
+  key_ = {reinterpret_cast<int64_t>(placement), required, prefers_partial, operands.inputs,
+          std::ssize(factors), std::ssize(linear_in)};
+  add_list(bytes);
+  add_sbp(wanted);
+  for (const Shape* shape : operands.shapes) add_list(*shape);
+  for (const auto& [axes, reduces_twice] : factors) {
+    add_list(axes);
+    key_.push_back(reduces_twice);
+  }
+  for (const std::vector<int>& inputs : linear_in) add_list(inputs);
+  for (const std::vector<const Layout*>& layouts : available) {
+    key_.push_back(std::ssize(layouts));
+    for (const Layout* layout : layouts) {
+      key_.push_back(reinterpret_cast<int64_t>(layout->placement));
+      add_sbp(layout->sbp);
+    }
+  }
+  const auto [entry, added] = known_.try_emplace(
+      std::string(reinterpret_cast<const char*>(key_.data()), key_.size() * sizeof(int64_t)));
+  if (added) entry->second = ChooseSignature(request);
+  return entry->second;
+}
+
 }  // namespace troupe

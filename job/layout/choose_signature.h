@@ -2,6 +2,8 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "job/layout/layout.h"
@@ -30,6 +32,16 @@ struct ChosenSignature {
 
 // All-broadcast is always legal, so there always is one.
 ChosenSignature ChooseSignature(const SignatureRequest& request);
+
+// Remembers ChooseSignature's answers, since a model's layers ask the same few questions.
+class SignatureCache {
+ public:
+  const ChosenSignature& Choose(const SignatureRequest& request);
+
+ private:
+  std::unordered_map<std::string, ChosenSignature> known_;  // By the bytes of the request.
+  std::vector<int64_t> key_;                                // Kept for its memory.
+};
 
 // The SBP that a tensor has, without further collectives, once it is sent to `placement`.
 std::vector<Sbp> SbpOnArrival(const Layout& layout, const Placement* placement);

@@ -20,11 +20,11 @@ class ActorBuilder {
   ActorBuilder(bool one_op_per_actor, proto::Plan& plan)
       : one_op_per_actor_(one_op_per_actor), plan_(plan), histories_(plan.buffer_size()) {}
 
-  void Run(std::vector<Task> tasks) {
+  void Run(std::deque<Task> tasks) {
     const bool communicates = std::ranges::count(tasks, Actor::COMMUNICATION, &Task::stream) > 0;
     if (communicates) AddMarker("begin step", Actor::FORWARD, kProloguePhase);
-    for (Task& task : tasks) Append(task);
-    if (communicates) AddMarker("end step", Actor::UPDATE, tasks.back().node->phase);
+    for (; !tasks.empty(); tasks.pop_front()) Append(tasks.front());
+    if (communicates) AddMarker("end step", Actor::UPDATE, actor(last_actor()).phase());
     NameActors();
     Order();
     if (communicates) HoldBackCommunication();
@@ -51,7 +51,7 @@ class ActorBuilder {
     marker.set_name(name);
     marker.set_role(role);
     marker.set_phase(phase);
-    last_node_ = nullptr;
+    last_position_ = kNone;
   }
 
   // The latest communication that `task` must wait for.
@@ -73,12 +73,13 @@ class ActorBuilder {
   }
 
   bool Continues(const Task& task) const {
-    if (last_node_ == nullptr || actor(last_actor()).stream() != task.stream) return false;
-    if (task.node == last_node_) return true;
+    if (last_position_ == kNone || actor(last_actor()).stream() != task.stream) return false;
+    if (task.position == last_position_) return true;
+    const Actor& last = actor(last_actor());
     // An actor waits for all its inputs before it starts, so a new wait starts a new actor.
-    return task.stream == Actor::COMPUTE && !one_op_per_actor_ &&
-           task.node->phase == last_node_->phase && task.node->role == last_node_->role &&
-           task.node->per_micro_batch == last_node_->per_micro_batch &&
+    return task.stream == Actor::COMPUTE && !one_op_per_actor_ && task.phase == last.phase() &&
+           static_cast<Actor::Role>(task.role) == last.role() &&
+           task.per_micro_batch == last.per_micro_batch() &&
            CommunicationBefore(task) <= awaited_;
   }
 
@@ -86,11 +87,11 @@ class ActorBuilder {
     if (!Continues(task)) {
       Actor& added = *plan_.add_actor();
       added.set_stream(task.stream);
-      added.set_role(static_cast<Actor::Role>(task.node->role));
-      added.set_phase(task.node->phase);
-      added.set_per_micro_batch(task.node->per_micro_batch);
+      added.set_role(static_cast<Actor::Role>(task.role));
+      added.set_phase(task.phase);
+      added.set_per_micro_batch(task.per_micro_batch);
     }
-    last_node_ = task.node;
+    last_position_ = task.position;
     if (task.stream == Actor::COMPUTE) awaited_ = std::max(awaited_, CommunicationBefore(task));
     for (const proto::Operand& input : task.instruction.input()) Read(input.buffer());
     for (const proto::Operand& output : task.instruction.output()) Write(output.buffer());
@@ -217,7 +218,7 @@ class ActorBuilder {
   const bool one_op_per_actor_;
   proto::Plan& plan_;
   std::vector<History> histories_;
-  const Node* last_node_ = nullptr;
+  int last_position_ = kNone;
   int awaited_ = kNone;  // The latest communication that the compute stream has waited for.
   std::map<RegisterKey, std::vector<int>> registers_;
   std::set<std::pair<int, int>> orderings_;
@@ -225,7 +226,7 @@ class ActorBuilder {
 
 }  // namespace
 
-void BuildActors(std::vector<Task> tasks, bool one_op_per_actor, proto::Plan& plan) {
+void BuildActors(std::deque<Task> tasks, bool one_op_per_actor, proto::Plan& plan) {
   ActorBuilder(one_op_per_actor, plan).Run(std::move(tasks));
 }
 

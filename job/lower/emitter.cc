@@ -78,7 +78,7 @@ Emitter Emitter::ForBlock(const Graph& block, int number) const {
 }
 
 uint64_t Emitter::IdOf(int step) const {
-  return first_id_ + (node_ - graph_.nodes.data()) * (kMaxMeshAxes + 1) + step;
+  return first_id_ + static_cast<uint64_t>(position_) * (kMaxMeshAxes + 1) + step;
 }
 
 int Emitter::NewBuffer(const std::string& name, int64_t bytes, bool per_micro_batch,
@@ -106,7 +106,10 @@ proto::Instruction& Emitter::Add(std::span<const Shard> inputs, std::span<const 
                                  proto::Actor::Stream stream) {
   Task& task = tasks_.emplace_back();
   task.stream = stream;
-  task.node = node_;
+  task.position = position_;
+  task.phase = node_->phase;
+  task.role = node_->role;
+  task.per_micro_batch = node_->per_micro_batch;
   task.instruction.set_name(graph_.NameOf(*node_));
   task.instruction.mutable_input()->Reserve(static_cast<int>(inputs.size()));
   for (const Shard& input : inputs) input.WriteTo(*task.instruction.add_input());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <memory>
 #include <span>
 #include <string>
@@ -38,7 +39,11 @@ struct Shard {
 struct Task {
   proto::Instruction instruction;
   proto::Actor::Stream stream = proto::Actor::COMPUTE;
-  const Node* node = nullptr;
+  // Of the node that it is for, which may be gone by the time that actors are built.
+  int position = 0;
+  int phase = 0;
+  Role role = Role::kForward;
+  bool per_micro_batch = false;
 };
 
 class Emitter {
@@ -51,10 +56,14 @@ class Emitter {
   proto::Plan& plan() const { return plan_; }
   const Graph& graph() const { return graph_; }
   int rank() const { return plan_.rank(); }
-  std::vector<Task>& tasks() { return tasks_; }
+  std::deque<Task>& tasks() { return tasks_; }
 
-  // What follows is for this node of the graph.
-  void Begin(const Node& node) { node_ = &node; }
+  // What follows is for this node. All ranks begin the same nodes in the same order, so that they
+  // number their collectives alike.
+  void Begin(const Node& node) {
+    node_ = &node;
+    ++position_;
+  }
   const Node& node() const { return *node_; }
 
   // Each adds the part to the plan if it is new. The second is this rank's part of a value.
@@ -94,9 +103,10 @@ class Emitter {
   proto::Plan& plan_;
   std::shared_ptr<Parts> parts_ = std::make_shared<Parts>();  // Shared with the blocks of loops.
   const Node* node_ = nullptr;
+  int position_ = -1;
   uint64_t first_id_ = 0;
   bool in_micro_batch_ = false;  // All of a loop is, if its node is.
-  std::vector<Task> tasks_;
+  std::deque<Task> tasks_;
 };
 
 }  // namespace troupe

@@ -1,5 +1,7 @@
 #include "job/lower/lower.h"
 
+#include <utility>
+
 #include "actor/dry_run.h"
 #include "job/lower/actors.h"
 #include "job/lower/lower_nodes.h"
@@ -7,13 +9,15 @@
 #include "job/plan/plan.h"
 
 namespace troupe {
+namespace {
 
-absl::StatusOr<proto::Plan> Lower(const Graph& graph, const proto::Job& job, const Target& target) {
+template <typename GraphReference>
+absl::StatusOr<proto::Plan> MakePlan(GraphReference&& graph, const proto::Job& job, const Target& target) {
   proto::Plan plan;
   plan.set_rank(target.rank);
   plan.set_micro_batches(graph.micro_batches);
   plan.mutable_notice()->Assign(graph.notices.begin(), graph.notices.end());
-  BuildActors(LowerNodes(graph, job, target.device, plan), target.one_op_per_actor, plan);
+  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target.device, plan), target.one_op_per_actor, plan);
   TROUPE_RETURN_IF_ERROR(Annotate(DryRun(ProgramOf(plan)),
                                   absl::StrCat("the plan of rank ", target.rank, " could stall")));
   // Sizes add up in 64 bits, which a job far too large for any device could overflow.
@@ -24,6 +28,16 @@ absl::StatusOr<proto::Plan> Lower(const Graph& graph, const proto::Job& job, con
   if (bytes > 0x1p62) return Refusal("the job's tensors add up to more than 2^62 bytes");
   PlanMemory(target, plan);
   return plan;
+}
+
+}  // namespace
+
+absl::StatusOr<proto::Plan> Lower(const Graph& graph, const proto::Job& job, const Target& target) {
+  return MakePlan(graph, job, target);
+}
+
+absl::StatusOr<proto::Plan> Lower(Graph&& graph, const proto::Job& job, const Target& target) {
+  return MakePlan(std::move(graph), job, target);
 }
 
 }  // namespace troupe

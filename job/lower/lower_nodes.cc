@@ -33,17 +33,22 @@ class NodeLowering {
 
   std::vector<Shard> RunBlock(const std::map<ValueId, Shard>& placed) {
     for (const auto& [value, shard] : placed) shards_[value] = shard;
-    for (const Node& node : graph_.nodes) Lower(node);
+    for (const Node& node : graph_.nodes) {
+      emitter_.Begin(node);
+      Lower(node);
+    }
     std::vector<Shard> results;
     results.reserve(graph_.outputs.size());
     for (const NamedValue& output : graph_.outputs) results.push_back(At(output.value));
     return results;
   }
 
-  void RunStep(const proto::Job& job) {
+  // A step is BeginStep, AddToStep for each node, and EndStep. Only the first reads graph.nodes.
+  void BeginStep(const proto::Job& job) {
     std::set<ValueId> running;
     for (const Node& node : graph_.nodes) {
       if (node.Is(ops::kMovingAverage)) running.insert(node.inputs.back());
+      if (node.Is(ops::kOptimizerState)) optimizer_state_.push_back(node.outputs[0]);
     }
     // Variables come first in every plan of a job, so that its plans can share them.
     for (const Variable& variable : graph_.variables) {
@@ -56,20 +61,23 @@ class NodeLowering {
       if (running.contains(variable.value)) stored.set_change(proto::StoredTensor::RUNNING);
     }
     LayOutBuckets();
-    for (const Node& node : graph_.nodes) {
-      const bool sends = node.Is(ops::kReshard) && Holds(node.inputs[0]);
-      if (!sends && !node.placement->Contains(plan_.rank())) continue;
-      Lower(node);
-      if (node.gradients.empty()) continue;
-      for (const ValueId input : node.inputs) MarkAsGradient(input);
-    }
+  }
+
+  void AddToStep(const Node& node) {
+    emitter_.Begin(node);
+    const bool sends = node.Is(ops::kReshard) && Holds(node.inputs[0]);
+    if (!sends && !node.placement->Contains(plan_.rank())) return;
+    Lower(node);
+    if (node.gradients.empty()) return;
+    for (const ValueId input : node.inputs) MarkAsGradient(input);
+  }
+
+  void EndStep() {
     for (const Variable& variable : graph_.variables) MarkAsGradient(variable.gradient);
     for (const NamedValue& output : graph_.outputs) {
       Describe(output.value, *plan_.add_output()).add_name(output.name);
     }
-    for (const Node& node : graph_.nodes) {
-      if (!node.Is(ops::kOptimizerState)) continue;
-      const ValueId state = node.outputs[0];
+    for (const ValueId state : optimizer_state_) {
       Describe(state, *plan_.add_optimizer_state()).add_name(graph_.values[state].name);
     }
     for (const NamedValue& metric : graph_.metrics) plan_.add_metric(metric.name);
@@ -133,7 +141,6 @@ class NodeLowering {
   }
 
   void Lower(const Node& node) {
-    emitter_.Begin(node);
     if (node.Is(ops::kVariable, ops::kParameter)) return;
     if (node.loop) {
       LowerWhile(node);
@@ -290,15 +297,29 @@ class NodeLowering {
   proto::Plan& plan_;
   Emitter& emitter_;
   std::vector<std::optional<Shard>> shards_;  // By value. Unset where this rank has none.
+  std::vector<ValueId> optimizer_state_;
 };
 
 }  // namespace
 
-std::vector<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
-                             proto::Plan& plan) {
+std::deque<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
+                            proto::Plan& plan) {
   Emitter emitter(graph, plan);
-  emitter.tasks().reserve(graph.nodes.size());
-  NodeLowering(emitter, device).RunStep(job);
+  NodeLowering lowering(emitter, device);
+  lowering.BeginStep(job);
+  for (const Node& node : graph.nodes) lowering.AddToStep(node);
+  lowering.EndStep();
+  return std::move(emitter.tasks());
+}
+
+std::deque<Task> LowerNodes(Graph&& graph, const proto::Job& job, DeviceKind device,
+                            proto::Plan& plan) {
+  Graph own = std::move(graph);
+  Emitter emitter(own, plan);
+  NodeLowering lowering(emitter, device);
+  lowering.BeginStep(job);
+  own.DrainNodes([&](const Node& node) { lowering.AddToStep(node); });
+  lowering.EndStep();
   return std::move(emitter.tasks());
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <vector>
+#include <deque>
 
 #include "job/graph/graph.h"
 #include "job/job.pb.h"
@@ -12,7 +12,10 @@ namespace troupe {
 
 // The instructions of plan.rank(), in the graph's order. Adds their buffers and groups to `plan`,
 // with the variables, outputs and report.
-std::vector<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
-                             proto::Plan& plan);
+std::deque<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
+                            proto::Plan& plan);
+// Frees each node once it is lowered, so that the graph and the plan are never both whole.
+std::deque<Task> LowerNodes(Graph&& graph, const proto::Job& job, DeviceKind device,
+                            proto::Plan& plan);
 
 }  // namespace troupe

@@ -1,6 +1,7 @@
 #include "job/lower/lower_reshard.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 
 #include "job/kinds/movement.h"
@@ -222,7 +223,7 @@ std::optional<Shard> LowerReshard(Emitter& emitter, std::optional<Shard> source,
   }
   // Packing goes with its collective, so that the compute stream waits only where it needs the
   // result.
-  const std::span<Task> tasks = std::span(emitter.tasks()).subspan(first_task);
+  const auto tasks = emitter.tasks() | std::views::drop(first_task);
   if (std::ranges::count(tasks, proto::Actor::COMMUNICATION, &Task::stream) > 0) {
     for (Task& task : tasks) task.stream = proto::Actor::COMMUNICATION;
   }

@@ -52,11 +52,12 @@ ValueId Builder::Append(Op op, std::vector<ValueId> inputs, std::vector<TensorTy
             .origin = context_.origin,
             .role = context_.role,
             .recompute = context_.recompute};
-  const std::string name =
+  std::string name =
       absl::StrCat(graph_.origins[context_.origin].name,
                    context_.role == Role::kBackward ? "/backward/" : "/", node.op.name());
   for (TensorType& type : outputs) {
-    node.outputs.push_back(graph_.AddValue({name, std::move(type), {context_.placement}}));
+    std::string own = &type == &outputs.back() ? std::exchange(name, {}) : name;
+    node.outputs.push_back(graph_.AddValue({std::move(own), std::move(type), {context_.placement}}));
   }
   graph_.nodes.push_back(std::move(node));
   return outputs.empty() ? kNoValue : last_node().outputs[0];

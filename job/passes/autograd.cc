@@ -271,8 +271,6 @@ std::vector<bool> TrainedValues(const Graph& graph) {
 }  // namespace
 
 absl::Status AddGradients(Graph& graph) {
-  constexpr size_t kNodesPerForwardNode = 8;  // Seldom reached, so the list does not move again.
-  graph.nodes.reserve(kNodesPerForwardNode * graph.nodes.size());
   Autograd autograd(graph, TrainedValues(graph), DependsOn(graph, ops::kInput));
   const ValueId loss = graph.metrics[0].value;
   autograd.Seed(loss, autograd.BuilderAt(loss).Constant(graph.type(loss), 1));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <utility>
 #include <vector>
 
@@ -24,11 +25,14 @@ class LayoutChooser {
       : graph_(graph), versions_(graph.values.size()), is_plain_factor_(graph.values.size()) {}
 
   void Run() {
-    for (Node& node : graph_.TakeNodes()) Place(std::move(node));
+    graph_.DrainNodes([&](Node node) { Place(std::move(node)); });
     graph_.ForEachResult([&](ValueId& value) { value = versions_[value][0]; });
   }
 
  private:
+  // Says what needs a layout. It is asked only when that takes a reshard, which few nodes do.
+  using Needer = std::function<std::string()>;
+
   void Place(Node node) {
     if (GivesPlainFactor(node)) is_plain_factor_[node.outputs[0]] = true;
     if (node.loop || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) {
@@ -41,13 +45,13 @@ class LayoutChooser {
       return;
     }
     const SignatureRequest request = RequestFor(node);
-    ChosenSignature chosen = ChooseSignature(request);
+    const ChosenSignature& chosen = signatures_.Choose(request);
     const ValueId result = node.outputs[0];
     Builder builder(graph_, node, node.role);
 
     if (node.Is(ops::kIdentity)) {
       const Layout layout =
-          request.required ? Layout{node.placement, request.wanted} : std::move(chosen.operands[0]);
+          request.required ? Layout{node.placement, request.wanted} : chosen.operands[0];
       versions_[result] = {Convert(builder, node.inputs[0], layout, NameOf(node))};
       return;
     }
@@ -55,9 +59,8 @@ class LayoutChooser {
     if (!chosen.twice_axes.empty()) ReduceShardsFirst(builder, node, chosen.twice_axes);
     graph_.nodes.push_back(std::move(node));
     if (request.required) {
-      const char* needer = graph_.origins[builder.context().origin].has_own_sbp
-                               ? "its sbp in the job"
-                               : "the layout";
+      const bool is_own = graph_.origins[builder.context().origin].has_own_sbp;
+      const auto needer = [&] { return is_own ? "its sbp in the job" : "the layout"; };
       versions_[result] = {Convert(builder, result, {request.placement, request.wanted}, needer)};
     }
   }
@@ -88,14 +91,16 @@ class LayoutChooser {
     });
   }
 
-  std::string NameOf(const Node& node) const {
-    return absl::StrCat(node.op.name(), " '", graph_.values[node.outputs[0]].name, "'");
+  Needer NameOf(const Node& node) const {
+    return [this, &node] {
+      return absl::StrCat(node.op.name(), " '", graph_.values[node.outputs[0]].name, "'");
+    };
   }
 
   // `layouts` are for the node's inputs, then its outputs.
   void Apply(Node& node, const std::vector<Layout>& layouts) {
     Builder builder(graph_, node, node.role);
-    const std::string needer = NameOf(node);
+    const Needer needer = NameOf(node);
     for (size_t input = 0; input < node.inputs.size(); ++input) {
       node.inputs[input] = Convert(builder, node.inputs[input], layouts[input], needer);
     }
@@ -133,10 +138,13 @@ class LayoutChooser {
       request.rule = DefinitionOf(node).sharding(graph_, node);
       KeepInfinitiesRight(node, request.rule);
     }
+    request.bytes.reserve(node.inputs.size() + node.outputs.size());
+    request.available.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) {
       request.bytes.push_back(graph_.type(input).bytes());
       std::vector<const Layout*>& layouts = request.available.emplace_back();
       for (const ValueId version : versions_[input]) layouts.push_back(&graph_.layout(version));
+      if (layouts.size() == 1) continue;
       // A sum that has been paid for is better than its terms, which would be summed again.
       std::ranges::stable_partition(layouts, [](const Layout* layout) {
         return std::ranges::none_of(layout->sbp, &Sbp::is_partial);
@@ -153,7 +161,7 @@ class LayoutChooser {
   }
 
   // The version of `value` in `layout`, made from the nearest one if it is new.
-  ValueId Convert(Builder& builder, ValueId value, const Layout& layout, std::string_view needer) {
+  ValueId Convert(Builder& builder, ValueId value, const Layout& layout, const Needer& needer) {
     const auto distance = [&](ValueId version) {
       const Layout& has = graph_.layout(version);
       const std::vector<Sbp> arrives = SbpOnArrival(has, layout.placement);
@@ -176,7 +184,7 @@ class LayoutChooser {
     versions.push_back(
         builder.Reshard(source, layout,
                         absl::StrCat(graph_.values[value].name, " is ", describe(has), " but ",
-                                     needer, " needs ", describe(layout))));
+                                     needer(), " needs ", describe(layout))));
     return versions.back();
   }
 
@@ -197,6 +205,7 @@ class LayoutChooser {
   }
 
   Graph& graph_;
+  SignatureCache signatures_;
   // For each value of the graph as it came, the values that now hold it, in the order they were
   // made.
   std::vector<std::vector<ValueId>> versions_;

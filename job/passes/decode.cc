@@ -47,10 +47,10 @@ class Decoder {
 
   absl::Status Run() {
     // What does not depend on the tokens stays outside the loop.
-    std::vector<Node> model;
-    for (Node& node : graph_.TakeNodes()) {
+    std::deque<Node> model;
+    graph_.DrainNodes([&](Node node) {
       (from_ids_[node.outputs[0]] ? model : graph_.nodes).push_back(std::move(node));
-    }
+    });
     loop_.states = 2 + 2 * static_cast<int>(std::ranges::count_if(
                                model, [](const Node& node) { return node.Is(ops::kAttention); }));
     loop_.max_iterations = context_;

@@ -1,6 +1,7 @@
 #include "job/passes/expand.h"
 
 #include <algorithm>
+#include <ranges>
 #include <utility>
 #include <vector>
 
@@ -11,15 +12,12 @@
 
 namespace troupe {
 
-void ExpandOps(Graph& graph) {
+bool ExpandOps(Graph& graph) {
   if (std::ranges::none_of(graph.nodes,
                            [](const Node& node) { return DefinitionOf(node).expand != nullptr; }))
-    return;
-  for (Node& node : graph.TakeNodes()) {
-    if (!DefinitionOf(node).expand) {
-      graph.nodes.push_back(std::move(node));
-      continue;
-    }
+    return false;
+  graph.DrainNodes([&](Node node) {
+    if (!DefinitionOf(node).expand) return graph.nodes.push_back(std::move(node));
     const size_t first_new = graph.nodes.size();
     Builder builder(graph, node, node.role);
     const std::vector<ValueId> results = DefinitionOf(node).expand(builder, node);
@@ -28,12 +26,13 @@ void ExpandOps(Graph& graph) {
       builder.last_node().outputs = {node.outputs[index]};
       if (index == 0) builder.last_node().required_sbp = node.required_sbp;
     }
-    for (Node& added : std::span(graph.nodes).subspan(first_new)) {
+    for (Node& added : graph.nodes | std::views::drop(first_new)) {
       added.per_micro_batch = node.per_micro_batch;
       for (const ValueId output : added.outputs)
         graph.values[output].per_micro_batch = node.per_micro_batch;
     }
-  }
+  });
+  return true;
 }
 
 }  // namespace troupe

@@ -4,7 +4,7 @@
 
 namespace troupe {
 
-// Replaces each node whose op has OpDefinition::expand.
-void ExpandOps(Graph& graph);
+// Replaces each node whose op has OpDefinition::expand. Returns whether there were any.
+bool ExpandOps(Graph& graph);
 
 }  // namespace troupe

@@ -97,7 +97,7 @@ absl::Status HeldOutSplit::Slice(Graph& graph, int sweep, int64_t rows, int firs
   std::vector<NamedValue> terms;
   auto sum = sums_.begin();
   auto timing = timings.begin();
-  for (Node& node : graph.TakeNodes()) {
+  graph.DrainNodes([&](Node node) {
     const auto& [signature, loop] = *timing++;
     Builder builder(graph, node, Role::kForward);
     for (size_t index = 0; index < node.inputs.size(); ++index) {
@@ -123,7 +123,7 @@ absl::Status HeldOutSplit::Slice(Graph& graph, int sweep, int64_t rows, int firs
                      {"term", builder.Cast(sum->value, DType::kF32)});
       }
     }
-  }
+  });
   graph.ForEachResult(use_total);
   if (sweep < sweeps_) graph.metrics = std::move(terms);
   Prune(graph);

@@ -55,7 +55,8 @@ class MicroBatcher {
     MarkAncestors(graph_, wanted_whole_);
     TROUPE_RETURN_IF_ERROR(CheckFirstPass());
 
-    std::vector<Node> nodes = graph_.TakeNodes();
+    // Facts point at the old nodes, so those must stay.
+    std::deque<Node> nodes = std::exchange(graph_.nodes, {});
     for (size_t index = 0; index < nodes.size(); ++index)
       Rewrite(std::move(nodes[index]), timings[index]);
     graph_.ForEachResult([&](ValueId& value) { value = ForStep(value); });

@@ -36,7 +36,7 @@ class PrecisionChooser {
     for (const Variable& variable : graph_.variables) {
       if (variable.stored_as_bf16) graph_.values[variable.value].type.dtype = DType::kBF16;
     }
-    for (Node& node : graph_.TakeNodes()) {
+    graph_.DrainNodes([&](Node node) {
       const bool same_is_bf16 = SameIsBF16(node);
       for (size_t index = 0; index < node.outputs.size(); ++index) {
         const ValueId output = node.outputs[index];
@@ -52,7 +52,7 @@ class PrecisionChooser {
         node.inputs[index] = Convert(node.inputs[index], bf16, node);
       }
       Append(std::move(node));
-    }
+    });
     const std::vector<int> producers = Producers(graph_);
     for (NamedValue& output : graph_.outputs) {
       output.value = Convert(output.value, false, graph_.nodes[producers[output.value]]);
@@ -205,7 +205,11 @@ void SetMathModes(Graph& graph, const proto::Job& job) {
 
 }  // namespace
 
-void ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device) {
+bool ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device) {
+  if (job.train().precision() == proto::Train::F32 && !job.nondeterministic() &&
+      std::ranges::none_of(graph.variables, &Variable::stored_as_bf16)) {
+    return false;
+  }
   const bool mixed = job.train().precision() == proto::Train::BF16;
   ForEachBlock(graph, [&](Graph& block) {
     SetMathModes(block, job);
@@ -213,6 +217,7 @@ void ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device) {
       PrecisionChooser(block, mixed, device).Run();
     }
   });
+  return true;
 }
 
 }  // namespace troupe

@@ -13,6 +13,8 @@
 namespace troupe {
 
 // Also gives frozen BF16 variables their dtype, in any precision.
-void ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device);
+//
+// Returns false for a plain F32 job, which it leaves as it is.
+bool ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device);
 
 }  // namespace troupe

@@ -4,7 +4,8 @@
 
 namespace troupe {
 
-// Removes the nodes that no output, metric or gradient needs. Variables stay.
-void Prune(Graph& graph);
+// Removes the nodes that no output, metric or gradient needs. Variables stay. Returns whether there
+// were any.
+bool Prune(Graph& graph);
 
 }  // namespace troupe

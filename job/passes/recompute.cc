@@ -12,7 +12,7 @@ class Recomputer {
   explicit Recomputer(Graph& graph)
       : graph_(graph),
         producers_(Producers(graph)),
-        original_(graph.TakeNodes()),
+        original_(std::exchange(graph.nodes, {})),
         copied_(original_.size()),
         copies_(graph.values.size(), kNoValue) {}
 
@@ -71,15 +71,17 @@ class Recomputer {
 
   Graph& graph_;
   const std::vector<int> producers_;
-  const std::vector<Node> original_;
+  const std::deque<Node> original_;
   std::vector<bool> copied_;
   std::vector<ValueId> copies_;
 };
 
 }  // namespace
 
-void Recompute(Graph& graph) {
-  if (std::ranges::any_of(graph.nodes, &Node::recompute)) Recomputer(graph).Run();
+bool Recompute(Graph& graph) {
+  if (std::ranges::none_of(graph.nodes, &Node::recompute)) return false;
+  Recomputer(graph).Run();
+  return true;
 }
 
 }  // namespace troupe

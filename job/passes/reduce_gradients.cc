@@ -39,11 +39,8 @@ class GradientReducer {
   }
 
   void Run() {
-    for (Node& node : graph_.TakeNodes()) {
-      if (ReducesEachMicroBatch(node)) {
-        ReduceBeforeAccumulating(std::move(node));
-        continue;
-      }
+    graph_.DrainNodes([&](Node node) {
+      if (ReducesEachMicroBatch(node)) return ReduceBeforeAccumulating(std::move(node));
       const std::vector<ValueId> outputs = node.outputs;
       Builder builder(graph_, node, Role::kBackward);
       graph_.nodes.push_back(std::move(node));
@@ -52,7 +49,7 @@ class GradientReducer {
           owner->second->gradient = Reduce(builder, *owner->second, output);
         }
       }
-    }
+    });
     for (const auto& placement : graph_.placements) AppendWaiting(placement.get());
 
     const std::vector<int> producers = Producers(graph_);

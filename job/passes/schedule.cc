@@ -102,8 +102,12 @@ void Schedule(Graph& graph) {
   } else {
     ScheduleMicroBatches(graph);
   }
-  if (!std::ranges::is_sorted(graph.nodes, {}, &Node::phase)) {
-    std::ranges::stable_sort(graph.nodes, {}, &Node::phase);
+  if (std::ranges::is_sorted(graph.nodes, {}, &Node::phase)) return;
+  // Nodes are large and phases few, so dealing them out beats sorting them.
+  std::map<int, std::deque<Node>> by_phase;
+  graph.DrainNodes([&](Node node) { by_phase[node.phase].push_back(std::move(node)); });
+  for (auto& [phase, nodes] : by_phase) {
+    for (; !nodes.empty(); nodes.pop_front()) graph.nodes.push_back(std::move(nodes.front()));
   }
 }
 

@@ -68,7 +68,7 @@ void ShardVariables(Graph& graph, std::span<const Layout> stored) {
   for (const auto& [pass, members] : by_pass) Prefetch(graph, members);
   std::ranges::stable_sort(in_order, {}, &Gather::position);
 
-  std::vector<Node> nodes = graph.TakeNodes();
+  std::deque<Node> nodes = std::exchange(graph.nodes, {});
   auto next = in_order.begin();
   for (int index = 0; index < nodes.size(); ++index) {
     for (; next != in_order.end() && (*next)->position == index; ++next) {

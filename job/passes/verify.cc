@@ -50,6 +50,19 @@ bool PassesTerms(const std::vector<int>& linear_in, int inputs, const std::vecto
   return true;
 }
 
+uint64_t Mix(uint64_t hash, uint64_t word) { return (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15; }
+
+uint64_t HashOfTypeAndSbp(const Value& value) {
+  uint64_t hash = Mix(0, value.type.shape.size() << 16U | value.layout.sbp.size() << 8U |
+                             static_cast<size_t>(value.type.dtype));
+  for (const int64_t size : value.type.shape) hash = Mix(hash, size);
+  for (const Sbp& entry : value.layout.sbp) {
+    hash = Mix(hash, static_cast<uint64_t>(entry.axis) << 8U | static_cast<uint64_t>(entry.kind));
+    hash = Mix(hash, entry.unit);
+  }
+  return hash;
+}
+
 // Each check says what is wrong with a node, or nothing.
 class Verifier {
  public:
@@ -74,8 +87,16 @@ class Verifier {
   }
 
  private:
+  // What a value's readers need of it, in one place, because a Value is spread over the heap.
+  struct Defined {
+    const Placement* placement = nullptr;
+    uint64_t hash = 0;
+    bool per_micro_batch = false;
+    bool exists = false;
+  };
+
   bool IsDefined(ValueId value) const {
-    return value >= 0 && value < defined_.size() && defined_[value];
+    return value >= 0 && value < defined_.size() && defined_[value].exists;
   }
   bool HasLayouts(const Node& node) const {
     return node.outputs.empty() || !graph_.layout(node.outputs[0]).sbp.empty();
@@ -86,22 +107,23 @@ class Verifier {
     const bool placed = HasLayouts(node);
     for (const ValueId input : node.inputs) {
       if (!IsDefined(input)) return "reads a value that is not defined yet";
-      if (graph_.values[input].per_micro_batch && !node.per_micro_batch)
+      if (defined_[input].per_micro_batch && !node.per_micro_batch)
         return "runs once a step but reads a micro-batch";
-      if (placed && !node.Is(ops::kReshard) && graph_.layout(input).placement != node.placement)
+      if (placed && !node.Is(ops::kReshard) && defined_[input].placement != node.placement)
         return "reads a value on another placement";
     }
     for (const ValueId output : node.outputs) {
-      if (defined_[output]) return "defines a value again";
-      defined_[output] = true;
-      const Layout& layout = graph_.layout(output);
+      if (defined_[output].exists) return "defines a value again";
+      const Value& value = graph_.values[output];
+      const Layout& layout = value.layout;
+      defined_[output] = {layout.placement, HashOfTypeAndSbp(value), value.per_micro_batch, true};
       if (layout.placement != node.placement) return "writes a value on another placement";
       if (placed && layout.sbp.size() != node.placement->axes())
         return "writes a value with no layout";
       for (const Sbp& entry : layout.sbp) {
-        if (entry.is_split() && !HasAxis(graph_.shape(output), entry.axis))
+        if (entry.is_split() && !HasAxis(value.type.shape, entry.axis))
           return "splits an axis that its output lacks";
-        if (entry.is_partial() && graph_.type(output).dtype == DType::kBool)
+        if (entry.is_partial() && value.type.dtype == DType::kBool)
           return "writes a partial sum of BOOL";
       }
     }
@@ -110,21 +132,8 @@ class Verifier {
 
   uint64_t HashOperands(const Node& node) const {
     uint64_t hash = node.inputs.size();
-    const auto mix = [&](uint64_t word) {
-      hash = (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
-    };
-    for (const auto* values : {&node.inputs, &node.outputs}) {
-      for (const ValueId id : *values) {
-        const Value& value = graph_.values[id];
-        mix(value.type.shape.size() << 16U | value.layout.sbp.size() << 8U |
-            static_cast<size_t>(value.type.dtype));
-        for (const int64_t size : value.type.shape) mix(size);
-        for (const Sbp& entry : value.layout.sbp) {
-          mix(static_cast<uint64_t>(entry.axis) << 8U | static_cast<uint64_t>(entry.kind));
-          mix(entry.unit);
-        }
-      }
-    }
+    for (const ValueId input : node.inputs) hash = Mix(hash, defined_[input].hash);
+    for (const ValueId output : node.outputs) hash = Mix(hash, defined_[output].hash);
     return hash;
   }
 
@@ -212,8 +221,8 @@ class Verifier {
         for (const ValueId value : *values) {
           const Value& operand = graph_.values[value];
           if (operand.layout.sbp.empty()) return "reads a value with no layout";
-          if (ElementCount(operand.type.shape) == 0)
-            return {};  // Every layout of nothing is sound.
+          // Every layout of nothing is sound.
+          if (ElementCount(operand.type.shape) == 0) return {};
           entries_.push_back(operand.layout.sbp[axis]);
         }
       }
@@ -275,9 +284,9 @@ class Verifier {
 
   const Graph& graph_;
   VerifiedNodes* verified_;
-  std::vector<bool> defined_;
-  std::vector<Sbp>
-      entries_;  // Of a node's operands along one mesh axis. It is kept for its memory.
+  std::vector<Defined> defined_;
+  // Of a node's operands along one mesh axis. It is kept for its memory.
+  std::vector<Sbp> entries_;
 };
 
 }  // namespace

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <string_view>
-#include <vector>
 
 #include "base/status.h"
 #include "job/graph/graph.h"
@@ -15,7 +15,7 @@ struct VerifiedNode {
   Op op;
   uint64_t operands = 0;  // A hash of their types and layouts.
 };
-using VerifiedNodes = std::vector<VerifiedNode>;
+using VerifiedNodes = std::deque<VerifiedNode>;
 
 // Checks what every pass must leave true, in the blocks of loops too: nodes are in an order that
 // can run, every type is what its op infers, only operands that may be BF16 are, and once layouts

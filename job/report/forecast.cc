@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include "job/compile.h"
 #include "job/plan/plan.h"
@@ -14,14 +15,17 @@ const proto::Plan& Forecast::FullestPlan() const {
   return *std::ranges::max_element(plans, {}, PeakBytes);
 }
 
-absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target,
+absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target,
                                       PlanDetail detail) {
-  TROUPE_ASSIGN_OR_RETURN(const Graph graph, CompileStep(file, ranks, target));
+  TROUPE_ASSIGN_OR_RETURN(Graph graph, CompileStep(file, ranks, target));
+  // Lowering reads no op of the job. Clearing the list would keep its elements for reuse.
+  google::protobuf::RepeatedPtrField<proto::Op>().Swap(file.job.mutable_op());
   Forecast forecast{.classes = RankClasses(graph),
                     .hardware = HardwareOf(target.device, file.job.train().precision())};
   for (const std::vector<int>& members : forecast.classes) {
     target.rank = members[0];
-    TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(), Lower(graph, file.job, target));
+    const bool is_last = &members == &forecast.classes.back();
+    TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(), is_last ? Lower(std::exchange(graph, {}), file.job, target) : Lower(graph, file.job, target));
     if (detail == PlanDetail::kSummary) Summarize(forecast.hardware, forecast.plans.back());
   }
   const bool overlaps = target.device == DeviceKind::kCuda;

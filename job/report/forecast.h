@@ -27,7 +27,7 @@ struct Forecast {
 enum class PlanDetail : uint8_t { kWhole, kSummary };
 
 // Also refuses a plan that could stall. `target.rank` is not used.
-absl::StatusOr<Forecast> MakeForecast(const JobFile& file, int ranks, Target target,
+absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target,
                                       PlanDetail detail = PlanDetail::kWhole);
 
 // What the rank sends in one step.
