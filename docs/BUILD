@@ -1,4 +1,9 @@
 exports_files(
+    ["python.md"],
+    visibility = ["//tests/python:__pkg__"],
+)
+
+exports_files(
     ["ops.md"],
     visibility = ["//tests/job/ops:__pkg__"],
 )

@@ -7,6 +7,11 @@ filegroup(
     srcs = glob(["*.txtpb"]),
 )
 
+filegroup(
+    name = "scripts",
+    srcs = glob(["*.py"]),
+)
+
 # The time is in the library, so these need only compile quickly.
 [cc_binary(
     name = name,

@@ -150,7 +150,7 @@ class Judgement {
                       loader->name, "' on rank ", loader->rank, " takes ",
                       FormatTime(loader->busy_ms), " a step."),
          "Put the data on a local disk, store it decoded and at its final size, or leave the "
-         "loader a core with a lower --threads."});
+         "loader a core with a lower --threads. A script's DataLoader may need more workers."});
   }
 
   void FindUnbalancedStages() {

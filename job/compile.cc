@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <map>
 #include <string_view>
 #include <type_traits>
 #include <utility>
@@ -106,12 +107,12 @@ void StoreVariablesAsUpdated(Graph& graph) {
   ShardVariables(graph, stored);
 }
 
-void StoreVariablesAs(Graph& graph, const Graph& training) {
+void StoreVariablesAs(Graph& graph, const StoredAs& stored_as) {
   std::vector<Layout> stored;
   stored.reserve(graph.variables.size());
-  for (size_t index = 0; index < graph.variables.size(); ++index) {
-    stored.push_back({graph.layout(graph.variables[index].value).placement,
-                      training.layout(training.variables[index].value).sbp});
+  for (const Variable& variable : graph.variables) {
+    Layout& layout = stored.emplace_back(graph.layout(variable.value));
+    if (const std::vector<Sbp>* sbp = stored_as(variable.names[0])) layout.sbp = *sbp;
   }
   ShardVariables(graph, stored);
 }
@@ -152,12 +153,11 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
     passes.Run("recompute", Recompute);
   }
   passes.Run("prune", Prune);
-  if (train.micro_batches() > 1)
-    passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
+  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
-  if (!file.job.output().empty()) passes.Run("outputs", AddOutputs);
+  passes.Run("outputs", AddOutputs);
   if (trains) {
     passes.Run("reduce gradients", ReduceGradients, train.zero());
     if (train.zero() == 3) passes.Run("shard variables", StoreVariablesAsUpdated);
@@ -172,14 +172,31 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   return std::move(passes).Finish();
 }
 
+absl::StatusOr<Graph> CompileForward(const JobFile& file, int ranks, const StoredAs& stored_as,
+                                     const Target& target) {
+  Passes passes(Import(file, {.ranks = ranks, .forward_only = true}));
+  passes.Run("expand", ExpandAllBlocks);
+  passes.Run("prune", Prune);
+  passes.Run("choose layouts", ChooseLayouts);
+  passes.Run("outputs", AddOutputs);
+  passes.Run("shard variables", StoreVariablesAs, stored_as);
+  passes.Run("summary", AddSummary);
+  ChooseKernels(passes, file.job, target);
+  return std::move(passes).Finish();
+}
+
 absl::StatusOr<Evaluation> CompileEvaluation(const JobFile& file, const Graph& training,
                                              int64_t rows, const Target& target) {
   const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
   TROUPE_ASSIGN_OR_RETURN(const int64_t batch, EvaluationBatch(file));
+  std::map<std::string, const std::vector<Sbp>*> layouts;
+  for (const Variable& variable : training.variables)
+    layouts[variable.names[0]] = &training.layout(variable.value).sbp;
+  const StoredAs as_in_training = [&](const std::string& name) { return layouts.at(name); };
   Evaluation evaluation;
   const auto add = [&](Passes passes, Evaluation::Part part) {
     passes.Run("choose layouts", ChooseLayouts);
-    passes.Run("shard variables", StoreVariablesAs, training);
+    passes.Run("shard variables", StoreVariablesAs, as_in_training);
     passes.Run("summary", AddSummary);
     ChooseKernels(passes, file.job, target);
     TROUPE_ASSIGN_OR_RETURN(part.graph, std::move(passes).Finish());

@@ -23,6 +23,12 @@ using PassObserver = std::function<void(std::string_view pass, const Graph& grap
 absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& target = {},
                                   const PassObserver& observer = nullptr);
 
+// The SBP in which a variable of this name is stored already. Null: as the job says.
+using StoredAs = std::function<const std::vector<Sbp>*(const std::string& name)>;
+// A step that gives the job's outputs in its training precision, and trains nothing.
+absl::StatusOr<Graph> CompileForward(const JobFile& file, int ranks, const StoredAs& stored_as,
+                                     const Target& target = {});
+
 // The steps that measure all held-out rows as one batch; see passes/held_out.h.
 struct Evaluation {
   // Consecutive slices of rows that one graph measures.

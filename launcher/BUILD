@@ -19,6 +19,8 @@ cc_binary(
     name = "troupe",
     srcs = [
         "allocator.cc",
+        "attach.cc",
+        "attach.h",
         "export.cc",
         "generate.cc",
         "main.cc",
@@ -56,6 +58,7 @@ cc_binary(
         "//runtime/drivers:generate",
         "//runtime/drivers:overwrites",
         "//runtime/drivers:run",
+        "//runtime/script",
         "//third_party:abseil",
         "//third_party:gflags",
         "//third_party:glog",

@@ -21,6 +21,7 @@ struct Command {
 };
 
 Command RunCommand();
+Command AttachCommand();
 Command PlanCommand();
 Command GenerateCommand();
 Command ExportCommand();

@@ -39,39 +39,6 @@ absl::StatusOr<int64_t> MemoryLimit() {
   return bytes.ok() ? bytes : Annotate(bytes.status(), "--memory_limit");
 }
 
-absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, DefaultLayout layout,
-                                           const Target& target, std::string& notice) {
-  Strategy strategy;
-  if (IsGiven("zero")) strategy.zero = FLAGS_zero;
-  if (IsGiven("micro_batches")) strategy.micro_batches = FLAGS_micro_batches;
-  if (IsGiven("recompute")) strategy.recompute = FLAGS_recompute;
-  if (FLAGS_zero < 0 || FLAGS_zero > 3)
-    return Refusal("--zero must be 0, 1, 2 or 3, not ", FLAGS_zero);
-  if (FLAGS_micro_batches < 1)
-    return Refusal("--micro_batches must be 1 or more, not ", FLAGS_micro_batches);
-
-  if (FLAGS_layout == "auto") {
-    TROUPE_ASSIGN_OR_RETURN(ChosenStrategy chosen,
-                            SearchStrategies(file, strategy, ranks, target.memory_limit, target));
-    notice = std::move(chosen.explanation);
-    return chosen.strategy;
-  }
-  if (FLAGS_layout.empty()) {
-    if (file.job.placement().empty() && !HasAnySbp(file.job)) {
-      strategy.mesh =
-          layout == DefaultLayout::kDataParallel ? Mesh{.data = ranks} : Mesh{.tensor = ranks};
-    }
-    return strategy;
-  }
-  TROUPE_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(FLAGS_layout, ranks));
-  if (AcceptsMesh(file.job, mesh)) {
-    strategy.mesh = mesh;
-  } else {
-    notice = "--layout has no effect, because the job's own placements or sbp fix its mesh";
-  }
-  return strategy;
-}
-
 }  // namespace
 
 std::vector<std::string> JobFlagsAnd(const std::vector<std::string>& own) {
@@ -118,11 +85,44 @@ absl::StatusOr<Target> TargetOn(DeviceKind device) {
                 .memory_limit = memory_limit};
 }
 
+absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, DefaultLayout layout,
+                                           const Target& target, Strategy strategy,
+                                           std::string& notice) {
+  if (IsGiven("zero")) strategy.zero = FLAGS_zero;
+  if (IsGiven("micro_batches")) strategy.micro_batches = FLAGS_micro_batches;
+  if (IsGiven("recompute")) strategy.recompute = FLAGS_recompute;
+  if (FLAGS_zero < 0 || FLAGS_zero > 3)
+    return Refusal("--zero must be 0, 1, 2 or 3, not ", FLAGS_zero);
+  if (FLAGS_micro_batches < 1)
+    return Refusal("--micro_batches must be 1 or more, not ", FLAGS_micro_batches);
+
+  if (FLAGS_layout == "auto") {
+    TROUPE_ASSIGN_OR_RETURN(ChosenStrategy chosen,
+                            SearchStrategies(file, strategy, ranks, target.memory_limit, target));
+    notice = std::move(chosen.explanation);
+    return chosen.strategy;
+  }
+  if (FLAGS_layout.empty()) {
+    if (file.job.placement().empty() && !HasAnySbp(file.job)) {
+      strategy.mesh =
+          layout == DefaultLayout::kDataParallel ? Mesh{.data = ranks} : Mesh{.tensor = ranks};
+    }
+    return strategy;
+  }
+  TROUPE_ASSIGN_OR_RETURN(const Mesh mesh, ParseMesh(FLAGS_layout, ranks));
+  if (AcceptsMesh(file.job, mesh)) {
+    strategy.mesh = mesh;
+  } else {
+    notice = "--layout has no effect, because the job's own placements or sbp fix its mesh";
+  }
+  return strategy;
+}
+
 absl::StatusOr<JobFile> LayOut(JobFile file, int ranks, DefaultLayout layout, const Target& target,
                                std::ostream* notices) {
   std::string notice;
   TROUPE_ASSIGN_OR_RETURN(const Strategy strategy,
-                          StrategyFromFlags(file, ranks, layout, target, notice));
+                          StrategyFromFlags(file, ranks, layout, target, {}, notice));
   if (notices != nullptr) PrintNotice(*notices, notice);
   const Hardware hardware = HardwareOf(target.device, file.job.train().precision());
   return WithStrategy(std::move(file), strategy, hardware);

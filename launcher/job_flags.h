@@ -10,6 +10,7 @@
 #include "job/format/job_file.h"
 #include "job/kinds/device_kind.h"
 #include "job/lower/lower.h"
+#include "job/search/strategy.h"
 
 namespace troupe {
 
@@ -27,6 +28,11 @@ absl::StatusOr<Target> TargetOn(DeviceKind device);
 
 // For a job with no annotation, without --layout.
 enum class DefaultLayout : uint8_t { kDataParallel, kTensorParallel };
+
+// Adds what --layout and the flags that go with it say to `strategy`. It may set `notice`.
+absl::StatusOr<Strategy> StrategyFromFlags(const JobFile& file, int ranks, DefaultLayout layout,
+                                           const Target& target, Strategy strategy,
+                                           std::string& notice);
 
 // Applies --layout and the flags that go with it. What the user should know goes to `notices`,
 // unless that is null.

@@ -17,8 +17,8 @@ bool IsHelp(std::string_view argument) { return argument == "--help" || argument
 int Dispatch(std::span<const std::string> arguments) {
   std::string usage = "Usage: troupe COMMAND [ARGUMENT...]\n\n";
   std::vector<std::string> names;
-  std::vector<Command> commands = {RunCommand(), PlanCommand(), GenerateCommand(), ExportCommand(),
-                                   TraceCommand()};
+  std::vector<Command> commands = {RunCommand(),    PlanCommand(),  GenerateCommand(),
+                                   ExportCommand(), TraceCommand(), AttachCommand()};
   for (const Command& command : ServeCommands()) commands.push_back(command);
   for (const Command& command : commands) {
     if (!arguments.empty() && arguments[0] == command.name) {

@@ -32,14 +32,19 @@ absl::Status Launcher::OpenCuda(std::optional<DeviceKind> wanted, Process& proce
   return absl::OkStatus();
 }
 
-absl::Status Launcher::ApplyFlags(JobFile written, DefaultLayout layout, Launched& launched) {
+absl::Status Launcher::ApplyFlags(std::optional<JobFile> written, DefaultLayout layout,
+                                  Launched& launched) {
   Process& process = launched.process;
-  TROUPE_ASSIGN_OR_RETURN(const std::optional<DeviceKind> wanted, WantedDevice(written));
+  const JobFile none;
+  TROUPE_ASSIGN_OR_RETURN(const std::optional<DeviceKind> wanted,
+                          WantedDevice(written ? *written : none));
   TROUPE_RETURN_IF_ERROR(OpenCuda(wanted, process));
   TROUPE_ASSIGN_OR_RETURN(launched.target,
                           TargetOn(process.cuda != nullptr ? DeviceKind::kCuda : DeviceKind::kCpu));
-  TROUPE_ASSIGN_OR_RETURN(launched.file, LayOut(std::move(written), launched.ranks, layout,
-                                                launched.target, process.notices));
+  if (written) {
+    TROUPE_ASSIGN_OR_RETURN(launched.file, LayOut(*std::move(written), launched.ranks, layout,
+                                                  launched.target, process.notices));
+  }
   launched.options.set_data_dir(FLAGS_data_dir);
   launched.options.set_load(FLAGS_load);
   launched.options.set_threads(FLAGS_threads);
@@ -47,8 +52,8 @@ absl::Status Launcher::ApplyFlags(JobFile written, DefaultLayout layout, Launche
   return absl::OkStatus();
 }
 
-absl::Status Launcher::Run(absl::StatusOr<JobFile> written, DefaultLayout layout, Process process,
-                           const PrepareRanks& prepare) {
+absl::Status Launcher::Run(absl::StatusOr<std::optional<JobFile>> written, DefaultLayout layout,
+                           Process process, const PrepareRanks& prepare) {
   process.before_firing = [&activity = world_.activity, hook = std::move(process.before_firing)](
                               int rank, const proto::Actor& actor) {
     activity.NoteProgress();

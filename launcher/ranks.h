@@ -35,12 +35,13 @@ class Launcher {
   explicit Launcher(const World& world) : world_(world) {}
 
   // Every process calls it, also one that could not read its job. `process` needs no `cuda`.
-  absl::Status Run(absl::StatusOr<JobFile> written, DefaultLayout layout, Process process,
-                   const PrepareRanks& prepare);
+  // There is no job when a script will send its own.
+  absl::Status Run(absl::StatusOr<std::optional<JobFile>> written, DefaultLayout layout,
+                   Process process, const PrepareRanks& prepare);
 
  private:
   absl::Status OpenCuda(std::optional<DeviceKind> wanted, Process& process);
-  absl::Status ApplyFlags(JobFile written, DefaultLayout layout, Launched& launched);
+  absl::Status ApplyFlags(std::optional<JobFile> written, DefaultLayout layout, Launched& launched);
 
   const World& world_;
   std::optional<absl::StatusOr<std::unique_ptr<CudaBackend>>> cuda_;  // Loaded at first use.

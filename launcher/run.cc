@@ -64,14 +64,8 @@ std::vector<std::string> RunFlags() {
                       "communication_thread", "renumber"});
 }
 
-absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
+void ReadRunFlags(Launched& launched) {
   proto::RunOptions& options = launched.options;
-  if (IsGiven("memory_limit")) {
-    TROUPE_ASSIGN_OR_RETURN(
-        const Forecast forecast,
-        MakeForecast(launched.file, launched.ranks, launched.target, PlanDetail::kSummary));
-    TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
-  }
   if (IsGiven("steps")) options.set_steps(FLAGS_steps);
   if (IsGiven("communication_thread")) options.set_communication_thread(FLAGS_communication_thread);
   options.set_save(FLAGS_save);
@@ -90,7 +84,17 @@ absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
   options.set_crash_dir(FLAGS_crash_dir);
   options.set_tensorboard(FLAGS_tensorboard);
   options.set_renumber(FLAGS_renumber);
-  TROUPE_RETURN_IF_ERROR(CheckNothingIsOverwritten(launched.file, options));
+}
+
+absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
+  if (IsGiven("memory_limit")) {
+    TROUPE_ASSIGN_OR_RETURN(
+        const Forecast forecast,
+        MakeForecast(launched.file, launched.ranks, launched.target, PlanDetail::kSummary));
+    TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
+  }
+  ReadRunFlags(launched);
+  TROUPE_RETURN_IF_ERROR(CheckNothingIsOverwritten(launched.file, launched.options));
   return [&](Transport& host) {
     return RunRank(launched.file, launched.options, launched.process, host);
   };

@@ -12,7 +12,9 @@ namespace troupe {
 // Without those of the control plane and the log.
 std::vector<std::string> RunFlags();
 
-// Turns those flags into options. The ranks return kCancelled if they were stopped.
+// Turns those flags into options.
+void ReadRunFlags(Launched& launched);
+// The same, and then checks them against the job. The ranks return kCancelled if they were stopped.
 absl::StatusOr<RankMain> PrepareRun(Launched& launched);
 
 }  // namespace troupe

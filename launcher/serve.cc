@@ -13,6 +13,7 @@
 #include "base/utf8.h"
 #include "comm/host_collectives.h"
 #include "comm/host_name.h"
+#include "launcher/attach.h"
 #include "launcher/run.h"
 #include "launcher/serve/protocol.h"
 #include "launcher/signals.h"
@@ -109,11 +110,14 @@ class Pool {
     return absl::StrCat(" and ", ToString(address));
   }
 
-  static absl::StatusOr<JobFile> Read(const proto::Submission& submission) {
+  static absl::StatusOr<std::optional<JobFile>> Read(const proto::Submission& submission) {
+    const bool is_script = !submission.script_token().empty();
     const std::vector<std::string> flags(submission.flag().begin(), submission.flag().end());
-    TROUPE_RETURN_IF_ERROR(
-        ParseArguments({.name = "submit", .flags = SubmittedFlags(), .operands = ""}, flags)
-            .status());
+    const Command command = {.name = "submit",
+                             .flags = is_script ? SubmittedScriptFlags() : SubmittedFlags(),
+                             .operands = ""};
+    TROUPE_RETURN_IF_ERROR(ParseArguments(command, flags).status());
+    if (is_script) return std::nullopt;
     return ParseJob(submission.job(), submission.path());
   }
 
@@ -134,12 +138,19 @@ class Pool {
                  .before_firing = [&running](int, const proto::Actor&) { running.stepping = true; },
                  .stop = &running.stop};
     }
-    return launcher_.Run(Read(submission), DefaultLayout::kDataParallel, process,
-                         [&](Launched& launched) {
-                           absl::StatusOr<RankMain> main = PrepareRun(launched);
-                           KeepInFolder(folder, launched);
-                           return main;
-                         });
+    return launcher_.Run(
+        Read(submission), DefaultLayout::kDataParallel, process, [&](Launched& launched) {
+          if (!submission.script_token().empty()) {
+            // A script resumes by itself, so the pool's checkpoints are not for it.
+            absl::StatusOr<RankMain> main = PrepareScript(launched, submission.script_token());
+            if (launched.options.checkpoint_dir().empty())
+              launched.options.clear_checkpoint_every();
+            return main;
+          }
+          absl::StatusOr<RankMain> main = PrepareRun(launched);
+          KeepInFolder(folder, launched);
+          return main;
+        });
   }
 
   const World& world_;

@@ -18,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "base/utf8.h"
 #include "job/format/job_file.h"
+#include "launcher/attach.h"
 #include "launcher/run.h"
 #include "launcher/serve/protocol.h"
 #include "runtime/drivers/overwrites.h"
@@ -118,6 +119,15 @@ absl::Status Follow(PoolClient& client, int64_t id, std::ofstream& metrics) {
   }
 }
 
+void AddFlags(const std::vector<std::string>& names, proto::Submission& submission) {
+  for (const std::string& name : names) {
+    if (!IsGiven(name.c_str())) continue;
+    std::string value = gflags::GetCommandLineFlagInfoOrDie(name.c_str()).current_value;
+    if (std::ranges::count(kPathFlags, name) > 0 && !value.empty()) value = Absolute(value);
+    submission.add_flag(absl::StrCat("--", name, "=", value));
+  }
+}
+
 absl::StatusOr<proto::Submission> ReadSubmission(const filesystem::path& path) {
   proto::Submission submission;
   TROUPE_ASSIGN_OR_RETURN(*submission.mutable_job(), ReadPart(path, 0, kLargestSubmittedJob + 1));
@@ -135,12 +145,7 @@ absl::StatusOr<proto::Submission> ReadSubmission(const filesystem::path& path) {
   TROUPE_RETURN_IF_ERROR(CheckNothingIsOverwritten(file, own));
   submission.set_name(file.job.name().empty() ? path.filename().string() : file.job.name());
   submission.set_path(Absolute(path).string());
-  for (const std::string& name : SubmittedFlags()) {
-    if (!IsGiven(name.c_str())) continue;
-    std::string value = gflags::GetCommandLineFlagInfoOrDie(name.c_str()).current_value;
-    if (std::ranges::count(kPathFlags, name) > 0 && !value.empty()) value = Absolute(value);
-    submission.add_flag(absl::StrCat("--", name, "=", value));
-  }
+  AddFlags(SubmittedFlags(), submission);
   return submission;
 }
 
@@ -240,6 +245,31 @@ std::vector<std::string> SubmittedFlags() {
   std::erase(flags, "ranks");
   std::erase(flags, "metrics");
   return flags;
+}
+
+std::vector<std::string> SubmittedScriptFlags() {
+  std::vector<std::string> flags = ScriptFlags();
+  std::erase(flags, "ranks");
+  return flags;
+}
+
+int SubmitScript(std::span<const std::string> arguments, const std::string& token) {
+  const absl::Status status = [&] {
+    const Command command = {
+        .name = "attach", .flags = ClientFlags({}, SubmittedScriptFlags()), .operands = ""};
+    TROUPE_RETURN_IF_ERROR(ParseArguments(command, arguments).status());
+    proto::Request request;
+    request.mutable_submit()->set_name("a training script");
+    request.mutable_submit()->set_script_token(token);
+    AddFlags(SubmittedScriptFlags(), *request.mutable_submit());
+    TROUPE_ASSIGN_OR_RETURN(PoolClient client, Connect());
+    TROUPE_ASSIGN_OR_RETURN(const proto::Reply reply, client.Ask(request));
+    std::cerr << "troupe: note: the script is the pool's job " << reply.job(0).id() << '\n';
+    std::ofstream no_metrics;
+    return Follow(client, reply.job(0).id(), no_metrics);
+  }();
+  PrintError(status);
+  return ExitStatusOf(status);
 }
 
 absl::StatusOr<filesystem::path> PoolFolder() {

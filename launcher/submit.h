@@ -2,6 +2,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,10 @@ std::vector<Command> ClientCommands();
 
 // The flags of `troupe run` that a submitted job may have.
 std::vector<std::string> SubmittedFlags();
+std::vector<std::string> SubmittedScriptFlags();
+
+// For `troupe attach` with a pool: queues for its ranks, follows them, and returns the exit status.
+int SubmitScript(std::span<const std::string> arguments, const std::string& token);
 
 // --pool or its default, made absolute.
 absl::StatusOr<std::filesystem::path> PoolFolder();

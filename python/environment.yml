@@ -9,6 +9,8 @@ dependencies:
   - torchvision=0.28
   - transformers=5.17
   - peft=0.18
+  - accelerate=1
+  - torchdata=0.11
   - numpy=2
   - safetensors=0
   - pytest=9

@@ -13,6 +13,7 @@ from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, source_files
 
 MAX_BYTES = 45_000_000
 PLUGIN = "libtroupe_cuda.so"
+SCHEMAS = ("job/job.proto", "job/ops.proto", "launcher/serve/serve.proto")
 
 
 def patchelf(*arguments: str | Path) -> str:
@@ -46,7 +47,7 @@ def add_binary(source: Path, destination: Path, environment: Path) -> None:
 
 
 def add_toolkit_folders(source: Path, plugin: Path, environment: Path) -> None:
-    """Has a packed plug-in look for NVIDIA's libraries where the build did, after LD_LIBRARY_PATH."""
+    """Has a plug-in look for NVIDIA's libraries where the build did, after LD_LIBRARY_PATH."""
     for folder in patchelf("--print-rpath", source).split(":"):
         if folder.startswith("/") and not Path(folder).resolve().is_relative_to(
             environment.resolve()
@@ -61,8 +62,15 @@ def builds_plugin() -> bool:
     return PLUGIN in answer.stdout
 
 
+def add_schemas(folder: Path) -> None:
+    """The .proto files, at the paths by which they import one another."""
+    for name in SCHEMAS:
+        _copy(ROOT / name, folder / name)
+
+
 def add_products(package: Path) -> None:
-    """The troupe command, and the CUDA plug-in if the build has one."""
+    """The troupe command, its schemas, and the CUDA plug-in if the build has one."""
+    add_schemas(package / "proto")
     add_binary(BAZEL_BIN / "launcher/troupe", package / "bin/troupe", ENVIRONMENT)
     if builds_plugin():
         add_binary(BAZEL_BIN / "runtime/cuda" / PLUGIN, package / "lib" / PLUGIN, ENVIRONMENT)

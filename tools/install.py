@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tools.dist import PLUGIN, add_binary, add_toolkit_folders, builds_plugin, patchelf
+from tools.dist import PLUGIN, add_binary, add_schemas, add_toolkit_folders, builds_plugin, patchelf
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
 # The API's statuses and jobs are these libraries' types, at the versions that it was built with.
@@ -67,6 +67,7 @@ def install(prefix: Path, binaries: dict[str, Path], roots: list[Path], environm
     with tempfile.TemporaryDirectory(dir=prefix) as folder:
         staged = Path(folder)
         _add_headers(staged / "include/troupe", roots, environment)
+        add_schemas(staged / "include/troupe")
         # In a folder of their own, since the libraries include a libstdc++ and a zlib.
         for name, source in binaries.items():
             binary = staged / "lib/troupe" / name

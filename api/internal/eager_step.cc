@@ -1,7 +1,7 @@
 // An optimiser's step outside a graph.
 
-#include <ranges>
 #include <algorithm>
+#include <ranges>
 
 #include "api/internal/context.h"
 #include "api/internal/op.h"

@@ -179,8 +179,12 @@ const ChosenSignature& SignatureCache::Choose(const SignatureRequest& request) {
         key_.push_back(number);
     }
   };
-  key_ = {reinterpret_cast<int64_t>(placement), required, prefers_partial, operands.inputs,
-          std::ssize(factors), std::ssize(linear_in)};
+  key_ = {reinterpret_cast<int64_t>(placement),
+          required,
+          prefers_partial,
+          operands.inputs,
+          std::ssize(factors),
+          std::ssize(linear_in)};
   add_list(bytes);
   add_sbp(wanted);
   for (const Shape* shape : operands.shapes) add_list(*shape);

@@ -79,8 +79,7 @@ class ActorBuilder {
     // An actor waits for all its inputs before it starts, so a new wait starts a new actor.
     return task.stream == Actor::COMPUTE && !one_op_per_actor_ && task.phase == last.phase() &&
            static_cast<Actor::Role>(task.role) == last.role() &&
-           task.per_micro_batch == last.per_micro_batch() &&
-           CommunicationBefore(task) <= awaited_;
+           task.per_micro_batch == last.per_micro_batch() && CommunicationBefore(task) <= awaited_;
   }
 
   void Append(Task& task) {

@@ -12,12 +12,14 @@ namespace troupe {
 namespace {
 
 template <typename GraphReference>
-absl::StatusOr<proto::Plan> MakePlan(GraphReference&& graph, const proto::Job& job, const Target& target) {
+absl::StatusOr<proto::Plan> MakePlan(GraphReference&& graph, const proto::Job& job,
+                                     const Target& target) {
   proto::Plan plan;
   plan.set_rank(target.rank);
   plan.set_micro_batches(graph.micro_batches);
   plan.mutable_notice()->Assign(graph.notices.begin(), graph.notices.end());
-  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target.device, plan), target.one_op_per_actor, plan);
+  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target.device, plan),
+              target.one_op_per_actor, plan);
   TROUPE_RETURN_IF_ERROR(Annotate(DryRun(ProgramOf(plan)),
                                   absl::StrCat("the plan of rank ", target.rank, " could stall")));
   // Sizes add up in 64 bits, which a job far too large for any device could overflow.

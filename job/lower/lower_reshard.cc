@@ -42,8 +42,8 @@ class StepLowering {
         value_(emitter.graph().values[emitter.node().outputs[0]]),
         step_(step),
         index_(index),
-        source_(std::move(source)),
-        result_(std::move(destination)) {}
+        source_(source),
+        result_(destination) {}
 
   std::optional<Shard> Run() && {
     if (step_.kind == Kind::kLocal || step_.kind == Kind::kAllToAll || step_.kind == Kind::kSend) {
@@ -51,7 +51,7 @@ class StepLowering {
     } else if (source_) {
       RunCollective(step_.from.placement->GroupOf(emitter_.rank(), step_.mesh_axes));
     }
-    return std::move(result_);
+    return result_;
   }
 
  private:
@@ -217,9 +217,8 @@ std::optional<Shard> LowerReshard(Emitter& emitter, std::optional<Shard> source,
   const size_t first_task = emitter.tasks().size();
   for (int index = 0; index < steps.size(); ++index) {
     const bool last = index + 1 == steps.size();
-    source = StepLowering(emitter, steps[index], index, std::move(source),
-                          last ? destination : std::nullopt)
-                 .Run();
+    source =
+        StepLowering(emitter, steps[index], index, source, last ? destination : std::nullopt).Run();
   }
   // Packing goes with its collective, so that the compute stream waits only where it needs the
   // result.

@@ -57,7 +57,8 @@ ValueId Builder::Append(Op op, std::vector<ValueId> inputs, std::vector<TensorTy
                    context_.role == Role::kBackward ? "/backward/" : "/", node.op.name());
   for (TensorType& type : outputs) {
     std::string own = &type == &outputs.back() ? std::exchange(name, {}) : name;
-    node.outputs.push_back(graph_.AddValue({std::move(own), std::move(type), {context_.placement}}));
+    node.outputs.push_back(
+        graph_.AddValue({std::move(own), std::move(type), {context_.placement}}));
   }
   graph_.nodes.push_back(std::move(node));
   return outputs.empty() ? kNoValue : last_node().outputs[0];

@@ -59,7 +59,6 @@ absl::Status CheckGroups(const proto::Job& job) {
 
 absl::Status CheckTrain(const proto::Job& job) {
   const proto::Train& train = job.train();
-  if (train.loss().empty()) return Refusal("needs a loss");
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("steps", static_cast<double>(train.steps())));
   TROUPE_RETURN_IF_ERROR(RequireNonNegative("clip_norm", train.clip_norm()));
   if (train.micro_batches() < 0 || train.micro_batches() > kMostMicroBatches) {

@@ -54,12 +54,14 @@ class Importer {
       : file_(file),
         job_(file.job),
         options_(options),
-        training_(job_.has_train() && !options.evaluation_rows) {}
+        training_(job_.has_train() && !options.evaluation_rows && !options.forward_only) {}
 
   absl::StatusOr<Graph> Run() && {
     if (job_.op().empty() && job_.variable().empty() && job_.input().empty()) {
       return Refusal(file_.name, ": the job is empty");
     }
+    if (job_.has_train() && job_.train().loss().empty() && !options_.forward_only)
+      return Refusal(file_.name, ": train: needs a loss");
     TROUPE_RETURN_IF_ERROR(Annotate(CheckSettings(job_), file_.name));
     TROUPE_ASSIGN_OR_RETURN(placements_, PlacementTable::Import(file_, options_.ranks, graph_));
     for (int index = 0; index < job_.op_size(); ++index) {
@@ -206,7 +208,7 @@ class Importer {
       const bool repeated = !named.insert(name).second;
       if (!repeated && !options_.evaluation_rows) graph_.outputs.push_back({name, *value});
     }
-    if (!job_.has_train()) return absl::OkStatus();
+    if (!job_.has_train() || options_.forward_only) return absl::OkStatus();
     TROUPE_RETURN_IF_ERROR(ImportMetric("loss", job_.train().loss(), "loss"));
     for (const std::string& name : job_.train().metric()) {
       if (!training_) break;

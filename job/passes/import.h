@@ -14,6 +14,8 @@ struct ImportOptions {
   // Set for the graph that evaluates this many held-out samples: dropout is off, nothing is
   // trained, and the job's outputs are left out.
   std::optional<int64_t> evaluation_rows;
+  // The job gives only its outputs, as if it had no `train`.
+  bool forward_only = false;
 };
 
 // Checks a job and turns it into a forward graph, with every tied name merged into its root.

@@ -50,7 +50,9 @@ bool PassesTerms(const std::vector<int>& linear_in, int inputs, const std::vecto
   return true;
 }
 
-uint64_t Mix(uint64_t hash, uint64_t word) { return (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15; }
+uint64_t Mix(uint64_t hash, uint64_t word) {
+  return (std::rotl(hash, 23) ^ word) * 0x9E3779B97F4A7C15;
+}
 
 uint64_t HashOfTypeAndSbp(const Value& value) {
   uint64_t hash = Mix(0, value.type.shape.size() << 16U | value.layout.sbp.size() << 8U |

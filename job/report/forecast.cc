@@ -15,8 +15,7 @@ const proto::Plan& Forecast::FullestPlan() const {
   return *std::ranges::max_element(plans, {}, PeakBytes);
 }
 
-absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target,
-                                      PlanDetail detail) {
+absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, PlanDetail detail) {
   TROUPE_ASSIGN_OR_RETURN(Graph graph, CompileStep(file, ranks, target));
   // Lowering reads no op of the job. Clearing the list would keep its elements for reuse.
   google::protobuf::RepeatedPtrField<proto::Op>().Swap(file.job.mutable_op());
@@ -25,7 +24,9 @@ absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target,
   for (const std::vector<int>& members : forecast.classes) {
     target.rank = members[0];
     const bool is_last = &members == &forecast.classes.back();
-    TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(), is_last ? Lower(std::exchange(graph, {}), file.job, target) : Lower(graph, file.job, target));
+    TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(),
+                            is_last ? Lower(std::exchange(graph, {}), file.job, target)
+                                    : Lower(graph, file.job, target));
     if (detail == PlanDetail::kSummary) Summarize(forecast.hardware, forecast.plans.back());
   }
   const bool overlaps = target.device == DeviceKind::kCuda;

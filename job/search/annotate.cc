@@ -54,7 +54,10 @@ absl::StatusOr<Graph> BareGraph(JobFile file, int64_t data) {
   clear(*file.job.mutable_variable());
   clear(*file.job.mutable_op());
   for (proto::Input& input : *file.job.mutable_input()) input.set_sbp("S(0)");
-  TROUPE_ASSIGN_OR_RETURN(Graph graph, Import(file, {.ranks = static_cast<int>(data)}));
+  TROUPE_ASSIGN_OR_RETURN(Graph graph,
+                          Import(file, {.ranks = static_cast<int>(data),
+                                        .forward_only = file.job.train().loss().empty() &&
+                                                        !file.job.output().empty()}));
   DropCustomGradients(graph);
   Prune(graph);
   return graph;
@@ -62,15 +65,16 @@ absl::StatusOr<Graph> BareGraph(JobFile file, int64_t data) {
 
 class MeshAnnotator {
  public:
-  MeshAnnotator(JobFile& file, const Mesh& mesh, const Hardware& hardware)
-      : file_(file), job_(file.job), mesh_(mesh), hardware_(hardware) {
+  MeshAnnotator(JobFile& file, const Mesh& mesh, const Hardware& hardware, const proto::Job* like)
+      : file_(file), job_(file.job), mesh_(mesh), hardware_(hardware), like_(like) {
     const bool both = AnnotatedAxes(job_).contains(2);
     has_tensor_axis_ = both || mesh.tensor > 1;
     has_data_axis_ = both || mesh.data > 1 || !has_tensor_axis_;
   }
 
   absl::Status Run() {
-    if (mesh_.pipeline > std::max(1, job_.op_size())) {
+    if (like_ != nullptr) CopyVariableLayouts();
+    if (like_ == nullptr && mesh_.pipeline > std::max(1, job_.op_size())) {
       return Refusal(file_.name, ": cannot cut ", job_.op_size(), " ops into ", mesh_.pipeline,
                      " stages");
     }
@@ -113,11 +117,43 @@ class MeshAnnotator {
     }
   }
 
+  void CopyVariableLayouts() {
+    std::unordered_map<std::string_view, const proto::Variable*> known;
+    for (const proto::Variable& variable : like_->variable()) known[variable.name()] = &variable;
+    for (proto::Variable& variable : *job_.mutable_variable()) {
+      if (!variable.tied_to().empty() || !known.contains(variable.name())) continue;
+      variable.set_placement(known.at(variable.name())->placement());
+      variable.set_sbp(known.at(variable.name())->sbp());
+      SetSbp(variable, Sbp::Broadcast(), Sbp::Broadcast());
+    }
+  }
+
+  // Where the variables have their stages, an op runs on the latest that any of its inputs is on.
+  std::vector<int> StagesOfInputs(const Graph& graph) const {
+    std::vector<int> of_values(graph.values.size());
+    for (const Variable& variable : graph.variables) {
+      for (int stage = 0; stage < mesh_.pipeline; ++stage) {
+        if (job_.variable(variable.job_index).placement() == StageName(stage))
+          of_values[variable.value] = stage;
+      }
+    }
+    std::vector<int> of_ops(job_.op_size());
+    for (const Node& node : graph.nodes) {
+      for (const ValueId input : node.inputs) {
+        of_ops[node.origin] = std::max(of_ops[node.origin], of_values[input]);
+        for (const ValueId output : node.outputs) of_values[output] = of_ops[node.origin];
+      }
+    }
+    return of_ops;
+  }
+
   // An input or variable goes where it is first read. A tied name stays with its root, and is sent
   // once a step to the other stages that read it.
   void PlaceOnStages(const Graph& graph) {
-    const std::vector<int> stages = CutIntoStages(ProfileOps(graph, job_.op_size(), hardware_),
-                                                  static_cast<int>(mesh_.pipeline), hardware_);
+    const std::vector<int> stages =
+        like_ != nullptr ? StagesOfInputs(graph)
+                         : CutIntoStages(ProfileOps(graph, job_.op_size(), hardware_),
+                                         static_cast<int>(mesh_.pipeline), hardware_);
     for (int op = 0; op < stages.size(); ++op)
       job_.mutable_op(op)->set_placement(StageName(stages[op]));
     std::vector<int> first_stage(graph.values.size());
@@ -129,7 +165,8 @@ class MeshAnnotator {
       const int index = node.op.As<ops::Source>().index;
       const std::string stage = StageName(first_stage[node.outputs[0]]);
       if (node.Is(ops::kInput)) job_.mutable_input(index)->set_placement(stage);
-      if (node.Is(ops::kVariable)) job_.mutable_variable(index)->set_placement(stage);
+      if (node.Is(ops::kVariable) && like_ == nullptr)
+        job_.mutable_variable(index)->set_placement(stage);
     }
   }
 
@@ -173,6 +210,7 @@ class MeshAnnotator {
   proto::Job& job_;
   const Mesh& mesh_;
   const Hardware& hardware_;
+  const proto::Job* like_;
   bool has_data_axis_ = false;
   bool has_tensor_axis_ = false;
 };
@@ -186,7 +224,8 @@ bool AcceptsMesh(const proto::Job& job, const Mesh& mesh) {
   return job.placement().empty() && !(two_axes && AnnotatedAxes(job).contains(1));
 }
 
-absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& hardware) {
+absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& hardware,
+                              const proto::Job* like) {
   // The stages are about to be named, so a name that is there now can only be a mistake.
   const auto names_placement = [](const auto& entry) { return !entry.placement().empty(); };
   if (std::ranges::any_of(file.job.input(), names_placement) ||
@@ -194,7 +233,7 @@ absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& h
       std::ranges::any_of(file.job.op(), names_placement)) {
     return Import(file, {}).status();
   }
-  return MeshAnnotator(file, mesh, hardware).Run();
+  return MeshAnnotator(file, mesh, hardware, like).Run();
 }
 
 absl::Status AnnotateRecomputation(JobFile& file, bool recompute, const Hardware& hardware) {

@@ -15,7 +15,8 @@ bool HasAnySbp(const proto::Job& job);
 bool AcceptsMesh(const proto::Job& job, const Mesh& mesh);
 
 // For a job that accepts the mesh.
-absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& hardware);
+absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& hardware,
+                              const proto::Job* like = nullptr);
 
 // Marks ops for recomputation, unless the job marks some itself; or clears every mark.
 absl::Status AnnotateRecomputation(JobFile& file, bool recompute, const Hardware& hardware);

@@ -8,7 +8,7 @@
 namespace troupe {
 
 absl::StatusOr<JobFile> WithStrategy(JobFile file, const Strategy& strategy,
-                                     const Hardware& hardware) {
+                                     const Hardware& hardware, const proto::Job* like) {
   if (!file.job.has_train() && (strategy.zero || strategy.micro_batches || strategy.recompute)) {
     return Refusal(file.name, ": --zero, --micro_batches and --recompute need a job with `train`");
   }
@@ -17,7 +17,7 @@ absl::StatusOr<JobFile> WithStrategy(JobFile file, const Strategy& strategy,
   if (strategy.recompute) {
     TROUPE_RETURN_IF_ERROR(AnnotateRecomputation(file, *strategy.recompute, hardware));
   }
-  if (strategy.mesh) TROUPE_RETURN_IF_ERROR(AnnotateWithMesh(file, *strategy.mesh, hardware));
+  if (strategy.mesh) TROUPE_RETURN_IF_ERROR(AnnotateWithMesh(file, *strategy.mesh, hardware, like));
   return file;
 }
 

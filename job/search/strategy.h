@@ -20,8 +20,10 @@ struct Strategy {
 };
 
 // The job with the strategy written into it. A mesh must be one that the job accepts.
+// `like`, unless null, has the same variables and this strategy, and they are to lie as they do
+// there.
 absl::StatusOr<JobFile> WithStrategy(JobFile file, const Strategy& strategy,
-                                     const Hardware& hardware);
+                                     const Hardware& hardware, const proto::Job* like = nullptr);
 
 // As the flags that select it.
 std::string ToString(const Strategy& strategy);

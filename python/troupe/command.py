@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -18,7 +19,7 @@ Flag = str | int | float | bool | PathLike[str] | None
 NOTE = "troupe: note: "
 PR_SET_PDEATHSIG = 1
 # A place in a job that was written only for this run. The op's name that follows says more.
-SCRATCH_JOB = re.compile(r"^[^\n]*/troupe-\w+/job\.json[:\d]*: ")
+SCRATCH_JOB = r"/troupe-\w+/job\.json[:\d]*: "
 # What tells a process that it is one of several tasks.
 LAUNCH_VARIABLES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_", "WORLD_SIZE")
 
@@ -29,19 +30,60 @@ def run(
     *,
     launcher: Sequence[str] = (),
     show: bool = False,
+    stops_cleanly: bool = False,
 ) -> str:
     """Returns what the command prints. With `show`, the user sees that and its notes as they come.
 
-    A first Ctrl-C stops a run cleanly at the end of a step, and a second one at once. The run
-    also saves and stops when an exception or a signal ends the script.
+    With `stops_cleanly`, a first Ctrl-C stops a run at the end of a step, and a second one at once.
+    The run also saves and stops when an exception or a signal ends the script.
     """
+    # On a terminal the binary draws its own bar.
+    stdout = None if show and sys.stdout.isatty() else subprocess.PIPE
+    process = start(
+        arguments, flags, launcher, trains=stops_cleanly, stdin=subprocess.DEVNULL, stdout=stdout
+    )
+    output: list[str] = []
+    errors: list[str] = []
+    with process:
+        pipes = [
+            (process.stdout, output, sys.stdout, ""),
+            (process.stderr, errors, sys.stderr, NOTE),
+        ]
+        readers = [
+            threading.Thread(target=read_lines, args=(pipe, lines, echo if show else None, prefix))
+            for pipe, lines, echo, prefix in pipes
+            if pipe
+        ]
+        for reader in readers:
+            reader.start()
+        try:
+            _wait(process, stops_cleanly=stops_cleanly)
+        finally:
+            process.terminate()
+            for reader in readers:
+                reader.join()
+    if process.returncode != 0:
+        raise failure(process.returncode, errors)
+    return "".join(output)
+
+
+def start(
+    arguments: Sequence[str],
+    flags: Mapping[str, Flag],
+    launcher: Sequence[str],
+    *,
+    trains: bool,
+    stdin: int,
+    stdout: int | None,
+) -> subprocess.Popen[str]:
+    """The process is asked to save and stop when the thread that calls this ends."""
     if not (located := troupe_binary.locate()):
         raise TroupeError("cannot find the troupe binary; in a checkout, use ./dev build and exec")
     binary, environment = located
     if not launcher:
         # Without MPI, UCX's memory hooks are of no use, and take a third of a second to install.
         environment.setdefault("UCX_MEM_EVENTS", "no")
-    if not show:
+    if not trains:
         # Only training has a reason to refuse tasks that MPI has not joined.
         environment = {
             name: value
@@ -50,15 +92,12 @@ def run(
         }
     words = [*launcher, binary, *arguments]
     words += [f"--{name}={value}" for name, value in flags.items() if value is not None]
-    output: list[str] = []
-    errors: list[str] = []
     try:
-        process = subprocess.Popen(
+        return subprocess.Popen(
             words,
             env=environment,
-            stdin=subprocess.DEVNULL,
-            # On a terminal the binary draws its own bar.
-            stdout=None if show and sys.stdout.isatty() else subprocess.PIPE,
+            stdin=stdin,
+            stdout=stdout,
             stderr=subprocess.PIPE,
             encoding="utf-8",
             errors="replace",
@@ -68,33 +107,18 @@ def run(
         )
     except OSError as error:
         raise RefusedError(f"cannot start {words[0]}: {error.strerror}") from None
-    with process:
-        pipes = [
-            (process.stdout, output, sys.stdout, ""),
-            (process.stderr, errors, sys.stderr, NOTE),
-        ]
-        readers = [
-            threading.Thread(target=_read, args=(pipe, lines, echo if show else None, prefix))
-            for pipe, lines, echo, prefix in pipes
-            if pipe
-        ]
-        for reader in readers:
-            reader.start()
-        try:
-            _wait(process, stops_cleanly=show)
-        finally:
-            process.terminate()
-            for reader in readers:
-                reader.join()
-    if process.returncode != 0:
-        text = "".join(line for line in errors if not line.startswith(NOTE)).strip()
-        message = text.removeprefix("troupe: ") or f"troupe ended with status {process.returncode}"
-        message = SCRATCH_JOB.sub("", message)
-        raise (RefusedError if process.returncode == 2 else RunError)(message)
-    return "".join(output)
 
 
-def _read(pipe: IO[str], lines: list[str], echo: TextIO | None, prefix: str) -> None:
+def failure(status: int, errors: Sequence[str]) -> TroupeError:
+    """From an exit status, and the lines of standard error."""
+    text = "".join(line for line in errors if not line.startswith(NOTE)).strip()
+    message = text.removeprefix("troupe: ") or f"troupe ended with status {status}"
+    message = re.sub(re.escape(tempfile.gettempdir()) + SCRATCH_JOB, "", message)
+    return (RefusedError if status == 2 else RunError)(message)
+
+
+def read_lines(pipe: IO[str], lines: list[str], echo: TextIO | None, prefix: str) -> None:
+    """Also shows those that start with the prefix."""
     for line in pipe:
         lines.append(line)
         if echo and line.startswith(prefix):

@@ -77,7 +77,9 @@ def linked_into(folder: Path, stem: str, source: Source) -> Source:
     files = []
     for number, name in enumerate(source.files):
         paths = [name] if os.path.exists(name) else sorted(glob.glob(name))
-        links = [f"{stem}-{number}-{index:06}{Path(path).suffix}" for index, path in enumerate(paths)]
+        links = [
+            f"{stem}-{number}-{index:06}{Path(path).suffix}" for index, path in enumerate(paths)
+        ]
         try:
             for path, link in zip(paths, links, strict=True):
                 os.link(Path(path).resolve(), folder / link)

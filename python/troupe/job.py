@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,6 +20,7 @@ from troupe.errors import RefusedError
 from troupe.model import Mode, Model
 from troupe.result import Result
 from troupe.settings import Group, Message, Optimizer, Settings
+from troupe.snapshot import snapshot
 
 JOB = "job.json"
 Sources = Mapping[str, Source]
@@ -38,7 +40,9 @@ class Plan:
         with scratch.folder() as folder:
             _write_json(folder / JOB, job)
             text = command.run(["plan", str(folder)], flags)
-            return Plan(text, json.loads(command.run(["plan", str(folder)], {**flags, "json": True})))
+            return Plan(
+                text, json.loads(command.run(["plan", str(folder)], {**flags, "json": True}))
+            )
 
 
 class Job:
@@ -49,21 +53,32 @@ class Job:
     the command, such as `ranks`, `layout`, `device` and `checkpoint_dir`.
     """
 
-    def __init__(self, model: Model, variants: Callable[[Mode, Shapes], Model] | None = None) -> None:
+    def __init__(
+        self, model: Model, variants: Callable[[Mode, Shapes], Model] | None = None
+    ) -> None:
         """`variants` gives the model for a mode and for inputs of some shapes."""
         self.model = model
         self._variants = variants or (lambda *_: self.model)
+        self._has_trained = False
 
     def train(self, data: Any = None, *, launcher: Sequence[str] = (), **keywords: Any) -> Result:
         """Ranks are threads, unless `launcher` starts them, as ["mpirun", "-n", "4"] does."""
         if self.model.loss is None:
             raise RefusedError("the job has no loss: give from_torch the labels, or `loss=`")
         settings, flags = _split(keywords)
+        if flags.keys().isdisjoint(("checkpoint_dir", "load")):
+            self._warn_if_trained("train")
         with scratch.folder() as folder:
             model = self._write(folder, data, settings)
-            return _train(folder, model, settings, flags, launcher=launcher, show=True)
+            result = _train(
+                folder, model, settings, flags, launcher=launcher, show=True, stops_cleanly=True
+            )
+        self._has_trained = True
+        return result
 
-    def step(self, tensors: Mapping[str, str], **keywords: Any) -> tuple[Result, dict[str, torch.Tensor]]:
+    def step(
+        self, tensors: Mapping[str, str], **keywords: Any
+    ) -> tuple[Result, dict[str, torch.Tensor]]:
         """One quiet training step on the example. Also returns these tensors of the job, by key."""
         settings, flags = _split(keywords)
         with scratch.folder() as folder:
@@ -74,6 +89,8 @@ class Job:
 
     def forward(self, data: Any = None, **flags: command.Flag) -> dict[str, torch.Tensor]:
         """The model's outputs and the loss for all rows as one batch, as in `eval()` mode."""
+        if "load" not in flags:
+            self._warn_if_trained("forward")
         with scratch.folder() as folder:
             model = self._write(folder, data, None)
             command.run(["run", str(folder)], {"outputs": folder / "outputs", **flags})
@@ -89,8 +106,12 @@ class Job:
         settings = dataclasses.replace(settings, steps=settings.steps or 1, evaluation_data=None)
         shapes = {name: list(each.shape) for name, each in self.model.examples.items()}
         names = {entry["name"]: entry.get("axis_names", []) for entry in self.model.inputs}
-        if unknown := set(sizes or ()) - {label for labels in names.values() for label in labels[1:]}:
-            raise RefusedError(f"the job has no size '{min(unknown)}'; its inputs' axes are {names}")
+        if unknown := set(sizes or ()) - {
+            label for labels in names.values() for label in labels[1:]
+        }:
+            raise RefusedError(
+                f"the job has no size '{min(unknown)}'; its inputs' axes are {names}"
+            )
         for name, labels in names.items():
             for axis, label in enumerate(labels):
                 shapes[name][axis] = (sizes or {}).get(label, shapes[name][axis])
@@ -112,6 +133,14 @@ class Job:
             for name in sorted(os.listdir(draft), key=JOB.__eq__):
                 shutil.move(Path(draft, name), target / name)
 
+    def _warn_if_trained(self, method: str) -> None:
+        if self._has_trained:
+            warnings.warn(
+                f"Job.{method} starts from the weights of the import, and not from those of the "
+                "last Job.train. To train and evaluate in a loop, use troupe.Trainer",
+                stacklevel=3,
+            )
+
     def _write(
         self,
         folder: Path,
@@ -123,15 +152,21 @@ class Job:
     ) -> Model:
         def sources_of(stem: str, data: Any) -> Sources:
             named = by_name(data, list(self.model.examples))
-            if missing := [entry["name"] for entry in self.model.inputs if entry["name"] not in named]:
+            if missing := [
+                entry["name"] for entry in self.model.inputs if entry["name"] not in named
+            ]:
                 raise RefusedError(f"the {stem} lacks the input '{missing[0]}'")
             sources = {}
             for number, name in enumerate(each for each in self.model.examples if each in named):
                 source = write(name, named[name], folder / f"{stem}-{number}.npy")
-                sources[name] = linked_into(folder, f"{stem}-{number}", source) if links_data else source
+                sources[name] = (
+                    linked_into(folder, f"{stem}-{number}", source) if links_data else source
+                )
             rows = {name: source.shape[0] for name, source in sources.items() if source.shape}
             if len(set(rows.values())) > 1:
-                raise RefusedError(f"the inputs of the {stem} need equally many rows, but have {rows}")
+                raise RefusedError(
+                    f"the inputs of the {stem} need equally many rows, but have {rows}"
+                )
             return sources
 
         sources = sources_of("data", self.model.examples if data is None else data)
@@ -139,9 +174,13 @@ class Job:
         if settings and settings.evaluation_data is not None:
             held_out = sources_of("held-out", settings.evaluation_data)
         model, job = self._message(sources, held_out, settings)
-        _write_json(folder / JOB, job | ({"output": list(dict.fromkeys(outputs))} if outputs else {}))
+        _write_json(
+            folder / JOB, job | ({"output": list(dict.fromkeys(outputs))} if outputs else {})
+        )
         # Writing a tensor would part it from the one that it shares memory with.
-        weights.write(folder, weights.snapshot(model.weights) if not outputs else model.weights, model.files)
+        weights.write(
+            folder, snapshot(model.weights) if not outputs else model.weights, model.files
+        )
         return model
 
     def _message(
@@ -153,11 +192,16 @@ class Job:
         batch = (settings.batch_size if settings else rows) or len(next(iter(examples.values())))
         shapes = {}
         for name, example in examples.items():
-            shapes[name] = [batch, *(name in sources and sources[name].shape or example.shape)[1:]]
-            if (other := name in held_out and held_out[name].shape) and list(other[1:]) != shapes[name][1:]:
+            shapes[name] = [
+                batch,
+                *((name in sources and sources[name].shape) or example.shape)[1:],
+            ]
+            if (other := name in held_out and held_out[name].shape) and list(other[1:]) != shapes[
+                name
+            ][1:]:
                 raise RefusedError(
-                    f"the held-out '{name}' has rows of shape {list(other[1:])}, but the data's are "
-                    f"{shapes[name][1:]}. Pad them to one length"
+                    f"the held-out '{name}' has rows of shape {list(other[1:])}, but the data's "
+                    f"are {shapes[name][1:]}. Pad them to one length"
                 )
         trains = settings is not None and self.model.loss is not None
         mode = Mode.TRAIN_AND_EVALUATE if held_out else Mode.TRAIN

@@ -20,7 +20,7 @@ class Terminated(BaseException):
 @contextmanager
 def folder() -> Iterator[Path]:
     _remove_abandoned()
-    with _deferring_termination(), tempfile.TemporaryDirectory(prefix=PREFIX) as name:
+    with deferring_termination(), tempfile.TemporaryDirectory(prefix=PREFIX) as name:
         draft = Path(name, "unlocked")
         with draft.open("w") as lock:
             # Only a file that is locked gets the name. Some file systems have no locks.
@@ -39,7 +39,7 @@ def _remove_abandoned() -> None:
 
 
 @contextmanager
-def _deferring_termination() -> Iterator[None]:
+def deferring_termination() -> Iterator[None]:
     """Unwinds the stack on SIGTERM or SIGHUP, and only then lets the signal end the script."""
     received: list[int] = []
 

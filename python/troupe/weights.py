@@ -19,20 +19,6 @@ INDEX = "weights.safetensors.index.json"
 Tensors = Mapping[str, torch.Tensor]
 
 
-def snapshot(tensors: Tensors) -> dict[str, torch.Tensor]:
-    """Copies that share their memory with the originals until either is written."""
-
-    def copy(tensor: torch.Tensor) -> torch.Tensor:
-        if tensor.is_meta:
-            return tensor.detach()
-        try:
-            return torch._lazy_clone(tensor.detach())
-        except RuntimeError:  # PyTorch does not own the memory, as with a mapped file.
-            return tensor.detach().clone()
-
-    return {name: copy(tensor) for name, tensor in tensors.items()}
-
-
 def link(source: Path, target: Path) -> None:
     """Gives a file a second name with no copy. Only a hard link survives the file's removal."""
     source = source.resolve()
@@ -44,6 +30,7 @@ def link(source: Path, target: Path) -> None:
 
 @dataclass(frozen=True)
 class WeightFiles:
+    source: Path  # A file or an index.
     # By a variable's name, the file that has it and its name there.
     places: Mapping[str, tuple[Path, str]]
 
@@ -55,7 +42,11 @@ class WeightFiles:
             return None
         if not wanted:
             raise RefusedError("`weights` is for a model on the meta device; this one has its own")
-        held = _contents(Path(path).expanduser().absolute())
+        source = Path(path).expanduser().absolute()
+        if source.is_dir():
+            index = source / "model.safetensors.index.json"
+            source = index if index.exists() else source / "model.safetensors"
+        held = _contents(source)
         names: dict[torch.Tensor, list[str]] = {}
         for name, tensor in model.state_dict(keep_vars=True).items():
             names.setdefault(tensor, []).append(name)
@@ -67,7 +58,12 @@ class WeightFiles:
                 each.removeprefix("base_model.model.").replace(".base_layer.", ".")
                 for each in names.get(tensor, [name])
             ]
-            spellings = [name, *plain, *(x.removeprefix(prefix) for x in plain), *(prefix + x for x in plain)]
+            spellings = [
+                name,
+                *plain,
+                *(x.removeprefix(prefix) for x in plain),
+                *(prefix + x for x in plain),
+            ]
             if (found := next((each for each in spellings if each in held), None)) is not None:
                 places[name] = held[found], found
         if missing := [name for name in wanted if name not in places]:
@@ -76,7 +72,7 @@ class WeightFiles:
                 f"{path} has no value for '{missing[0]}'{more}. Give such tensors values in the "
                 "model, or save the model with the names that it has in memory"
             )
-        return WeightFiles(places)
+        return WeightFiles(source, places)
 
     def with_aliases(self, variables: Sequence[Message]) -> list[Message]:
         """A variable is found in a file under any of its names, so the file's becomes a tie."""
@@ -91,9 +87,6 @@ class WeightFiles:
 
 def _contents(path: Path) -> dict[str, Path]:
     """The file of each tensor."""
-    if path.is_dir():
-        index = path / "model.safetensors.index.json"
-        path = index if index.exists() else path / "model.safetensors"
     try:
         if path.suffix == ".json":
             files = json.loads(path.read_bytes())["weight_map"]
@@ -106,10 +99,18 @@ def _contents(path: Path) -> dict[str, Path]:
 
 def write(folder: Path, tensors: Tensors, files: WeightFiles | None) -> Path:
     """Returns the file to load. The model's own files are linked, and not copied."""
-    places = {name: place for name, place in (files.places if files else {}).items() if name in tensors}
+    places = {
+        name: place for name, place in (files.places if files else {}).items() if name in tensors
+    }
     if missing := [name for name, each in tensors.items() if each.is_meta and name not in places]:
-        raise RefusedError(f"'{missing[0]}' is on the meta device; say where its values are in `weights`")
-    own = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items() if not tensor.is_meta}
+        raise RefusedError(
+            f"'{missing[0]}' is on the meta device; say where its values are in `weights`"
+        )
+    own = {
+        name: tensor.detach().cpu().contiguous()
+        for name, tensor in tensors.items()
+        if not tensor.is_meta
+    }
     if not places:
         _save(own, folder / WEIGHTS)
         return folder / WEIGHTS
@@ -126,13 +127,12 @@ def write(folder: Path, tensors: Tensors, files: WeightFiles | None) -> Path:
 
 
 def _save(tensors: Tensors, path: Path) -> None:
-    # The library refuses tensors that share memory, as an LSTM's weights may.
-    storages: set[int] = set()
+    # The library refuses tensors that overlap, as frozen ones may.
+    end = 0
     separate = {}
-    for name, tensor in tensors.items():
-        storage = tensor.untyped_storage()._cdata
-        separate[name] = tensor.clone() if storage in storages else tensor
-        storages.add(storage)
+    for name, tensor in sorted(tensors.items(), key=lambda item: item[1].data_ptr()):
+        separate[name] = tensor.clone() if tensor.data_ptr() < end else tensor
+        end = max(end, tensor.data_ptr() + tensor.nbytes)
     save_file(separate, path)
 
 

@@ -54,6 +54,7 @@ absl::Status Checkpointer::SetState(const StateView& state, CheckpointedRun run)
   TROUPE_RETURN_IF_ERROR(Finish());
   state_ = state;
   frozen_ = std::move(run.frozen);
+  stores_frozen_ = run.stores_frozen;
   stored_once_ = frozen_ ? WorthStoringOnce(*state.plan) : VariableNames();
   ops_ = FingerprintedOps(*run.job);
   manifest_ = ManifestOf(*state.plan, host().size(), run.batches_per_epoch);
@@ -110,6 +111,10 @@ absl::Status Checkpointer::Start(const Metadata& metadata) {
     variable.set_loaded(frozen_->loaded.contains(variable.name(0)));
   }
   if (stored_once_.empty()) return absl::OkStatus();
+  if (!stores_frozen_) {
+    manifest_.set_frozen_folder("frozen-weights-were-not-stored");
+    return absl::OkStatus();
+  }
   TROUPE_ASSIGN_OR_RETURN(*manifest_.mutable_frozen_folder(),
                           StoreFrozen(state_, rank_, manifest_, *store_, notify_));
   return absl::OkStatus();
@@ -202,6 +207,7 @@ absl::Status Checkpointer::Begin(const CheckpointStep& step) {
   if (std::exchange(stored_step_, step.step) == step.step) return absl::OkStatus();
   SetStep(manifest_, step.step);
   manifest_.set_evaluated(step.evaluated);
+  manifest_.set_script_state(step.script_state);
   kept_after_writing_ = step.keeps_earlier ? INT_MAX : keep_;
   writing_ = true;
   const auto write = [this, copied = CopyState()] {

@@ -26,6 +26,9 @@ struct CheckpointedRun {
   std::vector<uint64_t> input_fingerprints;
   // Unset where the client may write any variable between steps, so that none counts as frozen.
   std::optional<FrozenSource> frozen;
+  // Otherwise only the fingerprints of large frozen variables are kept, and a resume must have
+  // them.
+  bool stores_frozen = true;
 };
 
 struct Resumption {
@@ -40,6 +43,7 @@ struct CheckpointStep {
   bool evaluated = false;
   // For state that may be spoilt: no earlier checkpoint is removed to make room.
   bool keeps_earlier = false;
+  std::string script_state;
 };
 
 // Saves and restores a run's variables and optimiser state. Every rank makes each call but
@@ -84,6 +88,7 @@ class Checkpointer {
   const bool is_periodic_;
   StateView state_;
   std::optional<FrozenSource> frozen_;
+  bool stores_frozen_ = true;
   VariableNames stored_once_;     // Those are not in each checkpoint.
   std::vector<std::string> ops_;  // What the manifest's op fingerprints stand for.
   std::unique_ptr<CheckpointStore> store_;

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <filesystem>
 #include <limits>
+#include <map>
 #include <mutex>
 #include <set>
 #include <span>
@@ -29,30 +30,6 @@ constexpr int64_t kSpanBudget = 200'000;
 constexpr int64_t kFewestSteps = 3;
 // No plan says how often a loop goes round, so a stream has a limit too.
 constexpr size_t kMostSpansOnAStream = 500'000;
-
-// Steps from 1, both ends included.
-struct Window {
-  int64_t first = 1;
-  int64_t last = std::numeric_limits<int64_t>::max();
-};
-
-absl::StatusOr<Window> WindowOf(const proto::RunOptions& options) {
-  const std::string& text = options.trace_steps();
-  if (options.trace().empty()) {
-    if (text.empty() && !options.trace_ops()) return Window{.last = 0};
-    return Refusal(text.empty() ? "--trace_ops" : "--trace_steps", " needs --trace=FILE");
-  }
-  const std::vector<std::string_view> ends = absl::StrSplit(text, ':');
-  Window window;
-  const auto read = [](std::string_view word, int64_t& end) {
-    return word.empty() || absl::SimpleAtoi(word, &end);
-  };
-  if (ends.size() <= 2 && read(ends.front(), window.first) && read(ends.back(), window.last) &&
-      1 <= window.first && window.first <= window.last) {
-    return window;
-  }
-  return Refusal("--trace_steps takes A:B, the first and last step from 1, not '", text, "'");
-}
 
 int64_t SpansInAStep(const inspect::RankTimeline& rank, bool times_ops) {
   // A firing's event lists its ops, and this many names are as long as an event.
@@ -95,6 +72,24 @@ absl::Status WriteEvents(std::span<const std::string> parts, AtomicFile& file) {
 
 }  // namespace
 
+absl::StatusOr<TraceWindow> TraceWindowOf(const proto::RunOptions& options) {
+  const std::string& text = options.trace_steps();
+  if (options.trace().empty()) {
+    if (text.empty() && !options.trace_ops()) return TraceWindow{.last = 0};
+    return Refusal(text.empty() ? "--trace_ops" : "--trace_steps", " needs --trace=FILE");
+  }
+  const std::vector<std::string_view> ends = absl::StrSplit(text, ':');
+  TraceWindow window;
+  const auto read = [](std::string_view word, int64_t& end) {
+    return word.empty() || absl::SimpleAtoi(word, &end);
+  };
+  if (ends.size() <= 2 && read(ends.front(), window.first) && read(ends.back(), window.last) &&
+      1 <= window.first && window.first <= window.last) {
+    return window;
+  }
+  return Refusal("--trace_steps takes A:B, the first and last step from 1, not '", text, "'");
+}
+
 class Trace::Recorder {
  public:
   Recorder(const proto::Plan& plan, const proto::RunOptions& options, Rank& rank,
@@ -126,6 +121,10 @@ class Trace::Recorder {
   bool TimesOps(const Firing& firing) const { return times_ops_ && Traces(firing); }
   void DiscardFrom(int64_t step) {
     for (const auto& log : logs_) log->DiscardFrom(step);
+  }
+
+  void NoteWaitForBatch(int64_t step, std::chrono::nanoseconds wait) {
+    if (step < window_.last) waits_[step + 1] = wait;
   }
 
   std::string WriteLastFirings(const absl::Status& cause) {
@@ -177,7 +176,7 @@ class Trace::Recorder {
   }
 
   absl::Status Prepare(const proto::RunOptions& options) {
-    TROUPE_ASSIGN_OR_RETURN(asked_, WindowOf(options));
+    TROUPE_ASSIGN_OR_RETURN(asked_, TraceWindowOf(options));
     std::error_code error;
     if (!crash_folder_.empty()) std::filesystem::create_directories(crash_folder_, error);
     if (error) return Refusal("--crash_dir: ", crash_folder_.string(), ": ", error.message());
@@ -233,6 +232,11 @@ class Trace::Recorder {
       TROUPE_ASSIGN_OR_RETURN(const std::vector<SpanLog::Span> spans, log->TakeTrace());
       AddSpans(spans, last_reading, timeline);
     }
+    for (inspect::Span& firing : timeline.firings) {
+      if (timeline.ActorOf(firing).stream != proto::Actor::LOADER) continue;
+      if (const auto wait = waits_.extract(firing.step)) firing.start -= wait.mapped().count();
+    }
+    inspect::SortSpans(timeline);
     return absl::OkStatus();
   }
 
@@ -270,9 +274,10 @@ class Trace::Recorder {
   std::vector<std::unique_ptr<SpanLog>> logs_;  // By stream.
   ClockReading first_reading_;
 
-  Window asked_;
-  Window window_;
-  std::unique_ptr<AtomicFile> file_;  // Rank 0's.
+  TraceWindow asked_;
+  TraceWindow window_;
+  std::map<int64_t, std::chrono::duration<double, std::micro>> waits_;  // By step, from 1.
+  std::unique_ptr<AtomicFile> file_;                                    // Rank 0's.
 
   std::filesystem::path crash_folder_;
   std::mutex last_firings_mutex_;
@@ -307,6 +312,10 @@ Trace::~Trace() = default;
 bool Trace::TimesOps(const Firing& firing) const { return recorder_->TimesOps(firing); }
 
 void Trace::DiscardFrom(int64_t step) { recorder_->DiscardFrom(step); }
+
+void Trace::NoteWaitForBatch(int64_t step, std::chrono::nanoseconds wait) {
+  recorder_->NoteWaitForBatch(step, wait);
+}
 
 std::string Trace::WriteLastFirings(const absl::Status& cause) {
   return recorder_->WriteLastFirings(cause);

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
+#include <limits>
 #include <memory>
 #include <string>
 
@@ -11,6 +13,13 @@
 #include "runtime/options.pb.h"
 
 namespace troupe {
+
+// The steps that --trace_steps names, from 1 and with both ends included.
+struct TraceWindow {
+  int64_t first = 1;
+  int64_t last = std::numeric_limits<int64_t>::max();
+};
+absl::StatusOr<TraceWindow> TraceWindowOf(const proto::RunOptions& options);
 
 // Records one rank's firings and collectives: always the last ones, for when the run stalls or
 // fails, and with --trace those of some steps, for a file of all ranks.
@@ -45,6 +54,9 @@ class Trace {
   // While no step runs. Steps from this one on are about to run again, as after a fault, and the
   // file must have each only once.
   void DiscardFrom(int64_t step);
+
+  // Before a step runs. Its first load is recorded as starting that much earlier.
+  void NoteWaitForBatch(int64_t step, std::chrono::nanoseconds wait);
 
   // From any thread, and without the other ranks. Only the first call writes the file, because it
   // sees what was stuck. Returns a line that says where it is.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -87,6 +88,8 @@ class Session {
   // Local: whether a device or the transport has failed. After any other error of a step, the ranks
   // still agree, and the state is that of the last good step.
   bool is_broken() const;
+  // Local. It no longer is after a Step in which it broke.
+  bool is_prepared(PlanId id) const { return plans_.at(id).executor != nullptr; }
 
   // Locks the folder that the options name, and gives it up first if it has one already.
   absl::Status OpenCheckpoints(const proto::RunOptions& options);
@@ -107,6 +110,10 @@ class Session {
   // Records the steps of one plan, from `first_step` on: always its last firings, for when it
   // stalls or fails, and a whole trace if the options ask for one.
   absl::Status StartTrace(PlanId id, const proto::RunOptions& options, int64_t first_step);
+  // Local: how long the client waited for a step's batch, which a trace counts as loading it.
+  void NoteWaitForBatch(PlanId id, int64_t step, std::chrono::nanoseconds wait) {
+    if (traced_plan_ == id) trace_->NoteWaitForBatch(step, wait);
+  }
   // Writes the trace, or the last firings if `outcome` is an error.
   absl::Status FinishTrace(const absl::Status& outcome);
 

@@ -1,5 +1,10 @@
 load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_test")
 
+exports_files(
+    ["hosts.sh"],
+    visibility = ["//tests/python:__pkg__"],
+)
+
 cc_binary(
     name = "slow_disk.so",
     testonly = True,

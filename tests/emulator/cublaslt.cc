@@ -125,7 +125,7 @@ struct Matmul {
         }
         value = Activate(description, value);
       });
-      d.Transposed(d_data, index).Store(std::move(result));
+      d.Transposed(d_data, index).Store(result);
     }
   }
 

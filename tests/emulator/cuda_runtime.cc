@@ -84,10 +84,10 @@ cudaError_t Free(void* data) {
 
 }  // namespace
 
-void LoadKernel(const void* function, KernelBinder binder) {
+void LoadKernel(const void* function, const KernelBinder& binder) {
   LoadedKernels& kernels = LoadedKernels::Get();
   const std::scoped_lock lock(kernels.mutex);
-  kernels.by_gpu.try_emplace({Machine::CurrentGpu(), function}, std::move(binder));
+  kernels.by_gpu.try_emplace({Machine::CurrentGpu(), function}, binder);
 }
 
 }  // namespace troupe::emulator

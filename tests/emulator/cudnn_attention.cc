@@ -122,8 +122,8 @@ class Call {
       AddProduct({weights, true}, {dy}, dv);
     }
     if (!problem_.backward) return;
-    Head(kDk, sample, group).Store(std::move(dk));
-    Head(kDv, sample, group).Store(std::move(dv));
+    Head(kDk, sample, group).Store(dk);
+    Head(kDv, sample, group).Store(dv);
   }
 
   Problem problem_;

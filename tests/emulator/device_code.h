@@ -20,7 +20,7 @@ namespace troupe::emulator {
 
 // Copies a launch's arguments, and gives what each of its threads runs.
 using KernelBinder = std::function<std::function<void()>(void** arguments)>;
-void LoadKernel(const void* function, KernelBinder binder);
+void LoadKernel(const void* function, const KernelBinder& binder);
 
 template <typename... Parameters, size_t... Indices>
 std::function<void()> BindKernel(void (*function)(Parameters...), void** arguments,

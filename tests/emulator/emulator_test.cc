@@ -50,7 +50,7 @@ class EmulatorTest : public testing::Test {
     cudaStreamCreateWithPriority(&other_, cudaStreamNonBlocking, 0);
     cudaMalloc(&memory_, kBytes);
   }
-  ~EmulatorTest() override {
+  void TearDown() override {
     cudaFree(memory_);
     cudaStreamDestroy(stream_);
     cudaStreamDestroy(other_);

@@ -2,7 +2,6 @@
 
 #include <cuda_bf16.h>
 #include <dnnl.h>
-#include <omp.h>
 
 #include <algorithm>
 #include <bit>
@@ -10,6 +9,9 @@
 
 #include "tests/emulator/machine.h"
 #include "tests/emulator/violation.h"
+
+// <omp.h> is private to GCC, so clang-tidy cannot read it.
+extern "C" void omp_set_num_threads(int count);  // NOLINT(readability-identifier-naming)
 
 namespace troupe::emulator {
 
@@ -34,10 +36,12 @@ Matrix MatrixView::Load() const {
   return matrix;
 }
 
-void MatrixView::Store(Matrix matrix) const {
-  matrix.ForEach([&](int64_t row, int64_t column, float value) {
-    elements.Store(offset + row * row_stride + column, value);
-  });
+void MatrixView::Store(const Matrix& matrix) const {
+  for (int64_t row = 0; row < matrix.rows; ++row) {
+    for (int64_t column = 0; column < matrix.columns; ++column)
+      elements.Store(offset + row * row_stride + column,
+                     matrix.values[row * matrix.columns + column]);
+  }
 }
 
 void AddProduct(Factor a, Factor b, Matrix& total) {

@@ -40,7 +40,7 @@ struct Matrix {
 // A matrix inside an operand, whose rows are dense and `row_stride` elements apart.
 struct MatrixView {
   Matrix Load() const;
-  void Store(Matrix matrix) const;
+  void Store(const Matrix& matrix) const;
 
   Elements elements;
   int64_t offset;

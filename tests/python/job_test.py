@@ -135,7 +135,7 @@ def test_failures_carry_troupes_message(data, job):
         (data, {"optimizer": torch.optim.SGD([torch.ones(1)])}, "must be troupe.AdamW or"),
         ({"ids": data[0]}, {}, "lacks the input 'target'"),
         ({"idz": data[0]}, {}, "the example had only"),
-        ((data[0][:, 1:], data[1]), {}, "Only the batch size is free"),
+        ((data[0][:, 1:], data[1]), {}, "for a batch of shapes"),
         ((data[0][:0], data[1][:0]), {}, "'ids' has no rows"),
         (([[1], [1, 2]], data[1]), {}, "pad its rows"),
         (("missing.npy", data[1]), {}, "missing.npy"),
@@ -151,17 +151,31 @@ def test_bad_models_and_examples_are_refused():
 
     x = torch.ones(2, 2)
     for arguments, words in [
-        ((nn.Linear(2, 2).bfloat16(), x), r"'weight' is torch\.bfloat16"),
         ((nn.Linear(2, 2), x.numpy()), "must be a tensor"),
         ((nn.Linear(2, 2), (x, x[:1]), F.mse_loss), "must share a batch"),
         ((nn.Linear(2, 2), x, F.mse_loss), "and then the loss's"),
         ((nn.Linear(2, 2), x, lambda output: output), "must be a scalar"),
-        ((Branching(), x), r"torch\.export cannot capture"),
+        ((Branching(), x), "a branch on a tensor's value"),
     ]:
         with pytest.raises(troupe.RefusedError, match=words):
             troupe.from_torch(*arguments)
     with pytest.raises(troupe.RefusedError, match="has no loss"):
         troupe.from_torch(nn.Linear(2, 2), x).train()
+
+
+def test_a_job_that_has_trained_points_to_the_trainer(job):
+    first = job.train().losses
+    with pytest.warns(match=r"Job\.train starts from the weights of the import.*troupe\.Trainer"):
+        assert job.train().losses == first
+    with pytest.warns(match=r"Job\.forward starts from"):
+        job.forward()
+
+
+def test_rows_of_another_length_need_no_new_import(model, data, job):
+    shorter = data[0][:, :3], data[1][:, :3]
+    wanted = F.cross_entropy(model(shorter[0]), shorter[1])
+    torch.testing.assert_close(job.forward(shorter)["loss"], wanted)
+    assert job.train(shorter, batch_size=16).losses == pytest.approx([wanted.item()])
 
 
 def test_eval_mode_gets_a_warning():
@@ -189,7 +203,7 @@ def test_importing_leaves_the_model_as_it_was():
 
 
 def test_inputs_need_equally_many_rows(job, data):
-    with pytest.raises(troupe.RefusedError, match="equally many rows.*13.*12"):
+    with pytest.raises(troupe.RefusedError, match=r"equally many rows.*13.*12"):
         job.train((data[0][:13], data[1][:12]), batch_size=4)
 
 

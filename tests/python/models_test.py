@@ -1,5 +1,7 @@
 """Models that others wrote, at small sizes and with random weights."""
 
+import math
+
 import peft
 import pytest
 import torch
@@ -47,10 +49,8 @@ def llama(**settings):
 
 def assert_only_fused(job):
     assert kinds(job)["attention"] == 2
-    assert not kinds(job).keys() & {"softmax", "tanh", "rsqrt", "pow", "expand", "cos"}
-    assert all(
-        value.numel() <= TIME for name, value in job.model.weights.items() if "folded" in name
-    )
+    assert not kinds(job).keys() & {"softmax", "tanh", "rsqrt", "pow", "cos"}
+    assert all(math.prod(each["shape"]) < TIME * TIME for each in attributes(job, "literal"))
 
 
 def test_gpt2_in_every_layout_with_one_tensor_as_ids_and_labels():
@@ -84,7 +84,7 @@ def test_llama_keeps_its_heads_grouped():
     assert_only_fused(job)
     assert attributes(job, "rotary") == [{"base": 500000.0, "interleaved": False}] * 4
     assert attributes(job, "rms_norm") == [{"eps": 1e-6}] * 5
-    assert not kinds(job)["constant"] > 1
+    assert not kinds(job)["expand"]
 
 
 def test_memory_grows_in_proportion_to_the_time():
@@ -105,11 +105,11 @@ def test_packed_sequences_become_segments():
     assert all(each["segment_ids"] for each in attributes(job, "attention"))
 
 
-def test_rotary_of_another_kind_is_folded_from_its_unsaved_buffer():
+def test_rotary_of_another_kind_is_computed_from_its_unsaved_buffer():
     model = llama(rope_parameters={"rope_type": "linear", "factor": 4.0, "rope_theta": 100.0})
     assert not any("inv_freq" in name for name in model.state_dict())
     job = check(model, text())
-    assert not kinds(job).keys() & {"rotary", "cos"}
+    assert (kinds(job)["rotary"], kinds(job)["cos"], kinds(job)["literal"]) == (0, 1, 1)
 
 
 def test_lora_trains_and_saves_only_the_adapters(tmp_path):
@@ -118,8 +118,74 @@ def test_lora_trains_and_saves_only_the_adapters(tmp_path):
     job = check(model, text(padded=True), layouts=("data=2", "tensor=2"))
     assert_only_fused(job)
     job.train().save(tmp_path / "adapters")
-    adapters = {name for name, _ in model.named_parameters() if "lora_" in name}
-    assert load_file(tmp_path / "adapters").keys() == adapters
+    assert load_file(tmp_path / "adapters").keys() == peft.get_peft_model_state_dict(model).keys()
+
+
+def test_dora():
+    settings = peft.LoraConfig(
+        r=2, target_modules=["q_proj"], init_lora_weights=False, use_dora=True
+    )
+    check(peft.get_peft_model(llama(), settings), text())
+
+
+def test_eager_attention_with_left_padding():
+    data = {name: each.flip(1) for name, each in text(padded=True).items()}
+    assert_only_fused(check(llama(attn_implementation="eager"), data))
+
+
+def test_a_window_a_soft_cap_and_sinks_need_no_dense_scores():
+    sizes = SIZES | {
+        "vocab_size": VOCABULARY,
+        "num_key_value_heads": 2,
+        "head_dim": 8,
+        "sliding_window": 4,
+    }
+    gemma = transformers.Gemma2Config(
+        **sizes, attn_logit_softcapping=0.5, attn_implementation="eager"
+    )
+    found = attributes(check(transformers.Gemma2ForCausalLM(gemma), text(padded=True)), "attention")
+    assert [(each.get("window_left"), each["soft_cap"]) for each in found] == [
+        (3, 0.5),
+        (None, 0.5),
+    ]
+
+    config = transformers.GptOssConfig(
+        **sizes, num_local_experts=4, num_experts_per_tok=2, initializer_range=0.2
+    )
+    job = check(transformers.GptOssForCausalLM(config), text(padded=True), layouts=EVERY_LAYOUT)
+    assert [each["sinks"] for each in attributes(job, "attention")] == [True, True]
+    assert kinds(job)["routed_matmul"] == 4
+
+
+def test_a_16_bit_base_on_the_meta_device_stays_in_its_files(tmp_path):
+    (model := llama().bfloat16()).save_pretrained(tmp_path / "model", max_shard_size="20KB")
+    with torch.device("meta"):
+        empty = llama().bfloat16()
+    empty.model.requires_grad_(False)
+    data = text()
+    job = troupe.from_torch(empty, data, weights=tmp_path / "model")
+    assert {(each["frozen"], each["dtype"]) for each in job.model.variables} == {
+        (True, "BF16"),
+        (False, "F32"),
+    }
+    assert (
+        job.plan(sizes={"time": 512}, device="cpu").report["peak_bytes"]
+        > job.plan(device="cpu").report["peak_bytes"]
+    )
+    wanted = model.float()(**data).loss.item()
+    assert job.train(ranks=2, layout="tensor=2").losses == pytest.approx([wanted], rel=1e-3)
+
+
+def test_weights_that_are_mapped_from_a_file_are_not_copied_but_kept(tmp_path):
+    llama().save_pretrained(tmp_path)
+    model, data = transformers.AutoModelForCausalLM.from_pretrained(tmp_path).train(), text()
+    for shared in (True, False):
+        wanted = model(**data).loss.item()
+        job = troupe.from_torch(model, data)
+        storage = job.model.weights["lm_head.weight"].untyped_storage()
+        assert (storage.nbytes() == (tmp_path / "model.safetensors").stat().st_size) == shared
+        model.lm_head.weight.data.mul_(2)
+        assert job.train().losses == pytest.approx([wanted], rel=1e-5)
 
 
 def with_biases(model):

@@ -128,6 +128,9 @@ def test_losses():
         lambda a, _, ids: F.nll_loss(a, ids, ignore_index=3),
         lambda a, b, _: F.mse_loss(a, b) + F.mse_loss(a, b, reduction="sum"),
         lambda a, b, _: F.binary_cross_entropy_with_logits(a, b.sigmoid()),
+        lambda a, _, ids: F.cross_entropy(a, ids, torch.arange(8) / 4, ignore_index=2),
+        lambda a, b, _: F.kl_div(a.log_softmax(1), b.softmax(1), reduction="batchmean"),
+        lambda a, b, _: F.logsigmoid(40 * a).mean() + F.huber_loss(a, b) + F.l1_loss(a, b),
     ]
     checked([by_row(loss) for loss in losses])
 
@@ -187,46 +190,106 @@ def test_masks_are_recovered():
     assert attributes(job, "attention")[0]["scale"] == pytest.approx(1 / 3)
 
 
-def test_other_masks_stay_dense_with_a_warning():
-    window = torch.ones(6, 6, dtype=torch.bool).tril(-1).triu(-2)
+def test_windows_and_biases_are_recovered_and_other_masks_stay_dense():
     attend = F.scaled_dot_product_attention
-    with pytest.warns(match="stores its time-by-time scores"):
-        job = checked(
-            [
-                lambda _, x, __: attend(x, x, x, window),
-                lambda self, x, _: attend(x, x, x, self.scale[:, :, :6]),
-            ]
-        )
-    assert not kinds(job)["attention"]
+    window = torch.ones(6, 6, dtype=torch.bool).tril().triu(-2)
+    job = checked(
+        [
+            lambda _, x, __: attend(x, x, x, window),
+            lambda self, x, _: attend(x, x, x, self.scale[:, :, :6]),
+        ]
+    )
+    found = [(a.get("window_left"), bool(a.get("bias"))) for a in attributes(job, "attention")]
+    assert found == [(2, False), (None, True)]
+    chequered = (torch.arange(6)[:, None] + torch.arange(6)) % 2 == 0
+    with pytest.warns(match="time by time"):
+        checked([lambda _, x, __: attend(x, x, x, chequered)])
+
+
+def test_selection_and_scattering():
+    def put(_, x, ids):
+        y = x[:, 0].clone()
+        y[torch.arange(len(x))[:, None], ids, ids] += x[:, 1, :, 0]
+        return y
+
+    checked(
+        [
+            *of_x(
+                lambda x: (
+                    x.topk(3).values
+                    + x.topk(3, largest=False).indices
+                    + x.sort(2, True)[0][..., :3]
+                ),
+                lambda x: (
+                    x.median(1).values + x.kthvalue(2, 1).values + x.cumprod(1)[:, 2] + x.prod(1)
+                ),
+                lambda x: (
+                    x.flip(1, 3).roll((1, -2), (1, 2)).tril(1) + x.diagonal(1, 2, 3)[..., None]
+                ),
+                lambda x: x.unfold(3, 3, 2).sum(-1) + F.pad(x, (1, 2, 0, 0), "reflect")[..., :3],
+            ),
+            lambda _, x, ids: x[:, 0].scatter_add(1, ids[..., None].expand(-1, -1, 8), x[:, 1]),
+            lambda _, x, ids: (
+                x[torch.arange(len(x))[:, None], ids % 4, ids] + ((ids - 3) // 2)[..., None]
+            ),
+            lambda _, x, ids: (
+                x[:, 0, :, :6] * F.one_hot(ids, 6) + torch.fmod(ids - 3, 2)[..., None]
+            ),
+            put,
+        ]
+    )
+
+
+def test_rotations_by_complex_numbers():
+    stored = torch.polar(torch.ones(9, 4), torch.randn(9, 4))
+
+    def turn(x, turns):
+        pairs = torch.view_as_complex(x.reshape(*x.shape[:-1], -1, 2))
+        return torch.view_as_real(pairs * turns.to(x.device).view(1, 1, 6, 4)).flatten(3)
+
+    checked(
+        [
+            lambda _, x, __: turn(x, stored[: x.shape[2]]),
+            lambda self, x, _: turn(
+                x, torch.polar(self.scale[0, :, :4], self.scale[1, :, :4]).conj() * 2j
+            ),
+        ]
+    )
+
+
+def test_resampling():
+    modules = {
+        "up": nn.ConvTranspose2d(4, 2, 3, 2, 1, output_padding=1, groups=2),
+        "line": nn.Sequential(nn.Flatten(2), nn.ConvTranspose1d(4, 2, 4, 2)),
+        "volume": nn.Sequential(nn.Unflatten(1, (1, 4)), nn.Conv3d(1, 2, 2), nn.MaxPool3d(2)),
+        "pool": nn.MaxPool2d(3, 2, ceil_mode=True),
+    }
+    functions = [lambda self, x, _, name=name: self.parts[name](x) for name in modules]
+    functions += of_x(
+        lambda x: F.interpolate(x, scale_factor=2),
+        lambda x: F.interpolate(x, (5, 11), mode="bilinear"),
+        lambda x: F.interpolate(x, (9, 4), mode="bicubic", align_corners=True),
+        lambda x: F.pixel_shuffle(x, 2),
+        lambda x: F.unfold(x[..., :1], (3, 1), padding=(1, 0)) + F.unfold(x, 2, stride=3)[:, :12],
+    )
+    checked(functions, **modules)
 
 
 def test_all_that_is_unsupported_is_listed_at_once():
-    class Counting(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("calls", torch.zeros(()))
-
+    class Spectral(nn.Module):
         def forward(self, x):
-            self.calls += 1
-            return x[x > 0].sum() + x.sort()[0].relu() + x[0].sum() + torch.arange(x.shape[0]).sum()
+            return x.lgamma().relu() + x.digamma() + x[x > 0].sum()
 
-    model = nn.Sequential(
-        nn.Upsample(scale_factor=2),
-        nn.Sequential(nn.MaxPool2d(3, ceil_mode=True), nn.ELU()),
-        nn.ELU(),
-        Counting(),
-    )
+    class Gamma(nn.Module):
+        def forward(self, x):
+            return x.lgamma()
+
     with pytest.raises(troupe.UnsupportedError) as error:
-        troupe.from_torch(model, torch.randn(2, 1, 4, 4))
+        troupe.from_torch(nn.Sequential(Gamma(), nn.Sequential(Spectral())), torch.randn(2, 4))
     for part in (
-        "aten.upsample_nearest2d, in 0",
-        "aten.max_pool2d (it has ceil_mode or a dilation), in 1.0",
-        "aten.elu, in 1.1, 2",
-        "aten.sort, in 3",
-        "aten.index (its size depends on the data), in 3",
-        "aten.select (it takes a part of the batch), in 3",
-        "changes with the batch size",
-        "a buffer that the forward pass changes, in 3.calls",
+        r"aten\.lgamma, in 0 \(.*ops_test\.py:\d+\), 1\.0 ",
+        r"aten\.digamma, in 1\.0 ",
+        r"aten\.index \(its size depends on the data\), in 1\.0 ",
     ):
-        assert part in str(error.value)
+        assert error.match(part)
     assert "relu" not in str(error.value)

@@ -16,7 +16,8 @@ from troupe.importing.meta import fill_unsaved_buffers
 from troupe.importing.module_state import ModuleState, preserved
 from troupe.job import Job
 from troupe.model import Mode, Model
-from troupe.weights import WeightFiles, adapter_names, snapshot
+from troupe.snapshot import snapshot
+from troupe.weights import WeightFiles, adapter_names
 
 MOST_CHECKED_PARAMETERS = 2 * 10**9
 
@@ -96,10 +97,16 @@ class _Variants:
             program = capture(self._call, types_of(examples), mode.value)
         model = write_model(self._call, program, examples)
         # Only the buffers that the first graph did not read are taken as they are now.
-        model.weights = {name: first.weights.get(name, each) for name, each in model.weights.items()}
+        model.weights = {
+            name: first.weights.get(name, each) for name, each in model.weights.items()
+        }
         if model.counters.keys() - first.counters.keys():
             raise RefusedError("the model has other batch norms for these shapes; import it again")
         model.counters = {name: first.counters[name] for name in model.counters}
-        model.examples, model.files, model.saved_names = first.examples, first.files, first.saved_names
+        model.examples, model.files, model.saved_names = (
+            first.examples,
+            first.files,
+            first.saved_names,
+        )
         self._known.append((mode, program, model))
         return model

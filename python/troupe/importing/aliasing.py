@@ -38,7 +38,9 @@ class Slot:
     def read(self, writer: Writer) -> Value:
         if self.parent is not None and self.seen != self.memory.writes:
             above = self.parent.read(writer)
-            self.value = self.view.read(above) if self.view else writer.in_place_of(above, self.value)
+            self.value = (
+                self.view.read(above) if self.view else writer.in_place_of(above, self.value)
+            )
             self.seen = self.memory.writes
         return self.value
 

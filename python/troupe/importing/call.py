@@ -22,7 +22,9 @@ def unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 def without_cache(model: torch.nn.Module) -> dict[str, bool]:
     """The keywords that turn off a key-value cache, which is of no use in training."""
-    return {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
+    return (
+        {"use_cache": False} if getattr(getattr(model, "config", None), "use_cache", False) else {}
+    )
 
 
 def named_outputs(result: Any) -> Tensors:
@@ -38,7 +40,9 @@ def named_outputs(result: Any) -> Tensors:
 
 def require_scalar(name: str, value: Any) -> None:
     if getattr(value, "shape", None) != ():
-        raise RefusedError(f"the {name} must be a scalar tensor, not {getattr(value, 'shape', value)}")
+        raise RefusedError(
+            f"the {name} must be a scalar tensor, not {getattr(value, 'shape', value)}"
+        )
 
 
 def tensors_of(values: Mapping[str, Any], what: str) -> Tensors:
@@ -56,7 +60,10 @@ def tensors_of(values: Mapping[str, Any], what: str) -> Tensors:
 
 class Call:
     def __init__(
-        self, modules: Mapping[str, torch.nn.Module], stored: Stored, run: Callable[[Tensors], Tensors]
+        self,
+        modules: Mapping[str, torch.nn.Module],
+        stored: Stored,
+        run: Callable[[Tensors], Tensors],
     ) -> None:
         """`modules` are by the prefix of their names, and the model's is empty."""
         self.name = type(modules[""]).__name__
@@ -96,7 +103,9 @@ def call_with_loss(
 
     owner = getattr(loss, "__self__", loss)
     modules = {"": model} | ({"loss": owner} if isinstance(owner, torch.nn.Module) else {})
-    tensors = {name: value.detach().clone() for name, value in tensors_of(values, "example").items()}
+    tensors = {
+        name: value.detach().clone() for name, value in tensors_of(values, "example").items()
+    }
     return Call(modules, Stored(modules, {}), run), tensors
 
 

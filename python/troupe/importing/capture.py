@@ -56,10 +56,14 @@ def _free_axes(types: Types, varying: Collection[Axis]) -> dict[Axis, str]:
 
     Axes of equal size get one name.
     """
-    lengths = [shape[1] for shape, dtype in types.values() if shape[1:] and not dtype.is_floating_point]
+    lengths = [
+        shape[1] for shape, dtype in types.values() if shape[1:] and not dtype.is_floating_point
+    ]
     lengths += [types[name][0][axis] for name, axis in sorted(varying) if axis > 0]
     distinct = [length for length in dict.fromkeys(lengths) if length > 1]
-    names = {length: f"time{number + 1}" if number else "time" for number, length in enumerate(distinct)}
+    names = {
+        length: f"time{number + 1}" if number else "time" for number, length in enumerate(distinct)
+    }
     free = {}
     for name, (shape, _) in types.items():
         free[name, 0] = BATCH
@@ -113,7 +117,10 @@ def _capture(
             symbols[label] = writer.shapes.create_symintnode(symbol, hint=size)
             names[symbol], writer.example_sizes[symbol] = label, size
     inputs = {
-        name: ([symbols.get(free.get((name, axis), ""), size) for axis, size in enumerate(shape)], dtype)
+        name: (
+            [symbols.get(free.get((name, axis), ""), size) for axis, size in enumerate(shape)],
+            dtype,
+        )
         for name, (shape, dtype) in types.items()
     }
     passes = Passes(call, writer, inputs, free_len)

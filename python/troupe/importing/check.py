@@ -72,7 +72,10 @@ def _with_fixed_draws(ops: Sequence[Message]) -> Iterator[Message]:
             yield op | {"output": [kept], "attention": op["attention"] | {"dropout": 0}}
         else:
             yield {"output": [kept], "input": op["input"], "identity": {}}
-        yield {"output": [factor], "constant": {"value": 1 / (1 - rate) if rate < FIXED_DRAW else 0}}
+        yield {
+            "output": [factor],
+            "constant": {"value": 1 / (1 - rate) if rate < FIXED_DRAW else 0},
+        }
         yield {"output": [name], "input": [kept, factor], "mul": {}}
 
 
@@ -98,7 +101,9 @@ def _as_in_the_job(call: Call, model: Model, noise: float) -> Iterator[None]:
             data = tensor.data.bfloat16() if name in rounded else tensor.data
             data = data.float() if data.is_floating_point() else data
             if noise and tensor.requires_grad:
-                data = data * (1 + noise * torch.randn(data.shape, generator=generator).to(data.device))
+                data = data * (
+                    1 + noise * torch.randn(data.shape, generator=generator).to(data.device)
+                )
             tensor.data = data if name in call.stored.parameters else data.clone()
         yield
     finally:
@@ -106,7 +111,9 @@ def _as_in_the_job(call: Call, model: Model, noise: float) -> Iterator[None]:
             tensor.data = data
 
 
-def _pytorchs(call: Call, model: Model, examples: Tensors, noise: float = 0, trains: bool = True) -> Step:
+def _pytorchs(
+    call: Call, model: Model, examples: Tensors, noise: float = 0, trains: bool = True
+) -> Step:
     stored = call.stored
     widened = {
         name: each.to(torch.float32 if each.is_floating_point() else each.dtype, copy=True)
@@ -129,11 +136,15 @@ def _pytorchs(call: Call, model: Model, examples: Tensors, noise: float = 0, tra
             outputs = call.run(widened)
             if trains and "loss" in outputs and outputs["loss"].requires_grad:
                 outputs["loss"].backward()
-            found = {name: each.grad for name, each in stored.parameters.items() if each.grad is not None}
+            found = {
+                name: each.grad for name, each in stored.parameters.items() if each.grad is not None
+            }
             buffers = {name: each.data for name, each in stored.buffers.items()}
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            raise RefusedError(f"PyTorch cannot train the model on the example: {reason}") from error
+            raise RefusedError(
+                f"PyTorch cannot train the model on the example: {reason}"
+            ) from error
         finally:
             for parameter in earlier:
                 parameter.grad = None
@@ -158,7 +169,9 @@ def _troupes(call: Call, model: Model, examples: Tensors) -> Step:
     step = Step(outputs, buffers=dict(call.stored.buffers))
     for name, after in result.weights.items():
         if name in call.stored.parameters:
-            step.gradients[name] = after.sub_(model.weights[name].detach().cpu()).div_(-LEARNING_RATE)
+            step.gradients[name] = after.sub_(model.weights[name].detach().cpu()).div_(
+                -LEARNING_RATE
+            )
         else:
             step.buffers[name] = after
     return step
@@ -172,7 +185,13 @@ def _gaps(got: Mapping[str, torch.Tensor], wanted: Mapping[str, torch.Tensor]) -
         gap = float(torch.dist(a, b))
         if not math.isfinite(gap):
             same = (a == b) | (a.isnan() & b.isnan())
-            gap = float((a - b).masked_fill(same, 0).nan_to_num(math.inf, math.inf, math.inf).double().norm())
+            gap = float(
+                (a - b)
+                .masked_fill(same, 0)
+                .nan_to_num(math.inf, math.inf, math.inf)
+                .double()
+                .norm()
+            )
         gaps[name] = gap / math.sqrt(max(1, a.numel()))
     return gaps
 
@@ -186,7 +205,11 @@ def _size(tensor: torch.Tensor) -> float:
 
 def _difference(got: Step, wanted: Step, shaken: Step | None, tolerance: float) -> str | None:
     """`shaken` is PyTorch's step again, with its weights changed about as much as rounding does."""
-    for part, what in [("outputs", "'{}'"), ("gradients", "gradient of '{}'"), ("buffers", "buffer '{}'")]:
+    for part, what in [
+        ("outputs", "'{}'"),
+        ("gradients", "gradient of '{}'"),
+        ("buffers", "buffer '{}'"),
+    ]:
         ours, theirs = getattr(got, part), getattr(wanted, part)
         sizes = {name: _size(each) for name, each in theirs.items()}
         # A gradient that is 0 in theory holds only the rounding of the others.
@@ -194,14 +217,18 @@ def _difference(got: Step, wanted: Step, shaken: Step | None, tolerance: float) 
         noise = _gaps(getattr(shaken, part), theirs) if shaken else {}
         for name, gap in sorted(_gaps(ours, theirs).items()):
             if gap > tolerance * (sizes[name] + floor) + 20 * noise.get(name, 0) + 1e-12:
-                return f"{what.format(name)} is off by {gap:.3g}, where its size is {sizes[name]:.3g}"
+                return (
+                    f"{what.format(name)} is off by {gap:.3g}, where its size is {sizes[name]:.3g}"
+                )
     return None
 
 
 def check_step(call: Call, program: Program, model: Model) -> None:
     examples = _cropped(program, model.examples)
     wanted = _pytorchs(call, model, examples)
-    if examples is not model.examples and not all(x.isfinite().all() for x in wanted.outputs.values()):
+    if examples is not model.examples and not all(
+        x.isfinite().all() for x in wanted.outputs.values()
+    ):
         examples = model.examples  # The part may have had no label that counts.
         wanted = _pytorchs(call, model, examples)
     again = _pytorchs(call, model, examples, trains=False)
@@ -213,13 +240,21 @@ def check_step(call: Call, program: Program, model: Model) -> None:
     try:
         got = _troupes(call, model, examples)
     except RunError as error:
-        raise MismatchError(f"the job fails on the example, where the model does not: {error}") from None
+        raise MismatchError(
+            f"the job fails on the example, where the model does not: {error}"
+        ) from None
 
     if not all(math.isfinite(each.sum()) for each in wanted.gradients.values()):
         # No update follows from such gradients, so there is only the loss to compare.
         got, wanted = Step(got.outputs), Step(wanted.outputs)
     for name in sorted(got.gradients.keys() ^ wanted.gradients.keys()):
-        has = "gets a gradient in the job, but none" if name in got.gradients else "gets a gradient only"
+        if not call.stored.parameters[name].numel():
+            continue
+        has = (
+            "gets a gradient in the job, but none"
+            if name in got.gradients
+            else "gets a gradient only"
+        )
         raise MismatchError(f"on the example, '{name}' {has} in PyTorch")
     # A model that rounds its activations to 16 bits itself differs by that rounding.
     tolerance = TOLERANCE * (20 if program.writer.dtypes_seen.intersection(HALVES) else 1)

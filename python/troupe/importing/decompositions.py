@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from troupe.importing.converters.images import each_axis
 from troupe.importing.graph import CannotConvertError
 from troupe.importing.recurrent import RECURRENT
 
 aten = torch.ops.aten
-Tensor = torch.Tensor
 where = torch.where
 
 
@@ -111,9 +111,15 @@ def _as_strided(x: Tensor, *_: Any) -> Any:
 def _taps(x: Tensor, counts: Sequence[int], *window: Sequence[int]) -> list[Tensor]:
     """For each place in a window over the last axes, that element of every window."""
     parts = [x]
-    for axis, (count, size, step, gap) in enumerate(zip(counts, *window, strict=True), -len(counts)):
+    for axis, (count, size, step, gap) in enumerate(
+        zip(counts, *window, strict=True), -len(counts)
+    ):
         span = (count - 1) * step + 1
-        parts = [aten.slice(p, axis, at * gap, at * gap + span, step) for p in parts for at in range(size)]
+        parts = [
+            aten.slice(p, axis, at * gap, at * gap + span, step)
+            for p in parts
+            for at in range(size)
+        ]
     return parts
 
 
@@ -127,7 +133,8 @@ def _max_pool_with_indices(
     ceil_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
     window = each_axis(kernel, axes), each_axis(stride, axes, kernel), each_axis(dilation, axes)
-    sides, counts, pads = x.shape[-axes:], [], []
+    sides, counts = x.shape[-axes:], []
+    pads: list[int] = []
     for side, pad, size, step, gap in zip(sides, each_axis(padding, axes), *window, strict=True):
         room = side + 2 * pad - gap * (size - 1) - 1
         count = (room + (step - 1 if ceil_mode else 0)) // step + 1
@@ -139,8 +146,14 @@ def _max_pool_with_indices(
     return largest, places.expand(*tap.shape, -1).gather(-1, tap[..., None])[..., 0]
 
 
-def _max_pool_line(x: Tensor, kernel: Any, *rest: Any) -> Tensor:
-    stride, padding, dilation, ceil_mode = (*rest, *((), [0], [1], False)[len(rest) :])
+def _max_pool_line(
+    x: Tensor,
+    kernel: Any,
+    stride: Any = (),
+    padding: Any = (0,),
+    dilation: Any = (1,),
+    ceil_mode: bool = False,
+) -> Tensor:
     window = [1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation]
     return aten.max_pool2d(x.unsqueeze(-2), *window, ceil_mode).squeeze(-2)
 
@@ -170,7 +183,9 @@ def _convolve_volume(x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any)
     for plane, tap in enumerate(_taps(x, [depth], weight.shape[2:3], stride[:1], dilation[:1])):
         images = tap.permute(0, 4, 1, 2, 3).flatten(0, 1)
         own = None if plane else bias
-        total = total + F.conv2d(images, weight[:, :, plane], own, stride[1:], padding[1:], dilation[1:], groups)
+        total = total + F.conv2d(
+            images, weight[:, :, plane], own, stride[1:], padding[1:], dilation[1:], groups
+        )
     return total.unflatten(0, (x.shape[0], depth)).transpose(1, 2).contiguous()
 
 
@@ -242,7 +257,9 @@ def _variance(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bo
     return (centred * centred).sum(dims, keepdim) / count
 
 
-def _vector_norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Any:
+def _vector_norm(
+    x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any
+) -> Any:
     dims = dim or list(range(x.dim()))
     if math.isinf(order):
         return x.abs().amax(dims, keepdim) if order > 0 else x.abs().amin(dims, keepdim)
@@ -365,7 +382,9 @@ DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "_is_all_true": torch.all,
     "_is_any_true": torch.any,
     "lift_fresh": torch.clone,
-    **dict.fromkeys(("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes"), _split),
+    **dict.fromkeys(
+        ("split", "unsafe_split", "split_with_sizes", "unsafe_split_with_sizes"), _split
+    ),
     "unbind": lambda x, dim=0: [part.squeeze(dim) for part in _halves(x, [1] * x.shape[dim], dim)],
     "roll": _roll,
     "as_strided": _as_strided,

@@ -18,6 +18,10 @@ from troupe.model import Model
 from troupe.settings import Message
 
 HALVES = (torch.bfloat16, torch.float16)
+IN_EVALUATION: Mapping[str, Message] = {
+    "attention": {"dropout": 0.0},
+    "batch_norm": {"frozen": True},
+}
 
 
 def _fields(value: Value, names: Symbols) -> Message:
@@ -59,7 +63,11 @@ def write_ops(
         uses[stem] += 1
         names[value] = stem if uses[stem] == 1 else f"{stem}#{uses[stem]}"
         op = {"output": [names[value]], "input": [names[each] for each in value.inputs]}
-        ops.append(op | _fields(value, program.names) | ({"recompute": True} if value in recomputed else {}))
+        ops.append(
+            op
+            | _fields(value, program.names)
+            | ({"recompute": True} if value in recomputed else {})
+        )
     return ops, names
 
 
@@ -71,13 +79,15 @@ def write_inputs(program: Program, values: Collection[Value], sizes: Symbols) ->
     for name, shape in program.inputs.items():
         if name in read or not known.issuperset(filter(is_symbolic, shape)) or not known:
             known.update(shape)
-            entry = {"name": name, "dtype": program.dtypes[name]}
+            entry: Message = {"name": name, "dtype": program.dtypes[name]}
             entry["shape"] = [value_of(size, sizes) for size in shape[1:]]
             inputs.append(entry | {"axis_names": [program.names.get(size, "") for size in shape]})
     return inputs
 
 
-def write_variables(stored: Stored, names: Collection[str], trained: Collection[str]) -> list[Message]:
+def write_variables(
+    stored: Stored, names: Collection[str], trained: Collection[str]
+) -> list[Message]:
     variables: list[Message] = []
     for name, tensor in stored.variables():
         if name not in names:
@@ -86,7 +96,9 @@ def write_variables(stored: Stored, names: Collection[str], trained: Collection[
         is_half = tensor.dtype in HALVES and name not in trained and name not in stored.buffers
         dtype = "BF16" if is_half else dtype_of(tensor.dtype)
         shape = list(tensor.shape)
-        variables.append({"name": name, "dtype": dtype, "shape": shape, "frozen": name not in trained})
+        variables.append(
+            {"name": name, "dtype": dtype, "shape": shape, "frozen": name not in trained}
+        )
         variables += [{"name": tie, "tied_to": name} for tie in stored.names.get(tensor, [])[1:]]
     return variables
 
@@ -103,16 +115,17 @@ def warn_of_notes(values: Collection[Value]) -> None:
 
 
 def _without_training(program: Program, loss: Value) -> Value:
-    """What the same ops compute in an evaluation, where Troupe has no dropout and keeps statistics."""
+    """What the same ops compute in an evaluation, which has no dropout and keeps statistics."""
     copies: dict[Value, Value] = {}
     for value in ancestors([loss]):
         inputs = [copies[each] for each in value.inputs]
-        changes = {"attention": {"dropout": 0.0}, "batch_norm": {"frozen": True}}.get(value.kind, {})
         if value.kind in ("dropout", "custom_gradient", "stop_gradient"):
             copies[value] = inputs[0]
         elif inputs:
-            fields = value.attributes | changes
-            copies[value] = program.writer.op(value.kind, inputs, value.shape, value.dtype, **fields)
+            fields = value.attributes | IN_EVALUATION.get(value.kind, {})
+            copies[value] = program.writer.op(
+                value.kind, inputs, value.shape, value.dtype, **fields
+            )
         else:
             copies[value] = value
     return copies[loss]
@@ -126,8 +139,8 @@ def write_model(call: Call, program: Program, examples: Mapping[str, torch.Tenso
     trained = learning(loss)
     if nameless := [name for name in trained if name.startswith(CAPTURED)]:
         raise UnsupportedError(
-            f"a tensor of shape {list(call.stored.captured[nameless[0]].shape)} gets a gradient, but "
-            "is a parameter of neither the model nor the loss. Register it in one, or detach it"
+            f"a tensor of shape {list(call.stored.captured[nameless[0]].shape)} gets a gradient, "
+            "but is a parameter of neither the model nor the loss. Register it in one, or detach it"
         )
     for held_out in (other.outputs["loss"] for other in others if loss):
         if _without_training(program, held_out) is not _without_training(program, outputs["loss"]):
@@ -138,7 +151,9 @@ def write_model(call: Call, program: Program, examples: Mapping[str, torch.Tenso
     ops, names = write_ops([*outputs.values(), *trace.effects], program, taken)
     read = {name for value, name in names.items() if value.kind == "variable"}
     running = {each.attributes["name"] for effect in trace.effects for each in effect.inputs[3:]}
-    kept = {name: each for name, each in stored.variables() if name in read or name in stored.parameters}
+    kept = {
+        name: each for name, each in stored.variables() if name in read or name in stored.parameters
+    }
     sizes = program.sizes_for({name: each.shape for name, each in examples.items()}) or {}
     warn_of_notes(names)
     return Model(

@@ -8,10 +8,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from troupe.importing.tracer import Tracer
-
-Tensor = torch.Tensor
 
 
 def _project(tracer: Tracer, experts: Any, name: str, x: Tensor, ids: Tensor) -> Tensor:
@@ -32,7 +31,9 @@ def _forward(tracer: Tracer, experts: Any, *given: Tensor, **named: Tensor) -> T
         inner = experts._apply_gate(_project(tracer, experts, "gate_up_proj", rows, ids))
     else:
         inner = experts.act_fn(_project(tracer, experts, "up_proj", rows, ids))
-    return (_project(tracer, experts, "down_proj", inner, ids) * weights[..., None]).sum(1).to(x.dtype)
+    return (
+        (_project(tracer, experts, "down_proj", inner, ids) * weights[..., None]).sum(1).to(x.dtype)
+    )
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.checkpoint import CheckpointFunction
@@ -20,7 +21,6 @@ from troupe.importing.graph import CannotConvertError, Value
 if TYPE_CHECKING:
     from troupe.importing.tracer import Tracer
 
-Tensor = torch.Tensor
 # They have points with no derivative, or parts that overflow where the whole does not.
 AWKWARD = frozenset(
     "linalg_vector_norm norm std std_mean renorm logsumexp binary_cross_entropy huber_loss "
@@ -42,7 +42,7 @@ def needs_pytorchs_gradient(op: Any, args: Sequence[Any], kwargs: dict[str, Any]
 
 
 def by_pytorchs_formula(tracer: "Tracer", op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs the op under autograd, on copies through which no gradient flows, and then its backward."""
+    """Runs the op under autograd, on copies that pass no gradient on, and then its backward."""
     writer = tracer.writer
     values: list[Value] = []
     leaves: list[Tensor] = []
@@ -68,10 +68,10 @@ def by_pytorchs_formula(tracer: "Tracer", op: Any, args: Any, kwargs: dict[str, 
         return tracer.tensor(y, output)
 
     args, kwargs = pytree.tree_map_only(Tensor, as_leaf, (args, kwargs))
-    with tracer, torch._C._ForceDispatchKeyGuard(*tracer.autograd_keys):
-        # A checkpointed region's hooks would take these tensors for the model's.
-        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x):
-            return pytree.tree_map_only(Tensor, with_gradient, op(*args, **kwargs))
+    # A checkpointed region's hooks would take these tensors for the model's.
+    plain_saving = torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: x)
+    with tracer, torch._C._ForceDispatchKeyGuard(*tracer.autograd_keys), plain_saving:
+        return pytree.tree_map_only(Tensor, with_gradient, op(*args, **kwargs))
 
 
 def _hooked(tracer: "Tracer", tensor: Tensor, value: Value, hook: Callable[..., Any]) -> Value:
@@ -139,7 +139,9 @@ def apply_function(tracer: "Tracer", function: Any, *args: Any) -> Any:
         """A backward pass is linear, so each output's share is traced with zeros for the others."""
         with torch.no_grad():
             incoming = [
-                torch.zeros_like(each) if isinstance(each, Tensor) and context.materialize_grads else None
+                torch.zeros_like(each)
+                if isinstance(each, Tensor) and context.materialize_grads
+                else None
                 for each in outputs
             ]
             incoming[position] = tracer.tensor(dy, outputs[position])

@@ -107,7 +107,9 @@ class Graph:
         serial = (self.scope, self._serials[self.scope, kind])
         return self._intern(kind, inputs, Type(shape, dtype or inputs[0].dtype), fields, serial)
 
-    def leaf(self, kind: str, name: str, type: Type, source: Source, *, grad: bool = False) -> Value:
+    def leaf(
+        self, kind: str, name: str, type: Type, source: Source, *, grad: bool = False
+    ) -> Value:
         value = self._intern(kind, (), type, {"name": name})
         value.sources, value.grad = source, grad
         return value

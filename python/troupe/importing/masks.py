@@ -54,7 +54,7 @@ class Mask:
             self.biases.append(term)
 
     def fill(self, term: Value, use: object) -> Value:
-        """Takes in the `where`s that put a hiding number into a term, and returns what they keep."""
+        """Takes in the `where`s that put a hiding number into a term. Returns what they keep."""
         while True:
             kind, operands = self._opened(term)
             if kind != "where" or (side := self._hiding_operand(operands[1:])) is None:

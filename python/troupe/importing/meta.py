@@ -1,6 +1,7 @@
 """Gives values to the buffers that a model on the meta device has and no file does."""
 
 import copy
+from typing import Any
 
 import torch
 
@@ -9,7 +10,7 @@ from troupe.importing.stored import Stored
 UNSET = -(2**31)
 
 
-def fill_unsaved_buffers(module: torch.nn.Module, stored: Stored, owner: object = None) -> None:
+def fill_unsaved_buffers(module: torch.nn.Module, stored: Stored, owner: Any = None) -> None:
     """Asks the nearest transformers model around each, as `from_pretrained` does.
 
     It works on a copy of the module, whose parameters are still on the meta device. A buffer that
@@ -29,7 +30,7 @@ def fill_unsaved_buffers(module: torch.nn.Module, stored: Stored, owner: object 
         }
         twin._buffers = module._buffers | {name: each.clone() for name, each in fresh.items()}
         with torch.no_grad(), torch.random.fork_rng(), torch.device("cpu"):
-            owner._init_weights(twin)  # type: ignore[attr-defined]
+            owner._init_weights(twin)
         for name, buffer in empty.items():
             if not torch.equal(twin._buffers[name], fresh[name]):
                 stored.stand_ins[buffer] = twin._buffers[name]

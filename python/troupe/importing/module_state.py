@@ -51,7 +51,9 @@ class ModuleState:
         for path, live, kept in self._containers:
             for name, value in live.items() if isinstance(live, dict) else ():
                 old = kept.get(name, live)
-                if value is not old and not (isinstance(value, SCALARS) and repr(value) == repr(old)):
+                if value is not old and not (
+                    isinstance(value, SCALARS) and repr(value) == repr(old)
+                ):
                     found[f"{path}.{name}".lstrip(".")] = value
         return found
 

@@ -5,6 +5,7 @@ traced too, and where it changes its own attributes, so is its next call.
 """
 
 import builtins
+import enum
 import sys
 import time
 import traceback
@@ -29,6 +30,14 @@ from troupe.importing.writer import Writer
 
 MOST_PATHS = 32
 SECONDS_BETWEEN_REPORTS = 5
+
+
+class Layers(enum.Enum):
+    """What the module that follows a branch on chance gives."""
+
+    BY_CHANCE = enum.auto()  # Its result or its input.
+    BYPASSED = enum.auto()  # Its input.
+    AS_CALLED = enum.auto()  # Its result.
 
 
 @dataclass
@@ -61,16 +70,20 @@ def refusal(found: Mapping[str, Sequence[str]]) -> UnsupportedError:
 
 class Passes:
     def __init__(
-        self, call: Call, writer: Writer, inputs: Mapping[str, tuple[Any, torch.dtype]], free_len: bool
+        self,
+        call: Call,
+        writer: Writer,
+        inputs: Mapping[str, tuple[Any, torch.dtype]],
+        free_len: bool,
     ) -> None:
         """`inputs` are shapes and dtypes. With `free_len`, `len()` of a tensor fixes no size."""
         self.call, self.writer, self.inputs, self.free_len = call, writer, inputs, free_len
         self.tracer = Tracer(writer, call.stored, self._decide)
         self._report_at = time.monotonic() + SECONDS_BETWEEN_REPORTS
-        self._begin({}, bypass=False)
+        self._begin({}, Layers.BY_CHANCE)
 
-    def _begin(self, answers: Mapping[str, bool], *, bypass: bool) -> None:
-        self._answers, self._bypass = answers, bypass
+    def _begin(self, answers: Mapping[str, bool], layers: Layers) -> None:
+        self._answers, self._layers = answers, layers
         self._branches: dict[str, tuple[bool, str]] = {}
         self._random_branches: set[str] = set()
         self._gate: Value | None = None  # Whether the next module runs, if chance decides that.
@@ -98,11 +111,12 @@ class Passes:
     def _dropping_layers(
         self, trace: Trace, answers: dict[str, bool], lines: set[str]
     ) -> tuple[Trace, dict[str, bool]]:
-        """LayerDrop: a branch on chance alone, whose one side skips the module that the other runs."""
+        """LayerDrop: one side of a branch on chance alone skips the module that the other runs."""
         for runs in (False, True):
             running, skipping = (answers | dict.fromkeys(lines, side) for side in (runs, not runs))
             try:
-                if self._steady(running, bypass=True).outputs == self._steady(skipping).outputs:
+                bypassed = self._steady(running, Layers.BYPASSED)
+                if bypassed.outputs == self._steady(skipping, Layers.AS_CALLED).outputs:
                     trace = self._steady(running)
                     if not trace.effects:  # A batch norm would go on counting when skipped.
                         return trace, running
@@ -133,25 +147,31 @@ class Passes:
                     pending.append((other, taken.branches, settled | branches.keys()))
         raise refusal({f"more than {MOST_PATHS} nested branches on tensors": ["the model"]})
 
-    def _steady(self, answers: Mapping[str, bool], *, bypass: bool = False) -> Trace:
+    def _steady(self, answers: Mapping[str, bool], layers: Layers = Layers.BY_CHANCE) -> Trace:
         with preserved(self.call.paths) as before:
-            trace = self._once(answers, bypass, earlier=None)
+            trace = self._once(answers, layers, earlier=None)
             if drawn := before.drawn():
                 what = f"a draw from {drawn[0]}, which a job would make only once; use torch.rand"
                 raise refusal({what: ["the forward pass"]})
             if not (changes := before.changes()):
                 return trace
             between = ModuleState(self.call.paths)
-            again = self._once(answers, bypass, earlier=self.tracer.slots)
-            counting = {name for name, value in between.changes().items() if isinstance(value, SCALARS)}
+            again = self._once(answers, layers, earlier=self.tracer.slots)
+            counting = {
+                name for name, value in between.changes().items() if isinstance(value, SCALARS)
+            }
             stored = self.call.stored.buffers.keys() | self.call.stored.parameters.keys()
-            if lasting := counting or changes.keys() & stored or (changes if again != trace else ()):
+            if (
+                lasting := counting
+                or changes.keys() & stored
+                or (changes if again != trace else ())
+            ):
                 raise refusal({"state that the forward pass changes": sorted(lasting)})
             return trace
 
-    def _once(self, answers: Mapping[str, bool], bypass: bool, earlier: Any) -> Trace:
+    def _once(self, answers: Mapping[str, bool], layers: Layers, earlier: Any) -> Trace:
         tracer = self.tracer
-        self._begin(answers, bypass=bypass)
+        self._begin(answers, layers)
         tracer.begin(earlier)
         outputs = None
         try:
@@ -170,8 +190,12 @@ class Passes:
             if value.kind == "unsupported":
                 found[value.note].append(value.attributes["place"])
         for hooked, place in tracer.hooked:
-            if any(hooked.inputs[2] in each.differentiated for each in needed if each is not hooked):
-                found["a hook on a tensor that was used before the hook was registered"].append(place)
+            if any(
+                hooked.inputs[2] in each.differentiated for each in needed if each is not hooked
+            ):
+                found["a hook on a tensor that was used before the hook was registered"].append(
+                    place
+                )
         if found or tracer.refusals:
             raise refusal(found | tracer.refusals)
         return trace
@@ -189,7 +213,9 @@ class Passes:
             tracer.refusals["a branch or a size that depends on a tensor's value"].append(place)
         else:
             reason = str(error).strip().partition("\n")[0]
-            failure = ModelFailedError(f"in {place} the model raised {type(error).__name__}: {reason}")
+            failure = ModelFailedError(
+                f"in {place} the model raised {type(error).__name__}: {reason}"
+            )
             failure.branches = self._branches
             raise failure from error
 
@@ -233,7 +259,7 @@ class Passes:
         self._branches.setdefault(line, (answer, self.tracer.place()))
         if condition.sources & ~Source.SIZE == Source.RANDOM:
             self._random_branches.add(line)
-            if line in self._answers:
+            if line in self._answers and self._layers != Layers.AS_CALLED:
                 self._gate = condition if answer else self.writer.negated(condition)
         return answer
 
@@ -255,7 +281,9 @@ class Passes:
         if gate and inputs and outputs and isinstance(result, torch.Tensor | tuple):
             x, y = self.tracer.read(inputs[0]), self.tracer.read(outputs[0])
             if x.shape == y.shape:
-                value = x if self._bypass else self.writer.where(gate, y, x, y.dtype)
+                value = (
+                    x if self._layers == Layers.BYPASSED else self.writer.where(gate, y, x, y.dtype)
+                )
                 chosen = self.tracer.tensor(value, outputs[0])
                 result = (chosen, *result[1:]) if isinstance(result, tuple) else chosen
         self.writer.scope = self._open.pop()[0]

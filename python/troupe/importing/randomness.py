@@ -9,8 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-
-Tensor = torch.Tensor
+from torch import Tensor
 
 
 def _uniform(like: Tensor) -> Tensor:

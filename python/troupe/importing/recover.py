@@ -54,7 +54,11 @@ def _chains(
         between.append(latest)
         frontier.remove(latest)
         frontier |= {each for each in latest.inputs if each.sources & following}
-        if len(frontier) == 1 and (x := next(iter(frontier))).shape == end.shape and x.dtype == "F32":
+        if (
+            len(frontier) == 1
+            and (x := next(iter(frontier))).shape == end.shape
+            and x.dtype == "F32"
+        ):
             yield x, list(between)
 
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from troupe.importing.graph import CannotConvertError
 
-Tensor = torch.Tensor
 State = list[Tensor]
 # From what the input and the hidden state add to the gates, and the state, to the next state.
 Cell = Callable[[Tensor, Tensor, State], State]
@@ -54,12 +54,16 @@ def _layers(cell: Cell, x: Tensor, first: Any, weights: Any, *rest: Any) -> tupl
     for layer in range(layers):
         x = F.dropout(x, dropout, training) if layer else x
         sweeps = [
-            _sweep(cell, x, [each[n] for each in first], weights[n * count :][:count], n % ways == 1)
+            _sweep(
+                cell, x, [each[n] for each in first], weights[n * count :][:count], n % ways == 1
+            )
             for n in range(layer * ways, (layer + 1) * ways)
         ]
         x = torch.cat([outputs for outputs, _ in sweeps], -1)
         last += [state for _, state in sweeps]
-    return x if batch_first else x.transpose(0, 1).contiguous(), *map(torch.stack, zip(*last, strict=True))
+    return x if batch_first else x.transpose(0, 1).contiguous(), *map(
+        torch.stack, zip(*last, strict=True)
+    )
 
 
 RECURRENT: dict[str, Callable[..., Any]] = {

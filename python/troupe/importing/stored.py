@@ -1,5 +1,6 @@
 """The tensors that exist before a forward pass, and the names that a job gives them."""
 
+import ctypes
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
@@ -13,6 +14,8 @@ from troupe.importing.writer import Writer
 COUNTER = "num_batches_tracked"
 CAPTURED = "captured."  # Starts the name of a tensor that belongs to no module.
 LARGEST_LITERAL = 1 << 20  # Elements. A larger constant becomes a frozen variable.
+WATCHED_BYTES = 256
+Version = tuple[int, bytes]
 
 
 def _extent(tensor: torch.Tensor) -> range:
@@ -20,6 +23,15 @@ def _extent(tensor: torch.Tensor) -> range:
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     first, width = tensor.storage_offset(), tensor.element_size()
     return range(first * width, (first + last + 1) * width if tensor.numel() else 0)
+
+
+def version_of(tensor: torch.Tensor) -> Version:
+    """Changes when the tensor is written. PyTorch does not count writes through `.data`, so the
+    first elements are part of it."""
+    count = 0 if tensor.is_inference() else tensor._version
+    if not tensor.is_cpu or not tensor.is_contiguous():
+        return count, b""
+    return count, ctypes.string_at(tensor.data_ptr(), min(WATCHED_BYTES, tensor.nbytes))
 
 
 def unsaved_buffers(module: torch.nn.Module, prefix: str = "") -> set[str]:
@@ -44,7 +56,7 @@ class Stored:
         self.captured: dict[str, torch.Tensor] = {}
         # Values for the unsaved buffers of a model on the meta device.
         self.stand_ins: dict[torch.Tensor, torch.Tensor] = {}
-        self.literals: dict[torch.Tensor, int] = {}  # Those written into a graph, by version.
+        self.literals: dict[torch.Tensor, Version] = {}  # Those written into a graph, by version.
         for prefix, module in modules.items():
             earlier, unsaved = set(self.names), unsaved_buffers(module, prefix)
             for name, tensor in module.named_parameters(prefix, remove_duplicate=False):
@@ -96,17 +108,21 @@ class Stored:
         name = self.names[tensor][0] if tensor in self.names else ""
         if name not in self.parameters:
             if tensor.grad_fn is not None:
-                raise CannotConvertError("it reads a tensor that was computed from parameters earlier")
+                raise CannotConvertError(
+                    "it reads a tensor that was computed from parameters earlier"
+                )
             if other := self._overlapped(tensor):
-                raise CannotConvertError(f"it reads '{other}' through an alias that was made earlier")
+                raise CannotConvertError(
+                    f"it reads '{other}' through an alias that was made earlier"
+                )
         is_parameter = tensor.requires_grad or isinstance(tensor, torch.nn.Parameter)
         if not is_parameter and name not in self.buffers:
             data = self.stand_ins.get(tensor, tensor)
             if data.is_meta:
                 raise CannotConvertError(f"no file has a value for {self.describe(tensor)}")
             if data.numel() <= LARGEST_LITERAL:
-                self.literals[tensor] = 0 if tensor.is_inference() else tensor._version
                 with untraced():
+                    self.literals[tensor] = version_of(tensor)
                     return writer.literal(data)
         if name not in self.parameters and name not in self.buffers and name not in self.captured:
             name = name or f"{CAPTURED}{len(self.captured)}"

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch._decomp import decomposition_table
 from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload as Op
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -26,6 +27,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from troupe.importing import gradients
 from troupe.importing.aliasing import Memory, Slot, View
+from troupe.importing.complex_numbers import ComplexNumbers, is_complex
 from troupe.importing.converters import CONVERTERS
 from troupe.importing.converters.shapes import write_through
 from troupe.importing.decompositions import DECOMPOSITIONS, FALLBACKS
@@ -38,17 +40,18 @@ from troupe.importing.writer import Writer
 
 aten = torch.ops.aten
 Keys = torch._C.DispatchKey
-Op = torch._ops.OpOverload
+
 Arguments = tuple[Sequence[Any], dict[str, Any]]
 
 CPU = torch.device("cpu")
 DATA_DEPENDENT_SIZE = "its size depends on the data"
 # They answer from a tensor's shape or dtype, or only check something.
 QUERIES = frozenset(
-    "device sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous size stride dim numel "
-    "is_contiguous is_same_size is_floating_point is_complex is_conj is_neg is_signed result_type "
-    "promote_types can_cast layout _has_compatible_shallow_copy_type is_pinned".split()
+    "device sym_size sym_stride sym_numel sym_storage_offset sym_is_contiguous size stride dim "
+    "numel is_contiguous is_same_size is_floating_point is_complex is_conj is_neg is_signed "
+    "result_type promote_types can_cast layout _has_compatible_shallow_copy_type is_pinned".split()
 )
+NUMBERS = frozenset(["is_nonzero", "item", "_local_scalar_dense"])  # They give one to Python.
 CHECKS = frozenset(["_assert_async", "_assert_scalar", "_assert_tensor_metadata"])
 # By an op that works in place, the one that does not, where their names differ by more than "_".
 OUT_OF_PLACE = {
@@ -113,6 +116,7 @@ class Tracer(TorchDispatchMode):
         self.refusals: dict[str, list[str]] = defaultdict(list)  # By what, where.
         self.hooked: list[tuple[Value, str]] = []  # The values that have a hook, with its place.
         self._decomposing: list[Op] = []
+        self._complex = ComplexNumbers(self)
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -125,7 +129,9 @@ class Tracer(TorchDispatchMode):
             )
             for key in (Keys.AutogradFunctionality, Keys.AutogradOther, Keys.ADInplaceOrView):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, True))
-            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(Keys.AutogradNestedTensor, True))
+            stack.enter_context(
+                torch._C._SetExcludeDispatchKeyGuard(Keys.AutogradNestedTensor, True)
+            )
             yield
 
     def place(self) -> str:
@@ -142,7 +148,9 @@ class Tracer(TorchDispatchMode):
         if id(tensor) in self.slots:
             return self.slots[id(tensor)][1]
         if not isinstance(tensor, FakeTensor):
-            slot = Slot(self.stored.value_of(self.writer, tensor), Memory(self.stored.describe(tensor)))
+            slot = Slot(
+                self.stored.value_of(self.writer, tensor), Memory(self.stored.describe(tensor))
+            )
             self.bind(tensor, slot)
             slot.value = gradients.with_parameter_hooks(self, tensor, slot.value)
             return slot
@@ -157,7 +165,9 @@ class Tracer(TorchDispatchMode):
         if isinstance(tensor, FakeTensor):
             return tensor
         if id(tensor) not in self.twins:
-            twin = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU)
+            twin = torch.empty_strided(
+                tensor.shape, tensor.stride(), dtype=tensor.dtype, device=CPU
+            )
             self.twins[id(tensor)] = self.bind(twin, self.slot(tensor))
             self.real[id(twin)] = tensor
         return self.twins[id(tensor)]
@@ -177,9 +187,12 @@ class Tracer(TorchDispatchMode):
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """Ops only work out shapes."""
-        with torch.utils._python_dispatch._disable_current_modes(), self.fakes:
-            with torch._C.DisableTorchFunction():
-                yield
+        with (
+            torch.utils._python_dispatch._disable_current_modes(),
+            self.fakes,
+            torch._C.DisableTorchFunction(),
+        ):
+            yield
 
     def __torch_dispatch__(
         self, op: Op, _: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -189,6 +202,8 @@ class Tracer(TorchDispatchMode):
             return op(*args, **kwargs)
         if name_of(op) in CHECKS or op.namespace == "profiler":
             return None if name_of(op) in CHECKS else self._untraced(op, args, kwargs)
+        if is_complex(op, tensors_in(args)):
+            return self._on_complex_numbers(op, args, kwargs)
         try:
             args, kwargs = pytree.tree_map(self._prepared, (args, kwargs))
             result = self._dispatch(op, args, kwargs)
@@ -200,6 +215,13 @@ class Tracer(TorchDispatchMode):
         if not self.writer.example_sizes.keys().isdisjoint(self.writer.shapes.replacements):
             raise SizesFixed
         return result
+
+    def _on_complex_numbers(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._complex.dispatch(op, args, kwargs)
+        except CannotConvertError as reason:
+            self.refuse(self._describe(op, str(reason)))
+            raise StoppedError from None
 
     def _untraced(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with untraced():
@@ -239,7 +261,7 @@ class Tracer(TorchDispatchMode):
 
     def _dispatch(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = name_of(op)
-        if name in ("is_nonzero", "item", "_local_scalar_dense"):
+        if name in NUMBERS:
             return self._number(args[0], as_bool=name == "is_nonzero")
         if name == "detach":
             view = op(*args)
@@ -322,7 +344,9 @@ class Tracer(TorchDispatchMode):
                 if value is not None:
                     self.bind(tensor, Slot(value))
             return result
-        if not (args and isinstance(args[0], torch.Tensor) and torch._C._is_alias_of(result, args[0])):
+        if not (
+            args and isinstance(args[0], torch.Tensor) and torch._C._is_alias_of(result, args[0])
+        ):
             return self.bind(result, Slot(self._wrapped(values, result.dtype)))
 
         def read(parent: Value) -> Value:
@@ -355,12 +379,14 @@ class Tracer(TorchDispatchMode):
         is_random = torch.Tag.nondeterministic_seeded in op.tags
         if sized or is_random or op.is_view or any(value.sources for value in values):
             return NotImplemented
-        known = [self.writer.known(value) for value in values]
+        known: list[Any] = [self.writer.known(value) for value in values]
         if any(each is None for each in known):
             return NotImplemented
         with untraced():
             elements = iter(known)
-            real = pytree.tree_map_only(torch.Tensor, lambda x: next(elements).to(x.dtype), (args, kwargs))
+            real = pytree.tree_map_only(
+                torch.Tensor, lambda x: next(elements).to(x.dtype), (args, kwargs)
+            )
             result = op(*real[0], **real[1])
             if any(each.numel() > LARGEST_LITERAL for each in tensors_in(result)):
                 return NotImplemented
@@ -380,7 +406,9 @@ class Tracer(TorchDispatchMode):
         shapes = writer.shapes
         with shapes.ignore_fresh_unbacked_symbols():
             is_real = value.dtype == "F32"
-            number = shapes.create_unbacked_symfloat() if is_real else shapes.create_unbacked_symint()
+            number = (
+                shapes.create_unbacked_symfloat() if is_real else shapes.create_unbacked_symint()
+            )
         writer.items[number.node.expr] = writer.reshape(value, ())
         return number
 
@@ -421,6 +449,8 @@ class Tracer(TorchDispatchMode):
             slot.write(writer, value if torch.is_grad_enabled() else writer.in_place_of(value, old))
 
     def input(self, name: str, shape: Sequence[Any], dtype: torch.dtype) -> torch.Tensor:
-        value = self.writer.leaf("input", name, Type(shape_of(shape), dtype_of(dtype)), Source.INPUT)
+        value = self.writer.leaf(
+            "input", name, Type(shape_of(shape), dtype_of(dtype)), Source.INPUT
+        )
         with self.unseen():
             return self.bind(torch.empty(shape, dtype=dtype, device=CPU), Slot(value))

@@ -78,7 +78,7 @@ class Writer(Graph):
     def constant(self, value: Any, dtype: str = "F32") -> Value:
         if is_symbolic(value):
             return self._expression(value, dtype)
-        value = {"F32": float, "BOOL": lambda x: int(bool(x))}.get(dtype, int)(value)
+        value = float(value) if dtype == "F32" else int(bool(value) if dtype == "BOOL" else value)
         if dtype == "I64" and abs(value) > 2**53:  # A job's constants are doubles.
             with untraced():
                 return self.literal(torch.tensor(value))
@@ -131,9 +131,10 @@ class Writer(Graph):
     def map(self, kind: str, x: Value, *others: Value, **fields: Any) -> Value:
         return self.op(kind, [x, *others], x.shape, **fields)
 
-    def cast(self, x: Operand, dtype: str) -> Value:
-        if not isinstance(x, Value):
-            return self.constant(x, dtype)
+    def cast(self, operand: Operand, dtype: str) -> Value:
+        if not isinstance(operand, Value):
+            return self.constant(operand, dtype)
+        x: Value = operand
         if x.kind == "cast" and x.inputs[0].dtype == "BOOL":
             x = x.inputs[0]
         if x.dtype == dtype:

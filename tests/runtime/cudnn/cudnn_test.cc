@@ -34,7 +34,7 @@ std::string Llama(const std::string& sizes) { return Printed("llama --layers=1 "
 
 class RealCudnnTest : public testing::Test {
  protected:
-  ~RealCudnnTest() override { cudnn_ = {}; }
+  void TearDown() override { cudnn_ = {}; }
 
   // `settings` are fields of the job's `train`.
   static proto::Plan PlanFor(const std::string& job, const std::string& settings,

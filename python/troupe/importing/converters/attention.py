@@ -67,7 +67,9 @@ def _attention(writer: Writer, q: Value, k: Value, v: Value, scores: Scores) -> 
     biases = [*mask.biases, *(writer.where(seen, 0, -math.inf) for seen in mask.dense)]
     if biases:
         unexpanded = [beneath(each, "expand") for each in biases]
-        inputs.append(writer.with_axes(reduce(lambda a, b: writer.binary("add", a, b), unexpanded), 4))
+        inputs.append(
+            writer.with_axes(reduce(lambda a, b: writer.binary("add", a, b), unexpanded), 4)
+        )
     if scores.sinks:
         inputs.append(scores.sinks)
     write = writer.distinct_op if scores.dropout else writer.op
@@ -107,7 +109,7 @@ def _scaled_dot_product(
     if len(result.shape) > 4:
         return NotImplemented
     q, k, v = (writer.with_axes(each, 4) for each in (q, k, v))
-    shape = (*((1, 1) + result.shape)[-4:-1], k.shape[2])
+    shape = (*(1, 1, *result.shape)[-4:-1], k.shape[2])
     mask = Mask(writer, shape, right=0 if causal else None)
     if dense and dense.dtype == "BOOL":
         mask.see(dense)
@@ -226,7 +228,10 @@ def recover_attention(writer: Writer, result: Type, weights: Value, v: Value) ->
     peeled = _peel(writer, found[0], scores) if dropout < 1 else None
     factors = peeled and _factors(writer, peeled)
     operands = [_as_heads(writer, each, lead) for each in (*factors, v)] if factors else [None]
-    fits = product(lead) == product(result.shape[:-2]) and result.shape[:-2] in (lead, (product(lead),))
+    fits = product(lead) == product(result.shape[:-2]) and result.shape[:-2] in (
+        lead,
+        (product(lead),),
+    )
     y = None
     if fits and len(weights.shape) in (3, 4) and all(operands):
         q, k, values = filter(None, operands)

@@ -69,7 +69,11 @@ def _max_pool(
 ) -> Any:
     if any(gap != 1 for gap in dilation):
         return NotImplemented
-    kernel, stride, padding = each_axis(kernel, 2), each_axis(stride, 2, kernel), each_axis(padding, 2)
+    kernel, stride, padding = (
+        each_axis(kernel, 2),
+        each_axis(stride, 2, kernel),
+        each_axis(padding, 2),
+    )
     for axis in (-2, -1) if ceil_mode else ():
         reach = (result.shape[axis] - 1) * stride[axis] + kernel[axis] - 2 * padding[axis]
         x = pad_axis(writer, x, axis, 0, max(0, writer.fixed(reach - x.shape[axis])), -math.inf)
@@ -123,7 +127,9 @@ def _average_pool(
         size, step, pad = (each[axis] for each in window)
         part = divisor and (divisor if axis == 0 else 1)
         rows = lines.flatten(0, -2)[:, None]
-        return aten.avg_pool2d(rows, [1, size], [1, step], [0, pad], ceil_mode, counts_padding, part)
+        return aten.avg_pool2d(
+            rows, [1, size], [1, step], [0, pad], ceil_mode, counts_padding, part
+        )
 
     return _separably(writer, result, x, axes, along)
 
@@ -153,14 +159,20 @@ def _upsample(name: str, writer: Writer, result: Type, x: Value, _: Any, *rest: 
 
     def along(lines: torch.Tensor, axis: int) -> torch.Tensor:
         size = [*[1] * (axes - 1), writer.fixed(result.shape[2 + axis])]
-        return getattr(aten, name).default(lines, size, *corners, *[None] * (axes - 1), scales[axis])
+        return getattr(aten, name).default(
+            lines, size, *corners, *[None] * (axes - 1), scales[axis]
+        )
 
     return _separably(writer, result, x, axes, along)
 
 
 UPSAMPLES = (
     *(f"upsample_{name}" for name in ("linear1d", "bilinear2d", "trilinear3d", "bicubic2d")),
-    *(f"{name}{axes}d" for name in ("upsample_nearest", "_upsample_nearest_exact") for axes in "123"),
+    *(
+        f"{name}{axes}d"
+        for name in ("upsample_nearest", "_upsample_nearest_exact")
+        for axes in "123"
+    ),
     "_upsample_bilinear2d_aa",
     "_upsample_bicubic2d_aa",
 )

@@ -1,6 +1,7 @@
 """Converts reads and writes at positions that tensors give."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from troupe.importing.converters.elementwise import Converters
@@ -14,7 +15,7 @@ Indices = Sequence[Value | None]
 def _counted_axis(ids: Value, size: Size) -> int | None:
     """The axis along which the ids count from 0 to `size` - 1, if that is all that they do."""
     source = beneath(ids, "reshape")
-    counts = source.kind == "arange" and source.shape == (size,) and size in ids.shape
+    counts = source.kind == "arange" and source.shape == (size,) and size in ids.shape and size != 1
     return ids.shape.index(size) if counts else None
 
 
@@ -59,7 +60,10 @@ class Lookup:
 
         # The grid replaces the indexed axes if they are neighbours, and otherwise comes first.
         before = min(given) if max(given) - min(given) < len(given) else 0
-        axes = [*(("grid", axis) for axis in [*sorted(aligned), *others]), *(("x", a) for a in free)]
+        axes = [
+            *(("grid", axis) for axis in [*sorted(aligned), *others]),
+            *(("x", a) for a in free),
+        ]
         final = [("x", axis) for axis in free]
         final[before:before] = [("grid", axis) for axis in range(len(grid))]
         self.spread_shape = tuple((grid if of == "grid" else x.shape)[axis] for of, axis in axes)
@@ -240,7 +244,7 @@ CONVERTERS: Converters = {
     "index_select": _index_select,
     "gather": _gather,
     "scatter": _scatter,
-    "scatter_add": lambda *arguments: _scatter(*arguments[:6], reduce="add"),
+    "scatter_add": partial(_scatter, reduce="add"),
     "embedding": _embedding,
     "embedding_bag": _embedding_bag,
 }

@@ -23,7 +23,9 @@ def _with_rows_apart(writer: Writer, x: Value) -> Value:
     return x
 
 
-def _matmul(writer: Writer, result: Type, a: Value, b: Value, *, transpose_b: bool = False) -> Value:
+def _matmul(
+    writer: Writer, result: Type, a: Value, b: Value, *, transpose_b: bool = False
+) -> Value:
     if attention := None if transpose_b else recover_attention(writer, result, a, b):
         return attention
     if result.dtype != "F32":
@@ -46,13 +48,21 @@ def _plus_bias(writer: Writer, y: Value, bias: Value) -> Value:
     return writer.binary("add", y, bias)
 
 
-def _linear(writer: Writer, result: Type, x: Value, weight: Value, bias: Value | None = None) -> Value:
+def _linear(
+    writer: Writer, result: Type, x: Value, weight: Value, bias: Value | None = None
+) -> Value:
     y = _matmul(writer, result, x, weight, transpose_b=True)
     return _plus_bias(writer, y, bias) if bias else y
 
 
 def _add_product(
-    writer: Writer, result: Type, x: Value, a: Value, b: Value, beta: Operand = 1, alpha: Operand = 1
+    writer: Writer,
+    result: Type,
+    x: Value,
+    a: Value,
+    b: Value,
+    beta: Operand = 1,
+    alpha: Operand = 1,
 ) -> Value:
     y = writer.binary("mul", _matmul(writer, result, a, b), alpha)
     return y if beta == 0 else _plus_bias(writer, y, writer.binary("mul", x, beta))
@@ -65,7 +75,12 @@ def _einsum(writer: Writer, result: Type, equation: str, operands: list[Value], 
 
 
 def _norm(
-    kind: str, writer: Writer, x: Value, shape: Sequence[Size], affine: list[Value | None], eps: float
+    kind: str,
+    writer: Writer,
+    x: Value,
+    shape: Sequence[Size],
+    affine: list[Value | None],
+    eps: float,
 ) -> Value:
     width = (product(shape),)
     affine[0] = affine[0] or writer.expand(writer.constant(1), width)
@@ -134,7 +149,9 @@ def _batch_norm(writer: Writer, result: Type, x: Value, *rest: Any) -> Value:
         axes = [0, *range(2, len(x.shape))]
         centred = writer.binary("sub", x, writer.reduce("mean", x, axes))
         spread = writer.reduce("mean", writer.binary("mul", centred, centred), axes)
-        normal = writer.binary("mul", centred, writer.map("rsqrt", writer.binary("add", spread, eps)))
+        normal = writer.binary(
+            "mul", centred, writer.map("rsqrt", writer.binary("add", spread, eps))
+        )
         return by_channel(writer, "add", by_channel(writer, "mul", normal, weight), bias)
     if mean.kind != "variable" or variance.kind != "variable":
         raise CannotConvertError("its running statistics are not saved buffers")
@@ -191,7 +208,9 @@ def _cross_entropy(
     return _reduced(writer, losses, reduction)
 
 
-def _squared_error(writer: Writer, result: Type, a: Value, b: Value, reduction: int = MEAN) -> Value:
+def _squared_error(
+    writer: Writer, result: Type, a: Value, b: Value, reduction: int = MEAN
+) -> Value:
     if reduction == MEAN and a.shape == b.shape:
         return writer.op("mean_squared_error", [writer.cast(x, "F32") for x in (a, b)], ())
     error = writer.binary("sub", a, b)

@@ -78,7 +78,9 @@ def _slice_scatter(
     count = part.shape[dim]
     first = _start(writer, x.shape[dim], start) if count != 0 else 0
     if step != 1:
-        at = writer.binary("add", writer.binary("mul", writer.arange(count), step, "I64"), first, "I64")
+        at = writer.binary(
+            "add", writer.binary("mul", writer.arange(count), step, "I64"), first, "I64"
+        )
         return index_put(writer, result, x, [*[None] * dim, at], part)
     around = writer.slice(x, dim, 0, first), writer.slice(x, dim, first + count, x.shape[dim])
     return writer.concat([around[0], part, around[1]], dim)
@@ -87,7 +89,9 @@ def _slice_scatter(
 def _select_scatter(
     writer: Writer, result: Type, x: Value, part: Value, dim: int, position: Size
 ) -> Value:
-    return _slice_scatter(writer, result, x, writer.reshape(part, x.with_size(dim, 1)), dim, position)
+    return _slice_scatter(
+        writer, result, x, writer.reshape(part, x.with_size(dim, 1)), dim, position
+    )
 
 
 def pad_axis(writer: Writer, x: Value, axis: int, before: Size, after: Size, value: float) -> Value:

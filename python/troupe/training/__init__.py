@@ -1,0 +1,1 @@
+"""Trains a model from the user's own loop, on ranks that stay up."""

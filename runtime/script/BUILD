@@ -1,0 +1,48 @@
+load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//third_party:protobuf.bzl", "protobuf_library")
+
+package(default_visibility = ["//runtime:users"])
+
+protobuf_library(
+    name = "script_proto",
+    imports = [
+        "//job:job.proto",
+        "//job:ops.proto",
+    ],
+    source = "script.proto",
+    deps = [
+        "//job:job_proto",
+        "//job:ops_proto",
+    ],
+)
+
+cc_library(
+    name = "script",
+    srcs = glob(["*.cc"]),
+    hdrs = glob(["*.h"]),
+    deps = [
+        ":script_proto",
+        "//base",
+        "//base:utf8",
+        "//comm:host_collectives",
+        "//comm:transport",
+        "//comm/control:switchboard",
+        "//job:compile",
+        "//job/format",
+        "//job/kinds",
+        "//job/layout",
+        "//job/lower",
+        "//job/optimizers",
+        "//job/optimizers:state_names",
+        "//job/passes:check_settings",
+        "//job/plan",
+        "//job/report:hardware",
+        "//job/search:strategy",
+        "//runtime:options_proto",
+        "//runtime/drivers:preflight",
+        "//runtime/drivers:process",
+        "//runtime/drivers:run_log",
+        "//runtime/execute:rank",
+        "//runtime/session",
+    ],
+)
