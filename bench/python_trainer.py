@@ -113,7 +113,7 @@ def memory() -> bool:
 
 
 def main() -> int:
-    return 0 if all([step_time(), transfer(), new_length(), memory()]) else 1
+    return 0 if all([memory(), step_time(), transfer(), new_length()]) else 1
 
 
 if __name__ == "__main__":

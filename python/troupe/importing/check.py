@@ -225,13 +225,14 @@ def _difference(got: Step, wanted: Step, shaken: Step | None, tolerance: float) 
 
 def check_step(call: Call, program: Program, model: Model) -> None:
     examples = _cropped(program, model.examples)
-    wanted = _pytorchs(call, model, examples)
-    if examples is not model.examples and not all(
-        x.isfinite().all() for x in wanted.outputs.values()
-    ):
-        examples = model.examples  # The part may have had no label that counts.
+    with _as_in_the_job(call, model, 0):  # So that 16-bit weights are widened only once.
         wanted = _pytorchs(call, model, examples)
-    again = _pytorchs(call, model, examples, trains=False)
+        if examples is not model.examples and not all(
+            x.isfinite().all() for x in wanted.outputs.values()
+        ):
+            examples = model.examples  # The part may have had no label that counts.
+            wanted = _pytorchs(call, model, examples)
+        again = _pytorchs(call, model, examples, trains=False)
     if difference := _difference(Step(again.outputs), Step(wanted.outputs), None, TOLERANCE / 100):
         raise MismatchError(
             f"the model gives another result each time that it is called: its {difference}. A job "

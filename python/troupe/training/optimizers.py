@@ -78,10 +78,10 @@ class Optimizers:
             messages.append({"name": str(number), **rule(**values).message()})
         return messages
 
-    def for_plans(self) -> list[Message]:
+    def for_plans(self, present: Sequence[Message] = ()) -> list[Message]:
         """The same with fixed numbers for all that may change without a new plan."""
         messages = []
-        for number, group in enumerate(self.present()):
+        for number, group in enumerate(present or self.present()):
             rule = next(key for key in group if key != "name")
             fixed = {key: 0.5 for key in group[rule] if key in SCHEDULED}
             if rule == "sgd" and number not in self._momenta:

@@ -20,7 +20,7 @@ from troupe.importing.sizes import formula
 from troupe.importing.stored import Stored, Version, version_of
 from troupe.settings import Message
 from troupe.training.batches import Batch
-from troupe.training.python_state import constants_of
+from troupe.training.python_state import PythonState
 
 Function = Callable[[Any, Any], Any]  # Of the model and a batch.
 MOST_TRACES = 32
@@ -106,7 +106,7 @@ class Traces:
         self, model: torch.nn.Module, stored: Stored, optimized: Mapping[torch.Tensor, int]
     ) -> None:
         self._model, self._stored, self._optimized = model, stored, optimized
-        self._modules = Call({"": model}, stored, dict).paths
+        self._python = PythonState(Call({"": model}, stored, dict).paths)
         self._known: deque[Traced] = deque(maxlen=MOST_TRACES)  # The latest first.
         self._varying: set[Axis] = set()
         self._changes = 0
@@ -115,9 +115,9 @@ class Traces:
         self, function: Function, read: Callable[[Any], Tensors], batch: Batch, *, trains: bool
     ) -> Traced:
         """`read` names the tensors in the function's result."""
-        wanted = tuple(each.requires_grad for each in self._optimized) if trains else None
+        wanted = [each.requires_grad for each in self._optimized] if trains else None
         key = getattr(function, "__code__", type(function)), read, wanted, batch.form()
-        constants = constants_of(function, self._modules)
+        constants = self._python.constants(function)
         if not trains:
             constants = {
                 name: each for name, each in constants.items() if not name.endswith(".training")

@@ -8,6 +8,7 @@ import contextlib
 import dis
 import functools
 import itertools
+import operator
 from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, TypeGuard
@@ -81,18 +82,32 @@ def _walk(path: str, value: Any, members: tuple[str, ...], depth: int) -> Found:
                 yield from _of_function(method, value, depth - 1)
 
 
-def constants_of(function: Any, modules: Mapping[torch.nn.Module, str]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    walks = [_walk("the function", function, (), DEEPEST)]
-    for module in modules:
-        if _is_users(forward := type(module).forward):
-            walks.append(_of_function(forward, module, DEEPEST // 2))
-    for path, value in itertools.chain(*walks):
-        found.setdefault(path, []).append(value)
-    for module, prefix in modules.items():
-        for name, value in vars(module).items():
-            if type(value) in SCALARS:
-                found[f"{prefix}.{name}"] = value if value == value else "nan"
-            elif isinstance(value, torch.Tensor):
-                found[f"{prefix}.{name}"] = id(value)
-    return found
+class PythonState:
+    """It is asked in every step, and takes the CPU from ranks on this host, so it must be quick."""
+
+    def __init__(self, modules: Mapping[torch.nn.Module, str]) -> None:
+        self._modules = modules
+        self._own_code = [each for each in modules if _is_users(type(each).forward)]
+        self._tables = [vars(each) for each in modules]
+        self._values: list[Any] = []  # Of all their attributes, when `_attributes` was made.
+        self._attributes: dict[str, Any] = {}
+
+    def constants(self, function: Any) -> dict[str, Any]:
+        walks = [_walk("the function", function, (), DEEPEST)]
+        walks += [_of_function(type(each).forward, each, DEEPEST // 2) for each in self._own_code]
+        found: dict[str, Any] = {}
+        for path, value in itertools.chain(*walks):
+            found.setdefault(path, []).append(value)
+        return self._present_attributes() | found
+
+    def _present_attributes(self) -> dict[str, Any]:
+        values = list(itertools.chain.from_iterable(map(dict.values, self._tables)))
+        if len(values) != len(self._values) or any(map(operator.is_not, values, self._values)):
+            self._values = values
+            self._attributes = {
+                f"{prefix}.{name}": id(value) if isinstance(value, torch.Tensor) else repr(value)
+                for module, prefix in self._modules.items()
+                for name, value in vars(module).items()
+                if isinstance(value, (*SCALARS, torch.Tensor))
+            }
+        return self._attributes

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -21,7 +22,12 @@ from troupe.training.line import Box, Line, Reply, SharedMemory, copy_out, lay_o
 
 ANNOUNCEMENT = "listening for the script at "
 # One step runs and one waits, while the script writes the next one's batch.
-MOST_QUEUED = 3
+LEAST_QUEUED = 3
+# Short steps are queued in bursts. A script that woke for each would find the caches cold, and take
+# several times the CPU from ranks on its host.
+MOST_QUEUED = 32
+MOST_QUEUED_SECONDS = 0.5
+MOST_QUEUED_BYTES = 32 << 20
 MOST_BYTES_OVER_TCP = 1900 << 20
 
 
@@ -35,8 +41,9 @@ class Ranks:
         self._awaited: deque[Future[Reply]] = deque()
         self.failure: TroupeError | None = None  # Set once the ranks have gone.
         self._errors: list[str] = []
-        self._memories = deque(SharedMemory() for _ in range(MOST_QUEUED))
-        self._recent: deque[Future[Reply]] = deque(maxlen=MOST_QUEUED)  # That carry tensors.
+        self._memories: list[SharedMemory] = []
+        self._queued: deque[tuple[Future[Reply], SharedMemory | None]] = deque()  # With tensors.
+        self._depth = LEAST_QUEUED
         self._shares_memory = True
         # The sender's thread starts them, because they leave when their parent thread ends.
         started = self._sender.submit(
@@ -81,16 +88,16 @@ class Ranks:
         """Copies the boxes before it returns, and waits only while the queue is full."""
         if self.failure:
             raise self.failure
-        data = bytearray()
+        data, memory = bytearray(), None
         future: Future[Reply] = Future()
         if boxes:
             entries, size = lay_out(boxes)
             header = header | {"tensor": entries}
-            if len(self._recent) == MOST_QUEUED:
-                wait([self._recent[0]])
+            self._wait_for_room(size)
             if self._shares_memory:
-                copy_out(boxes, entries, self._memories[0].room_for(size))
-                header["memory"] = self._memories[0].path
+                memory = self._free_memory()
+                copy_out(boxes, entries, memory.room_for(size))
+                header["memory"] = memory.path
             elif size <= MOST_BYTES_OVER_TCP:
                 copy_out(boxes, entries, data := bytearray(size))
             else:
@@ -100,9 +107,25 @@ class Ranks:
                 )
         self._sender.submit(self._send, header, data, future)
         if boxes:
-            self._recent.append(future)
-            self._memories.rotate(-1)
+            self._queued.append((future, memory))
         return future
+
+    def _wait_for_room(self, size: int) -> None:
+        depth = max(LEAST_QUEUED, min(self._depth, MOST_QUEUED_BYTES // max(1, size)))
+        if len(self._queued) >= depth and not self._queued[0][0].done():
+            start, count = time.monotonic(), len(self._queued) - LEAST_QUEUED + 1
+            wait([self._queued[count - 1][0]])
+            fitting = MOST_QUEUED_SECONDS * count / max(time.monotonic() - start, 1e-6)
+            self._depth = min(int(fitting), 2 * depth, MOST_QUEUED)
+        while self._queued and self._queued[0][0].done():
+            self._queued.popleft()
+
+    def _free_memory(self) -> SharedMemory:
+        """The first that is free, so that large batches enlarge only a few."""
+        taken = {memory for _, memory in self._queued}
+        if len(taken) == len(self._memories):
+            self._memories.append(SharedMemory())
+        return next(each for each in self._memories if each not in taken)
 
     def close(self) -> None:
         """The ranks save their last step and leave. Raises if they fail in that."""

@@ -192,7 +192,7 @@ class Trainer:
         session.notice_failures()
         batch = Batch.of(batch)
         groups = self._optimizers.present()
-        traced, work = self._training(batch)
+        traced, work = self._training(batch, groups)
         if self._is_unchecked:
             self._traces.check(traced, batch)
             self._is_unchecked = False
@@ -337,7 +337,7 @@ class Trainer:
             job, {name: each for name, each in self._flags.items() if name in PLAN_FLAGS}
         )
 
-    def _training(self, batch: Batch) -> tuple[Traced, Work]:
+    def _training(self, batch: Batch, present: Sequence[Message] = ()) -> tuple[Traced, Work]:
         traced = self._traces.find(self._compute_loss, loss_and_metrics, batch, trains=True)
         if not traced.trained:
             raise RefusedError("the loss depends on none of the optimizer's parameters")
@@ -347,7 +347,7 @@ class Trainer:
                 f"'{name}' gets {'no' if name in earlier else 'a'} gradient from this batch, "
                 "unlike in the earlier steps. A Trainer trains one set of parameters"
             )
-        groups = self._optimizers.for_plans()
+        groups = self._optimizers.for_plans(present)
         if (key := repr(groups)) not in traced.derived:
             job, (loss, *metrics) = traced.job(list(traced.outputs.values()))
             train = self._train | {"loss": loss, "metric": metrics, "group": groups}

@@ -10,7 +10,7 @@ import torch
 
 from troupe.errors import RefusedError
 from troupe.importing.emit import write_variables
-from troupe.importing.stored import COUNTER, Stored, Version, version_of
+from troupe.importing.stored import COUNTER, Stored, version_of
 from troupe.settings import Message
 from troupe.training.line import Box, Reply
 from troupe.training.ranks import Ranks
@@ -50,7 +50,8 @@ class Variables:
             name: each.clone() for name, each in stored.buffers.items() if name.endswith(COUNTER)
         }
         self._dtypes: dict[str, str] = {}  # Of those that the ranks have.
-        self._versions: dict[str, Version] = {}
+        self._uploaded_as_trained: Collection[str] = ()
+        self._watched: list[tuple[str, torch.Tensor, object]] = []  # Each with its version.
         self._replaced: set[str] = set()  # By `load_state_dict`, on the ranks alone.
 
     def state_dict(self) -> Mapping[str, Any]:
@@ -103,17 +104,23 @@ class Variables:
         self._dtypes = {
             each["name"]: each["dtype"] for each in self.messages(trained) if "dtype" in each
         }
+        self._uploaded_as_trained = trained
         self.write(ranks, {name: each for name, each in self.own().items() if not each.is_meta})
         self.note_versions()
 
     def note_versions(self) -> None:
-        self._versions = {name: version_of(each) for name, each in self.own().items()}
+        self._watched = [
+            (name, each, self._version(name, each)) for name, each in self.own().items()
+        ]
+
+    def _version(self, name: str, tensor: torch.Tensor) -> object:
+        """A write to a trained one only earns a warning, so the quick way will do."""
+        return tensor._version if name in self._uploaded_as_trained else version_of(tensor)
 
     def edited(self) -> dict[str, torch.Tensor]:
         """The script's tensors that it has changed since this was last asked."""
-        own = self.own()
         edited = {
-            name: own[name] for name, old in self._versions.items() if version_of(own[name]) != old
+            name: each for name, each, old in self._watched if self._version(name, each) != old
         }
         if edited:
             self.note_versions()
