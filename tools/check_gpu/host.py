@@ -1,6 +1,7 @@
 """Where things are in the kit, and on the host."""
 
 import os
+import shutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,13 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 TROUPE = ROOT / "bin/troupe"
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+
+
+def _mpi_folders() -> list[Path]:
+    """The loader does not know of an Open MPI in a prefix of its own, such as conda's."""
+    if not (mpirun := shutil.which("mpirun")):
+        return []
+    return [each.parent for each in Path(mpirun).resolve().parents[1].glob("lib*/libmpi.so.40")]
 
 
 def pytorch_libraries(package: str = "*") -> list[Path]:
@@ -23,7 +31,7 @@ def variables(libraries: Sequence[Path] = ()) -> dict[str, str]:
 
     given = os.environ.get("LD_LIBRARY_PATH", "")
     return os.environ | {
-        "LD_LIBRARY_PATH": search_path(*libraries, given, TOOLKIT / "lib64"),
+        "LD_LIBRARY_PATH": search_path(*libraries, given, TOOLKIT / "lib64", *_mpi_folders()),
         "PATH": search_path(ROOT / "bin", os.environ.get("PATH", ""), TOOLKIT / "bin"),
         "TROUPE_MPIRUN": "mpirun",
         # Hosts with a GPU are often containers that run as root.
