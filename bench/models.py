@@ -6,9 +6,9 @@ from torch import nn
 
 
 class Block(nn.Module):
-    def __init__(self, width: int, heads: int, *, bias: bool) -> None:
+    def __init__(self, width: int, heads: int, *, bias: bool, gelu: str) -> None:
         super().__init__()
-        self.heads = heads
+        self.heads, self.gelu = heads, gelu
         self.norm1 = nn.LayerNorm(width, bias=bias)
         self.qkv = nn.Linear(width, 3 * width, bias)
         self.out = nn.Linear(width, width, bias)
@@ -21,17 +21,27 @@ class Block(nn.Module):
         q, k, v = (part.unflatten(2, (self.heads, -1)).transpose(1, 2) for part in parts)
         attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
-        return x + self.down(F.gelu(self.up(self.norm2(x))))
+        return x + self.down(F.gelu(self.up(self.norm2(x)), approximate=self.gelu))
 
 
 class Gpt(nn.Module):
     def __init__(
-        self, vocabulary: int, context: int, layers: int, width: int, heads: int, *, bias: bool
+        self,
+        vocabulary: int,
+        context: int,
+        layers: int,
+        width: int,
+        heads: int,
+        *,
+        bias: bool,
+        gelu: str = "none",
     ) -> None:
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Parameter(torch.empty(context, width))
-        self.blocks = nn.Sequential(*(Block(width, heads, bias=bias) for _ in range(layers)))
+        self.blocks = nn.Sequential(
+            *(Block(width, heads, bias=bias, gelu=gelu) for _ in range(layers))
+        )
         self.norm = nn.LayerNorm(width, bias=bias)
         for parameter in self.parameters():
             if parameter.dim() > 1:

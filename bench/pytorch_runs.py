@@ -35,7 +35,7 @@ class Setup:
 
 
 def _step_of(model: nn.Module, workload: Workload, setup: Setup) -> Step:
-    parameters = list(model.parameters())
+    parameters = [each for each in model.parameters() if each.requires_grad]
     if workload.sgd:
         optimizer = torch.optim.SGD(parameters, RATE, MOMENTUM, fused=True)
     else:
@@ -81,9 +81,9 @@ class _Graphed:
         return self.loss
 
 
-def _on_gpu(tensor: torch.Tensor) -> torch.Tensor:
+def _on(device: str, tensor: torch.Tensor) -> torch.Tensor:
     form = torch.channels_last if tensor.dim() == 4 else torch.preserve_format
-    return tensor.cuda(memory_format=form)
+    return tensor.to(device, memory_format=form)
 
 
 def _train(rank: int, setup: Setup, name: str, folder: Path) -> None:
@@ -96,15 +96,16 @@ def _train(rank: int, setup: Setup, name: str, folder: Path) -> None:
     if workload.gpu:
         torch.backends.cudnn.benchmark = True
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-        model = model.to("cuda", memory_format=torch.channels_last)
-        data = (_on_gpu(data[0]), _on_gpu(data[1]))
+    device = "cuda" if workload.gpu else "cpu"
+    model = model.to(device, memory_format=torch.channels_last)
+    data = tuple(_on(device, each) for each in data)
     step = _step_of(model, workload, setup)
     if setup.graphed:
         step = _Graphed(step)
     shares = [each.unflatten(0, (workload.steps, setup.ranks, -1))[:, rank] for each in data]
 
     # The host may run ahead of a GPU, so there the steps' ends are events.
-    losses = torch.zeros(workload.steps, device=data[0].device)
+    losses = torch.zeros(workload.steps, device=device)
     events = [torch.cuda.Event(True) for _ in range(workload.steps) if workload.gpu]
     ends = []
     for number, batch in enumerate(zip(*shares, strict=True)):
@@ -119,10 +120,14 @@ def _train(rank: int, setup: Setup, name: str, folder: Path) -> None:
         peak_bytes = torch.cuda.max_memory_allocated() - sum(each.nbytes for each in data)
     if setup.ranks > 1:
         distributed.all_reduce(losses)  # Once, and off the clock.
-        distributed.destroy_process_group()
     if rank == 0:
         milliseconds = [end - start for start, end in zip([ends[0], *ends], ends, strict=False)]
         (folder / "run.json").write_text(json.dumps([losses.tolist(), milliseconds, peak_bytes]))
+    if setup.ranks > 1:
+        # Gloo can hang while it shuts down.
+        store.set(f"done {rank}", "")
+        store.wait([f"done {other}" for other in range(setup.ranks)])
+        os._exit(0)
 
 
 def run_pytorch(name: str, setup: Setup) -> Run:

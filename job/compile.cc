@@ -73,11 +73,13 @@ absl::StatusOr<Graph> ImportForward(const JobFile& file, int ranks, int64_t rows
                  "; write the batch axis as -1)");
 }
 
-bool ExpandAllBlocks(Graph& graph) {
+bool InAllBlocks(Graph& graph, bool (*pass)(Graph&)) {
   bool changed = false;
-  ForEachBlock(graph, [&](Graph& block) { changed |= ExpandOps(block); });
+  ForEachBlock(graph, [&](Graph& block) { changed |= pass(block); });
   return changed;
 }
+
+bool ExpandAllBlocks(Graph& graph) { return InAllBlocks(graph, ExpandOps); }
 
 absl::StatusOr<Graph> ImportEvaluation(const JobFile& file, int ranks, int64_t rows) {
   Passes passes(ImportForward(file, ranks, rows));
@@ -119,19 +121,25 @@ void StoreVariablesAs(Graph& graph, const StoredAs& stored_as) {
 
 // What every kind of step ends with, once its layouts and results are in place.
 void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) {
-  const auto fuse = [&](std::string_view name, void (*pass)(Graph&)) {
-    if (!target.one_op_per_actor) passes.Run(name, ForEachBlock<decltype(pass)>, pass);
+  const auto fuse = [&](std::string_view name, bool (*pass)(Graph&)) {
+    if (target.one_op_per_actor) return;
+    passes.Run(name, [&](Graph& graph) { return InAllBlocks(graph, pass); });
   };
   fuse("heads in place", ReadHeadsInPlace);
   fuse("cross-entropy", MergeCrossEntropy);
-  if (job.train().precision() != proto::Train::F32) {
-    fuse("pad classes", PadClasses);
-    if (target.device == DeviceKind::kCuda) fuse("channels last", StoreChannelsLast);
-  }
+  const bool on_gpu = target.device == DeviceKind::kCuda;
+  const bool rounds = job.train().precision() != proto::Train::F32;
+  if (rounds) fuse("pad classes", PadClasses);
+  if (rounds || !on_gpu) fuse("channels last", StoreChannelsLast);
   passes.Run("precision", ChoosePrecision, job, target.device);
+  // On a CPU the arithmetic would cost more than the memory that it saves.
+  if (on_gpu) fuse("rematerialise", Rematerialize);
   passes.Run("schedule", Schedule);
   fuse("neighbours", FuseNeighbours);
+  if (on_gpu) fuse("column sums", FuseColumnSums);
+  fuse("chunk heads", ChunkHeads);
   fuse("overwrite", OverwriteSpareInputs);
+  fuse("accumulate", AccumulateInProducts);
   if (job.train().precision() == proto::Train::BF16) fuse("BF16 copies", UpdateBF16Copies);
 }
 
@@ -142,12 +150,6 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   const proto::Train& train = file.job.train();
   const bool trains = file.job.has_train();
   Passes passes(Import(file, {.ranks = ranks}), observer);
-  // Joined weights are a second copy, which only mixed precision makes anyway. They and their
-  // gradient stay whole for a step, which is what the later stages of ZeRO are to avoid.
-  if (train.precision() != proto::Train::F32 && train.zero() < 2 && !target.one_op_per_actor) {
-    passes.Run("prune", Prune);
-    passes.Run("join products", JoinProducts);
-  }
   if (trains) {
     passes.Run("autograd", AddGradients);
     passes.Run("recompute", Recompute);
@@ -159,7 +161,9 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   passes.Run("choose layouts", ChooseLayouts);
   passes.Run("outputs", AddOutputs);
   if (trains) {
-    passes.Run("reduce gradients", ReduceGradients, train.zero());
+    passes.Run("reduce gradients", [&](Graph& graph) {
+      ReduceGradients(graph, train.zero(), ShardedByDefault(file.job, target.device));
+    });
     if (train.zero() == 3) passes.Run("shard variables", StoreVariablesAsUpdated);
     passes.Run("gradient norms", AddGradientNorms);
   }

@@ -19,7 +19,9 @@ DEFINE_int32(ranks, 1, "N ranks, which run as threads of this process");
 DEFINE_string(device, "auto", "auto, cpu or cuda; auto takes CUDA where there is a GPU");
 DEFINE_string(layout, "",
               "as in data=2,tensor=2,pipeline=-1, or auto; the default is data parallel");
-DEFINE_int32(zero, 0, "shard 1: optimiser state, 2: gradients too, 3: variables too");
+DEFINE_int32(zero, 0,
+             "shard 0: nothing, 1: optimiser state, 2: gradients too, 3: variables too; by default "
+             "1 for large variables");
 DEFINE_int64(micro_batches, 1, "cut each step's batch into N parts");
 DEFINE_bool(recompute, false,
             "compute activations again in the backward pass; --norecompute keeps all");

@@ -18,6 +18,7 @@
 #include "launcher/command.h"
 #include "launcher/job_flags.h"
 #include "runtime/cuda/cuda_backend.h"
+#include "runtime/observe/kernel_tally.h"
 
 DEFINE_bool(json, false, "print the report as JSON");
 DEFINE_bool(dot, false, "print the actor graph for Graphviz");
@@ -60,8 +61,9 @@ absl::Status Plan(const Command& command, std::span<const std::string> arguments
                                                DefaultLayout::kDataParallel, target, &std::cerr));
   if (!FLAGS_dump_passes.empty())
     TROUPE_RETURN_IF_ERROR(DumpPasses(file, ranks, target, FLAGS_dump_passes));
-  TROUPE_ASSIGN_OR_RETURN(const Forecast forecast,
-                          MakeForecast(std::move(file), ranks, target, PlanDetail::kSummary));
+  TROUPE_ASSIGN_OR_RETURN(
+      const Forecast forecast,
+      MakeForecast(std::move(file), ranks, target, PlanDetail::kSummary, TallyKernels));
   TROUPE_RETURN_IF_ERROR(CheckMemoryLimit(forecast.FullestPlan()));
   const auto format = FLAGS_json ? FormatJson : FLAGS_dot ? FormatDot : FormatText;
   std::cout << format(forecast) << std::flush;
@@ -77,9 +79,10 @@ int Main(const Command& command, std::span<const std::string> arguments) {
 }  // namespace
 
 Command PlanCommand() {
-  return {"plan",
-          "Shows a job's memory, collectives and modelled time. Needs no device and no data.",
-          JobFlagsAnd({"json", "dot", "dump_passes"}), Main};
+  return {
+      "plan",
+      "Shows a job's memory, collectives, kernels and modelled time. Needs no device and no data.",
+      JobFlagsAnd({"json", "dot", "dump_passes"}), Main};
 }
 
 }  // namespace troupe

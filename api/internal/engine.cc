@@ -102,7 +102,8 @@ proto::Plan Engine::Lower(const troupe::Graph& graph, int rank, Instructions* in
   for (size_t index = 0; index < graph.variables.size(); ++index) job.add_variable();
   proto::Plan plan;
   plan.set_rank(rank);
-  for (Task& task : LowerNodes(graph, job, rank_->device->kind(), plan)) {
+  const auto threads = static_cast<int>(workspace_bytes_ / WorkspaceBytes(DeviceKind::kCpu, 1));
+  for (Task& task : LowerNodes(graph, job, {rank, rank_->device->kind(), threads}, plan)) {
     task.instruction.clear_name();
     if (instructions != nullptr) instructions->Add(std::move(task.instruction));
   }

@@ -5,25 +5,16 @@
 #include <ranges>
 
 #include "job/fusion/fusion.h"
+#include "job/fusion/join_chains.h"
 #include "job/fusion/rewriter.h"
-#include "job/kinds/chain.h"
 #include "job/kinds/training.h"
 #include "job/ops/registry.h"
 
 namespace troupe {
-namespace {
 
-bool OnlyConvertsToBF16(const Graph& graph, const Node& node) {
-  if (!node.Is(ops::kChain) || graph.type(node.outputs[0]).dtype != DType::kBF16) return false;
-  const std::vector<ChainStep>& steps = node.op.As<ops::Chain>().steps;
-  return steps.size() == 1 && steps[0].function == ops::kIdentity;
-}
-
-}  // namespace
-
-void UpdateBF16Copies(Graph& graph) {
+bool UpdateBF16Copies(Graph& graph) {
   std::map<ValueId, Node*> updates;  // By what they change. Under ZeRO that is only a shard.
-  // A copy that is only padded, joined or transposed is soon freed, and so is better made anew.
+  // A copy that is only padded or transposed is soon freed, and so is better made anew.
   std::vector<bool> multiplied(graph.values.size());
   for (Node& node : std::views::reverse(graph.nodes)) {
     if (node.Is(ops::kSgdUpdate, ops::kAdamWUpdate))
@@ -46,6 +37,7 @@ void UpdateBF16Copies(Graph& graph) {
       update.op.Edit<ops::AdamW>().bf16_copy = copy;
     }
   }
+  return true;
 }
 
 }  // namespace troupe

@@ -1,6 +1,7 @@
-// Tensor cores convolve images that are stored as [samples, height, width, channels]. This pass
-// gives each convolution such twins of its operands, and lets the ops that read its result work on
-// twins too. Every original stays defined, as a transpose that is dropped if nothing reads it.
+// Convolutions are fastest on images that are stored as [samples, height, width, channels]. This
+// pass gives each convolution such twins of its operands, and lets the ops that read its result
+// work on twins too. Every original stays defined, as a transpose that is dropped if nothing reads
+// it.
 
 #include <algorithm>
 #include <string_view>
@@ -44,8 +45,8 @@ class ChannelMover {
 
   bool Follows(const Node& node) const {
     if (!AnyMarked(node.inputs, computed_as_twin_)) return false;
-    return DefinitionOf(node).to_channels_last != nullptr ||
-           (IsElementwise(node) && IsImage(node.outputs[0]));
+    if (IsElementwise(node) || node.Is(ops::kExpand)) return IsImage(node.outputs[0]);
+    return DefinitionOf(node).to_channels_last != nullptr;
   }
 
   void Rewrite(Node node) {
@@ -118,8 +119,10 @@ class ChannelMover {
 
 }  // namespace
 
-void StoreChannelsLast(Graph& graph) {
-  if (std::ranges::any_of(graph.nodes, Convolves)) ChannelMover(graph).Run();
+bool StoreChannelsLast(Graph& graph) {
+  if (std::ranges::none_of(graph.nodes, Convolves)) return false;
+  ChannelMover(graph).Run();
+  return true;
 }
 
 }  // namespace troupe

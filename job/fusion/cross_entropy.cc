@@ -105,7 +105,8 @@ void Apply(Graph& graph, const Merge& merge) {
 
 }  // namespace
 
-void MergeCrossEntropy(Graph& graph) {
+bool MergeCrossEntropy(Graph& graph) {
+  if (!HasAny(graph, ops::kCrossEntropyBackward)) return false;
   const std::vector<int> uses = UsesWithResults(graph);
   for (int position = 0; position < graph.nodes.size(); ++position) {
     const std::optional<Merge> merge = FindMerge(graph, position, uses);
@@ -113,6 +114,7 @@ void MergeCrossEntropy(Graph& graph) {
     Apply(graph, *merge);
     position = merge->normalizer;
   }
+  return true;
 }
 
 }  // namespace troupe

@@ -1,33 +1,43 @@
 // Passes that make a step cheaper and leave its results as they are, up to rounding. Each rewrites
-// one block. All but the first run once layouts are chosen, so no sharding rule or gradient needs
-// to know of them. job/kinds/ describes the forms that they call for.
+// one block, and returns false only if it changed nothing. They run once layouts are chosen, so no
+// sharding rule or gradient needs to know of them. job/kinds/ describes the forms that they call
+// for.
 #pragma once
 
 #include "job/graph/graph.h"
 
 namespace troupe {
 
-// Runs products that share an input as one. It comes before autograd, and uses only plain ops.
-void JoinProducts(Graph& graph);
-
 // These come before ChoosePrecision.
 
 // Lets attention and rotary embeddings read heads where the projections wrote them.
-void ReadHeadsInPlace(Graph& graph);
+bool ReadHeadsInPlace(Graph& graph);
 // Computes a cross-entropy over whole classes together with its gradient.
-void MergeCrossEntropy(Graph& graph);
+bool MergeCrossEntropy(Graph& graph);
 // Pads a large number of classes for such a kernel, so that the products around it are aligned.
-void PadClasses(Graph& graph);
-// Stores the images around convolutions with their channels last. Only GPU kernels take those.
-void StoreChannelsLast(Graph& graph);
+bool PadClasses(Graph& graph);
+// Stores the images around convolutions with their channels last.
+bool StoreChannelsLast(Graph& graph);
 
-// These come after Schedule, and keep its order.
+// This comes before Schedule.
+
+// Has an elementwise gradient compute again the activations that follow from what it reads anyway.
+bool Rematerialize(Graph& graph);
+
+// These come after Schedule, and keep the order of its phases.
 
 // Joins elementwise ops to one another, and to the products and norms beside them.
-void FuseNeighbours(Graph& graph);
+bool FuseNeighbours(Graph& graph);
+// Has a chain or a norm's gradient also write its result's column sums, and the norm a BF16 copy.
+// Only GPU kernels do those.
+bool FuseColumnSums(Graph& graph);
+// Puts a large head, its cross-entropy and its gradients side by side, to be lowered in chunks.
+bool ChunkHeads(Graph& graph);
 // Puts an op's output in the memory of its spare input, where nothing else needs that.
-void OverwriteSpareInputs(Graph& graph);
+bool OverwriteSpareInputs(Graph& graph);
+// Has a product add each micro-batch's gradient to the total itself.
+bool AccumulateInProducts(Graph& graph);
 // Has the optimiser write the BF16 copies of the weights.
-void UpdateBF16Copies(Graph& graph);
+bool UpdateBF16Copies(Graph& graph);
 
 }  // namespace troupe

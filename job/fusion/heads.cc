@@ -208,6 +208,10 @@ class HeadsRewriter {
 
 }  // namespace
 
-void ReadHeadsInPlace(Graph& graph) { HeadsRewriter(graph).Run(); }
+bool ReadHeadsInPlace(Graph& graph) {
+  if (!HasAny(graph, ops::kTranspose, ops::kPad)) return false;
+  HeadsRewriter(graph).Run();
+  return true;
+}
 
 }  // namespace troupe

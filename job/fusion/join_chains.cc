@@ -64,6 +64,12 @@ bool IsChainable(const Graph& graph, const Node& node) {
          !IsInteger(graph.type(node.inputs.back()).dtype);
 }
 
+bool OnlyConvertsToBF16(const Graph& graph, const Node& node) {
+  if (!node.Is(ops::kChain) || graph.type(node.outputs[0]).dtype != DType::kBF16) return false;
+  const std::vector<ChainStep>& steps = node.op.As<ops::Chain>().steps;
+  return steps.size() == 1 && steps[0].function == ops::kIdentity;
+}
+
 std::optional<Node> JoinChains(const Graph& graph, const Node& earlier, const Node& later,
                                std::vector<int>& uses) {
   ChainBuilder builder(graph);

@@ -9,6 +9,7 @@
 #include "job/fusion/rewriter.h"
 #include "job/kinds/elementwise.h"
 #include "job/kinds/images.h"
+#include "job/kinds/indexing.h"
 #include "job/kinds/layers.h"
 #include "job/kinds/products.h"
 #include "job/ops/registry.h"
@@ -18,11 +19,8 @@ namespace {
 
 // Work that moves keeps its inputs alive, so it moves past at most this many nodes.
 constexpr int kReach = 8;
-
-bool RunTogether(const Node& a, const Node& b) {
-  return a.placement == b.placement && a.phase == b.phase && a.role == b.role &&
-         a.per_micro_batch == b.per_micro_batch;
-}
+// Work that moves up passes the products that read its sibling, with their views and reductions.
+constexpr int kReachBack = 24;
 
 class NeighbourFuser {
  public:
@@ -30,12 +28,11 @@ class NeighbourFuser {
       : graph_(graph),
         producers_(Producers(graph)),
         read_(graph.values.size()),
-        changing_(graph.values.size()) {}
+        changing_(ChangingValues(graph)) {}
 
   void Run() {
     SkipIdentities();
     uses_ = UsesWithResults(graph_);
-    FindChangingValues();
     for (position_ = 0; position_ < graph_.nodes.size(); ++position_) {
       Node& node = graph_.nodes[position_];
       if (!node.op) continue;
@@ -50,9 +47,7 @@ class NeighbourFuser {
   }
 
  private:
-  bool Alike(ValueId a, ValueId b) const {
-    return graph_.shape(a) == graph_.shape(b) && graph_.layout(a) == graph_.layout(b);
-  }
+  bool Alike(ValueId a, ValueId b) const { return troupe::Alike(graph_, a, b); }
   DType TypeOf(ValueId value) const { return graph_.type(value).dtype; }
 
   // Views that change nothing would keep their neighbours apart.
@@ -70,21 +65,6 @@ class NeighbourFuser {
     const std::vector<int> uses = UsesWithResults(graph_);
     for (Node& node : graph_.nodes) {
       if (changes_nothing(node) && uses[node.outputs[0]] == 0) node = {};
-    }
-  }
-
-  // Such as a running mean. Updates come last, so nothing moves past them.
-  void FindChangingValues() {
-    for (const Node& node : graph_.nodes) {
-      if (node.op && DefinitionOf(node).storage == OpDefinition::Storage::kInPlace &&
-          node.role != Role::kUpdate) {
-        changing_[node.inputs.back()] = true;
-      }
-    }
-    for (const Node& node : graph_.nodes) {
-      if (node.op && IsView(node) && changing_[node.inputs[0]]) {
-        changing_[node.outputs[0]] = true;
-      }
     }
   }
 
@@ -121,18 +101,21 @@ class NeighbourFuser {
     if (through_any_input(&NeighbourFuser::EndProduct)) return;
     if (through_any_input(&NeighbourFuser::EndBatchNorm)) return;
     if (through_any_input(&NeighbourFuser::EndNormGradient)) return;
+    if (through_any_input(&NeighbourFuser::AddInProduct)) return;
     while (TakeInChain()) {
     }
+    JoinEarlierChain();
   }
 
-  // Each of these three tries to join `node` to the producer of its input `value`. `other` is its
+  // Each of these four tries to join `node` to the producer of its input `value`. `other` is its
   // other input, if it has two.
 
   bool EndProduct(const Node& node, ValueId value, ValueId other) {
     Node* product = Movable(value);
     const ValueId output = node.outputs[0];
     if (product == nullptr || !product->Is(ops::kMatmul) ||
-        product->op.As<ops::Matmul>().activation || TypeOf(value) != TypeOf(output)) {
+        product->op.As<ops::Matmul>().activation || product->op.As<ops::Matmul>().addend ||
+        TypeOf(value) != TypeOf(output)) {
       return false;
     }
     Node fused = *product;
@@ -192,6 +175,53 @@ class NeighbourFuser {
     return true;
   }
 
+  // So does this sum. Nothing else reads `other`, so the product can add to it where it lies.
+  bool AddInProduct(const Node& node, ValueId value, ValueId other) {
+    const int position = producers_[value];
+    Node& product = graph_.nodes[position];
+    const Node& source = graph_.nodes[producers_[other]];
+    if (!node.Is(ops::kAdd) || !product.Is(ops::kMatmul, ops::kEmbeddingBackward) ||
+        product.inputs.size() > 2 || DefinitionOf(product).is_fused(product.op) ||
+        uses_[value] > 1 || uses_[other] > 1 || producers_[other] >= position ||
+        !DefinitionOf(source).is_ordinary() || changing_[other] || !Alike(other, value) ||
+        TypeOf(other) != TypeOf(value) || TypeOf(node.outputs[0]) != TypeOf(value) ||
+        !RunTogether(product, node) || !RunTogether(source, node)) {
+      return false;
+    }
+    Node fused = product;
+    (fused.Is(ops::kMatmul) ? fused.op.Edit<ops::Matmul>().addend
+                            : fused.op.Edit<ops::Embedding>().addend) = fused.AddInput(other);
+    fused.outputs = node.outputs;
+    read_[other] = true;
+    Replace(product, std::move(fused), position);
+    return true;
+  }
+
+  // Moves the current node up into an elementwise node that reads or makes one of its inputs, as
+  // the two gradients of a product of tensors do. That input is then read once.
+  void JoinEarlierChain() {
+    const Node& node = graph_.nodes[position_];
+    if (AnyMarked(node.inputs, changing_) || ElementCount(graph_.shape(node.outputs[0])) <= 1)
+      return;
+    int first = std::max(position_ - kReachBack, 0);
+    for (const ValueId input : node.inputs) first = std::max(first, producers_[input]);
+    for (int position = position_ - 1; position >= first; --position) {
+      Node& earlier = graph_.nodes[position];
+      const auto is_shared = [&](ValueId input) {
+        return (producers_[input] == position || std::ranges::count(earlier.inputs, input) > 0) &&
+               Alike(input, node.outputs[0]);
+      };
+      if (std::ranges::none_of(node.inputs, is_shared) || !IsChainable(graph_, earlier) ||
+          !RunTogether(earlier, node) || !Alike(earlier.outputs[0], node.outputs[0])) {
+        continue;
+      }
+      std::optional<Node> joined = JoinChains(graph_, earlier, node, uses_);
+      if (!joined) continue;
+      for (const ValueId input : joined->inputs) read_[input] = true;
+      return Replace(earlier, *std::move(joined), position);
+    }
+  }
+
   // Joins the current node to one elementwise node that made an input of it. Doing so for each
   // input in turn gathers the branches of an expression.
   bool TakeInChain() {
@@ -232,6 +262,9 @@ class NeighbourFuser {
 
 }  // namespace
 
-void FuseNeighbours(Graph& graph) { NeighbourFuser(graph).Run(); }
+bool FuseNeighbours(Graph& graph) {
+  NeighbourFuser(graph).Run();
+  return true;
+}
 
 }  // namespace troupe

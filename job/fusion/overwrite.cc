@@ -1,5 +1,7 @@
-// The logits of a language model are often its largest tensor, and their gradient is as large.
+// The gradient of a language model's logits takes their memory, and a product adds to its addend
+// where that lies.
 
+#include <algorithm>
 #include <numeric>
 
 #include "job/fusion/fusion.h"
@@ -8,7 +10,14 @@
 
 namespace troupe {
 
-void OverwriteSpareInputs(Graph& graph) {
+bool OverwriteSpareInputs(Graph& graph) {
+  const auto spare_input_of = [](const Node& node) {
+    const auto spare_input = DefinitionOf(node).spare_input;
+    return spare_input != nullptr ? spare_input(node.op) : ops::OptionalInput();
+  };
+  const auto has_spare = [&](const Node& node) { return static_cast<bool>(spare_input_of(node)); };
+  if (std::ranges::none_of(graph.nodes, has_spare)) return false;
+
   // All three are by value, and say what happens to its memory through any view.
   std::vector<ValueId> owners(graph.values.size());
   std::vector<int> last_readers(graph.values.size());
@@ -33,15 +42,20 @@ void OverwriteSpareInputs(Graph& graph) {
 
   for (int index = 0; index < graph.nodes.size(); ++index) {
     Node& node = graph.nodes[index];
-    const std::optional<int> spare_input = DefinitionOf(node).spare_input;
+    const ops::OptionalInput spare_input = spare_input_of(node);
     if (!spare_input) continue;
-    const ValueId spare = owners[node.inputs[*spare_input]];
+    const ValueId spare = owners[node.inputs[spare_input.index]];
     const ValueId output = node.outputs[0];
-    node.overwrites = stays[spare] && last_readers[spare] == index && stays[output] &&
-                      graph.nodes[last_readers[output]].phase == node.phase &&
+    const auto is_spare = [&](ValueId input) { return owners[input] == spare; };
+    // The next micro-batch fills the spare again, and waits for no reader of the output.
+    const bool is_safe = !node.per_micro_batch ||
+                         (stays[output] && graph.nodes[last_readers[output]].phase == node.phase);
+    node.overwrites = stays[spare] && last_readers[spare] == index && is_safe &&
+                      std::ranges::count_if(node.inputs, is_spare) == 1 &&
                       graph.values[spare].per_micro_batch == node.per_micro_batch &&
                       graph.type(spare).dtype == graph.type(output).dtype;
   }
+  return true;
 }
 
 }  // namespace troupe

@@ -144,6 +144,10 @@ class ClassPadder {
 
 }  // namespace
 
-void PadClasses(Graph& graph) { ClassPadder(graph).Run(); }
+bool PadClasses(Graph& graph) {
+  if (!HasAny(graph, ops::kCrossEntropyAndGradient)) return false;
+  ClassPadder(graph).Run();
+  return true;
+}
 
 }  // namespace troupe

@@ -8,6 +8,20 @@
 
 namespace troupe {
 
+std::vector<bool> ChangingValues(const Graph& graph) {
+  std::vector<bool> changing(graph.values.size());
+  bool any = false;
+  for (const Node& node : graph.nodes) {
+    if (node.role != Role::kUpdate && DefinitionOf(node).storage == OpDefinition::Storage::kInPlace)
+      any = changing[node.inputs.back()] = true;
+  }
+  if (!any) return changing;
+  for (const Node& node : graph.nodes) {
+    if (IsView(node) && changing[node.inputs[0]]) changing[node.outputs[0]] = true;
+  }
+  return changing;
+}
+
 std::vector<int> UsesWithResults(Graph& graph) {
   std::vector<int> uses = UseCounts(graph);
   graph.ForEachResult([&](ValueId value) { ++uses[value]; });

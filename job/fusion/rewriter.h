@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -11,6 +12,25 @@ namespace troupe {
 inline bool IsView(const Node& node) {
   return DefinitionOf(node).storage == OpDefinition::Storage::kView;
 }
+
+template <typename... Kinds>
+bool HasAny(const Graph& graph, const Kinds&... kinds) {
+  return std::ranges::any_of(graph.nodes, [&](const Node& node) { return node.Is(kinds...); });
+}
+
+inline bool RunTogether(const Node& a, const Node& b) {
+  return a.placement == b.placement && a.phase == b.phase && a.role == b.role &&
+         a.per_micro_batch == b.per_micro_batch;
+}
+
+// Whether every rank has the same elements of both.
+inline bool Alike(const Graph& graph, ValueId a, ValueId b) {
+  return graph.shape(a) == graph.shape(b) && graph.layout(a) == graph.layout(b);
+}
+
+// For each value, whether it changes in place before the update, as a running mean does. A reader
+// of one must not move.
+std::vector<bool> ChangingValues(const Graph& graph);
 
 // How many node inputs each value is, and one more if the step or block gives it as a result.
 std::vector<int> UsesWithResults(Graph& graph);

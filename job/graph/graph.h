@@ -66,6 +66,8 @@ struct Node {
   // For a node that does the work of several: their names. Empty: its first output's.
   std::string label;
   bool overwrites = false;  // Its first output takes the memory of OpDefinition::spare_input.
+  // In a run of nodes that take their rows a chunk at a time: how many are left, with this one.
+  int chunked = 0;
 
   template <typename... Kinds>
   bool Is(const Kinds&... kinds) const {

@@ -18,6 +18,7 @@ inline constexpr int kMostChainInputs = 8;
 // A step passes its result straight to the next. One that a later step reads waits in a slot, and a
 // GPU thread keeps all slots in its registers.
 inline constexpr int kChainSlots = 3;
+inline constexpr int kMostChainSums = 2;
 
 struct ChainArgument {
   bool is_step = false;  // Otherwise it is an input.
@@ -32,6 +33,9 @@ struct ChainStep {
   ops::OptionalOutput output;   // Where the result is also stored. Outputs are in the steps' order.
   std::optional<float> factor;  // Of kScale.
   bool rounds = false;          // The result is rounded to BF16 before later steps read it.
+  // Only on a GPU: the result is also summed over all axes but the last, which stay with size 1.
+  // These sums are F32 outputs that follow the others.
+  bool sums = false;
 };
 
 namespace ops {

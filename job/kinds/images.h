@@ -1,6 +1,5 @@
 // Convolution, pooling and batch norm. An image x is [samples, channels, height, width]. With
-// `channels_last`, which only GPU kernels take, every tensor of four axes has its second axis last,
-// weights too.
+// `channels_last`, every tensor of four axes has its second axis last, weights too.
 #pragma once
 
 #include <cstdint>

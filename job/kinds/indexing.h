@@ -32,11 +32,14 @@ inline constexpr Kind<Gather> kScatter("scatter");
 struct Embedding {
   int64_t rows = 0;                      // Of the logical table.
   std::optional<int64_t> padding_index;  // This row gets no gradient.
+  // Fusion gives the gradient one of these. They are as in a matmul.
+  OptionalInput addend;
+  bool accumulates = false;
 };
 // table, ids -> y, with zeros for ids in other shards of the table. An id outside the logical table
 // is a fault, and is not clamped.
 inline constexpr Kind<Embedding> kEmbedding("embedding");
-// dy, ids -> dtable. It skips the ids outside dtable's shard.
+// dy, ids, [addend] -> dtable. It skips the ids outside dtable's shard.
 inline constexpr Kind<Embedding> kEmbeddingBackward("embedding_backward");
 
 }  // namespace troupe::ops

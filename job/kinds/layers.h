@@ -29,10 +29,15 @@ inline constexpr Kind<Norm> kRmsNorm("rms_norm");
 struct NormBackward {
   OptionalInput addend;  // Fusion adds this, to be added to dx.
   OptionalOutput dbias;
+  // On a GPU it adds these too: dx in BF16, and dx summed over all axes but the last, which stay
+  // with size 1.
+  OptionalOutput bf16_copy;
+  OptionalOutput column_sums;
 };
-// dy, x, weight, mean, inverse deviation, [addend] -> dx, dweight, [dbias].
+// dy, x, weight, mean, inverse deviation, [addend] -> dx, dweight, [dbias], [bf16_copy],
+// [column_sums].
 inline constexpr Kind<NormBackward> kLayerNormBackward("layer_norm_backward");
-// dy, x, weight, inverse deviation, [addend] -> dx, dweight.
+// dy, x, weight, inverse deviation, [addend] -> dx, dweight, [bf16_copy], [column_sums].
 inline constexpr Kind<NormBackward> kRmsNormBackward("rms_norm_backward");
 
 struct Rotary {

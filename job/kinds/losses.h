@@ -1,7 +1,6 @@
 // The parts of cross-entropy. Logits are [..., classes] and may be a shard of the classes, labels
-// are
-// [...], and log-sum-exp is [..., 1], over all classes. A label outside the logical classes is a
-// fault. Below, e is the label smoothing and C the number of logical classes.
+// are [...], and log-sum-exp is [..., 1], over all classes. A label outside the logical classes is
+// a fault. Below, e is the label smoothing and C the number of logical classes.
 #pragma once
 
 #include <cstdint>

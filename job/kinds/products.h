@@ -20,8 +20,14 @@ struct Matmul {
   OptionalInput bias;
   std::optional<OpKind> activation;
   OptionalOutput preactivation;
+  // Or it adds one of these. The product is then added to the addend, which has y's type and may be
+  // y's memory, or after micro-batch 0 to what an F32 y already holds.
+  OptionalInput addend;
+  bool accumulates = false;
+
+  bool has_epilogue() const { return bias || activation; }
 };
-// a, b, [bias] -> y, [preactivation].
+// a, b, [bias], [addend] -> y, [preactivation].
 inline constexpr Kind<Matmul> kMatmul("matmul");
 
 struct Contract {

@@ -55,6 +55,17 @@ cc_library(
 )
 
 cc_library(
+    name = "lower_chunks",
+    srcs = ["lower_chunks.cc"],
+    hdrs = ["lower_chunks.h"],
+    deps = [
+        ":emitter",
+        "//job/kinds",
+        "//third_party:abseil",
+    ],
+)
+
+cc_library(
     name = "lower_loop",
     srcs = ["lower_loop.cc"],
     hdrs = ["lower_loop.h"],
@@ -70,6 +81,7 @@ cc_library(
     hdrs = ["lower_nodes.h"],
     deps = [
         ":emitter",
+        ":lower_chunks",
         ":lower_loop",
         ":lower_reshard",
         "//base",
@@ -78,6 +90,7 @@ cc_library(
         "//job/kinds",
         "//job/layout:reshard",
         "//job/plan:plan_proto",
+        "//job/plan:target",
     ],
 )
 

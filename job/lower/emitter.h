@@ -64,6 +64,8 @@ class Emitter {
     node_ = &node;
     ++position_;
   }
+  // What follows is for a node that was begun earlier.
+  void ReturnTo(const Node& node) { node_ = &node; }
   const Node& node() const { return *node_; }
 
   // Each adds the part to the plan if it is new. The second is this rank's part of a value.

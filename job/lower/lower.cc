@@ -18,7 +18,7 @@ absl::StatusOr<proto::Plan> MakePlan(GraphReference&& graph, const proto::Job& j
   plan.set_rank(target.rank);
   plan.set_micro_batches(graph.micro_batches);
   plan.mutable_notice()->Assign(graph.notices.begin(), graph.notices.end());
-  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target.device, plan),
+  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target, plan),
               target.one_op_per_actor, plan);
   TROUPE_RETURN_IF_ERROR(Annotate(DryRun(ProgramOf(plan)),
                                   absl::StrCat("the plan of rank ", target.rank, " could stall")));

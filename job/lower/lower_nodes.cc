@@ -1,5 +1,6 @@
 #include "job/lower/lower_nodes.h"
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <utility>
@@ -11,6 +12,7 @@
 #include "job/kinds/step.h"
 #include "job/kinds/training.h"
 #include "job/layout/reshard.h"
+#include "job/lower/lower_chunks.h"
 #include "job/lower/lower_loop.h"
 #include "job/lower/lower_reshard.h"
 #include "job/ops/op_definition.h"
@@ -22,11 +24,22 @@ namespace {
 using Planned = proto::PlannedBuffer;
 using Storage = OpDefinition::Storage;
 
+// What `describe` says of each operand, inputs first.
+template <typename Describe>
+auto OfEach(std::span<const Shard> inputs, std::span<const Shard> outputs, Describe describe) {
+  std::vector<decltype(describe(Shard()))> all;
+  all.reserve(inputs.size() + outputs.size());
+  for (const std::span<const Shard> shards : {inputs, outputs}) {
+    for (const Shard& shard : shards) all.push_back(describe(shard));
+  }
+  return all;
+}
+
 class NodeLowering {
  public:
-  NodeLowering(Emitter& emitter, DeviceKind device)
+  NodeLowering(Emitter& emitter, const Target& target)
       : graph_(emitter.graph()),
-        device_(device),
+        target_(target),
         plan_(emitter.plan()),
         emitter_(emitter),
         shards_(graph_.values.size()) {}
@@ -117,6 +130,14 @@ class NodeLowering {
     return stored;
   }
 
+  // The input whose memory this output of the node is, or else the output.
+  static ValueId MemoryOf(const Node& node, ValueId output) {
+    const OpDefinition& definition = DefinitionOf(node);
+    if (definition.storage == Storage::kView) return node.inputs[0];
+    const bool overwrites = node.overwrites && output == node.outputs[0];
+    return overwrites ? node.inputs[definition.spare_input(node.op).index] : output;
+  }
+
   // A gradient that nothing else reads is computed straight into its bucket.
   void LayOutBuckets() {
     const std::vector<int> producers = Producers(graph_);
@@ -127,9 +148,10 @@ class NodeLowering {
       int64_t bytes = 0;
       for (size_t member = 0; member < node.inputs.size(); ++member) {
         ValueId source = node.inputs[member];
-        while (uses[source] == 1 &&
-               DefinitionOf(graph_.nodes[producers[source]]).storage == Storage::kView) {
-          source = graph_.nodes[producers[source]].inputs[0];
+        while (uses[source] == 1) {
+          const ValueId memory = MemoryOf(graph_.nodes[producers[source]], source);
+          if (memory == source) break;
+          source = memory;
         }
         const bool is_kernel = DefinitionOf(graph_.nodes[producers[source]]).is_ordinary();
         if (uses[source] == 1 && is_kernel) PlaceAt(source, buffer, bytes);
@@ -142,7 +164,9 @@ class NodeLowering {
 
   void Lower(const Node& node) {
     if (node.Is(ops::kVariable, ops::kParameter)) return;
-    if (node.loop) {
+    if (node.chunked > 0) {
+      LowerChunked(node);
+    } else if (node.loop) {
       LowerWhile(node);
     } else if (node.Is(ops::kKeep)) {
       emitter_.AddCopy(At(node.inputs[0]), Allocate(node.outputs[0]));
@@ -187,7 +211,7 @@ class NodeLowering {
   void LowerInput(const Node& node) {
     const ValueId value = node.outputs[0];
     const Shard& shard = Allocate(value);
-    const bool uploads = device_ != DeviceKind::kCpu;
+    const bool uploads = target_.device != DeviceKind::kCpu;
     const Shard loaded = uploads ? emitter_.NewShard(graph_.values[value], Planned::HOST) : shard;
     proto::Load& load = *emitter_.Add({}, {&loaded, 1}, proto::Actor::LOADER).mutable_load();
     load.set_input(node.op.As<ops::Source>().index);
@@ -215,7 +239,7 @@ class NodeLowering {
     for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
     LowerLoop(emitter_, inputs, outputs,
               [&](Emitter& inner, const std::map<ValueId, Shard>& placed) {
-                return NodeLowering(inner, device_).RunBlock(placed);
+                return NodeLowering(inner, target_).RunBlock(placed);
               });
   }
 
@@ -254,69 +278,82 @@ class NodeLowering {
       }
       inputs.resize(read_only);
     }
-    if (node.overwrites) shards_[node.outputs[0]] = inputs[*DefinitionOf(node).spare_input];
     outputs.reserve(node.outputs.size());
-    for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
-    proto::KernelCall& kernel = emitter_.AddKernel(node.op, inputs, outputs);
-    if (DefinitionOf(node).flops) kernel.set_flops(FlopsOf(node));
-    if (DefinitionOf(node).gpu_workspace && device_ == DeviceKind::kCuda)
-      AddWorkspace(node, kernel);
-    if (DefinitionOf(node).accepts) {
+    for (const ValueId output : node.outputs) outputs.push_back(OperandOf(node, output));
+    EmitKernel(node, node.op, inputs, outputs);
+  }
+
+  // An output that already has its place keeps it, and the kernel then copies its spare input.
+  const Shard& OperandOf(const Node& node, ValueId value) {
+    if (!shards_[value] && node.overwrites) shards_[value] = shards_[MemoryOf(node, value)];
+    return Allocate(value);
+  }
+
+  void LowerChunked(const Node& node) {
+    chunked_.push_back(node);
+    if (node.chunked > 1) return;
+    LowerInChunks(emitter_, chunked_, std::bind_front(&NodeLowering::OperandOf, this),
+                  std::bind_front(&NodeLowering::EmitKernel, this));
+    emitter_.ReturnTo(node);
+    chunked_.clear();
+  }
+
+  void EmitKernel(const Node& node, const Op& op, std::span<const Shard> inputs,
+                  std::span<const Shard> outputs) {
+    emitter_.ReturnTo(node);
+    const OpDefinition& definition = DefinitionOf(op);
+    proto::KernelCall& kernel = emitter_.AddKernel(op, inputs, outputs);
+    if (definition.flops) {
+      kernel.set_flops(definition.flops(
+          op, OfEach(inputs, outputs, [](const Shard& shard) { return shard.region().shape; })));
+    }
+    if (definition.workspace) {
+      const std::vector<TensorType> types = OfEach(inputs, outputs, [](const Shard& shard) {
+        return TensorType{shard.dtype(), shard.region().shape};
+      });
+      AddWorkspace(node, definition.workspace(op, types, target_.device), kernel);
+    }
+    if (definition.accepts) {
       kernel.set_fault(absl::StrCat(graph_.origins[node.origin].description, ": takes ",
-                                    DefinitionOf(node).accepts(graph_, node)));
+                                    definition.accepts(graph_, node)));
     }
   }
 
-  // Of this rank's shards, inputs first.
-  std::vector<TensorType> OperandTypesOf(const Node& node) const {
-    std::vector<TensorType> types;
-    for (const auto* values : {&node.inputs, &node.outputs}) {
-      for (const ValueId value : *values) {
-        types.push_back({graph_.type(value).dtype, At(value).region().shape});
-      }
-    }
-    return types;
-  }
-
-  double FlopsOf(const Node& node) const {
-    std::vector<Shape> shapes;
-    for (TensorType& type : OperandTypesOf(node)) shapes.push_back(std::move(type.shape));
-    return DefinitionOf(node).flops(node.op, shapes);
-  }
-
-  void AddWorkspace(const Node& node, proto::KernelCall& kernel) {
-    const int64_t bytes = DefinitionOf(node).gpu_workspace(node.op, OperandTypesOf(node));
-    if (bytes <= WorkspaceBytes(device_, 1)) return;
+  void AddWorkspace(const Node& node, int64_t bytes, proto::KernelCall& kernel) {
+    const int64_t shared = WorkspaceBytes(target_.device, target_.threads);
+    if (target_.device == DeviceKind::kCpu) bytes += shared;
+    if (bytes <= shared) return;
     kernel.set_workspace(emitter_.NewBuffer(absl::StrCat(graph_.NameOf(node), "/workspace"), bytes,
                                             node.per_micro_batch));
     plan_.mutable_buffer(kernel.workspace())->set_use(Planned::WORKSPACE);
   }
 
   const Graph& graph_;
-  const DeviceKind device_;
+  const Target& target_;
   proto::Plan& plan_;
   Emitter& emitter_;
   std::vector<std::optional<Shard>> shards_;  // By value. Unset where this rank has none.
   std::vector<ValueId> optimizer_state_;
+  std::vector<Node> chunked_;  // The start of a run of nodes that are lowered together.
 };
 
 }  // namespace
 
-std::deque<Task> LowerNodes(const Graph& graph, const proto::Job& job, DeviceKind device,
+std::deque<Task> LowerNodes(const Graph& graph, const proto::Job& job, const Target& target,
                             proto::Plan& plan) {
   Emitter emitter(graph, plan);
-  NodeLowering lowering(emitter, device);
+  NodeLowering lowering(emitter, target);
   lowering.BeginStep(job);
   for (const Node& node : graph.nodes) lowering.AddToStep(node);
   lowering.EndStep();
   return std::move(emitter.tasks());
 }
 
-std::deque<Task> LowerNodes(Graph&& graph, const proto::Job& job, DeviceKind device,
+std::deque<Task> LowerNodes(Graph&& graph, const proto::Job& job, const Target& target,
                             proto::Plan& plan) {
   Graph own = std::move(graph);
   Emitter emitter(own, plan);
-  NodeLowering lowering(emitter, device);
+  NodeLowering lowering(emitter, target);
   lowering.BeginStep(job);
   own.DrainNodes([&](const Node& node) { lowering.AddToStep(node); });
   lowering.EndStep();

@@ -82,7 +82,8 @@ class Packer {
 int64_t TotalBytes(const Planned& buffer) { return buffer.bytes() * buffer.slots(); }
 
 // Packs the transient buffers, and gives kernels' workspaces what is left of `limit` bytes.
-void PackTransients(int64_t limit, proto::Plan& plan) {
+// Returns whether each has all that it asked for.
+bool PackTransients(int64_t limit, proto::Plan& plan) {
   const std::vector<Lifetime> lifetimes = LifetimesOf(plan);
   // At one instruction, buffers are taken before any is released, the longest-lived first. A
   // workspace is in use only there, so it lies in what is free between the two, and moves no
@@ -106,12 +107,14 @@ void PackTransients(int64_t limit, proto::Plan& plan) {
   int64_t live_gradients = 0;
   int64_t most_live = 0;
   int64_t workspaces_end = 0;
+  bool has_room = true;
   proto::Memory& memory = *plan.mutable_memory();
   for (const auto& [position, event, tie, index] : events) {
     Planned& buffer = *plan.mutable_buffer(index);
     if (event == Event::kWorkspace) {
       const auto [offset, room] = packer.FindRoom(buffer.bytes(), limit);
       const bool beats_shared = room > memory.workspace_bytes();
+      has_room = has_room && room == buffer.bytes();
       buffer.set_offset(offset);
       buffer.set_bytes(beats_shared ? room : 0);
       if (beats_shared) workspaces_end = std::max(workspaces_end, offset + room);
@@ -133,6 +136,7 @@ void PackTransients(int64_t limit, proto::Plan& plan) {
   }
   memory.set_transient_bytes(std::max(packer.size(), workspaces_end));
   memory.set_own_workspace_bytes(memory.transient_bytes() - packer.size());
+  return has_room;
 }
 
 }  // namespace
@@ -155,7 +159,13 @@ void PlanMemory(const Target& target, proto::Plan& plan) {
       }
     }
   }
-  PackTransients(target.memory_limit - memory.state_bytes() - memory.workspace_bytes(), plan);
+  const bool has_room =
+      PackTransients(target.memory_limit - memory.state_bytes() - memory.workspace_bytes(), plan);
+  // A GPU's kernels say for themselves whether less workspace slows them.
+  if (!has_room && target.device == DeviceKind::kCpu) {
+    plan.add_notice(
+        "some ops run more slowly, because the memory limit leaves them less workspace");
+  }
   memory.set_activation_bytes(memory.state_bytes() + memory.transient_bytes() -
                               memory.variable_bytes() - memory.optimizer_bytes() -
                               memory.gradient_bytes() - memory.own_workspace_bytes());

@@ -237,24 +237,27 @@ auto Flops(int first_input, int products) {
   };
 }
 
-int64_t BackwardWorkspace(const Op& op, std::span<const TensorType> operands) {
+int64_t Workspace(const Op& op, std::span<const TensorType> operands, DeviceKind device) {
   const auto& attention = op.As<ops::Attention>();
-  const bool tiled = operands[0].dtype != DType::kBF16 || attention.dropout > 0 ||
-                     attention.key_mask || attention.segment_ids || attention.window_left ||
-                     attention.window_right || attention.soft_cap || attention.bias;
-  if (tiled || ElementCount(operands[0].shape) == 0) return 0;
+  if (device != DeviceKind::kCuda || operands[0].dtype != DType::kBF16 || attention.soft_cap ||
+      ElementCount(operands[0].shape) == 0) {
+    return 0;
+  }
+  const bool backward = op.Is(ops::kAttentionBackward);
   const int head_axis = attention.time_major ? 2 : 1;
   const int time_axis = 3 - head_axis;
-  const Shape& dy = operands[0].shape;
-  const Shape& k = operands[2].shape;
-  const int64_t heads = dy[head_axis];
+  const Shape& y = backward ? operands[0].shape : operands[operands.size() - 2].shape;
+  const Shape& k = operands[backward ? 2 : 1].shape;
+  const int64_t heads = y[head_axis];
   const int64_t groups = attention.packed_heads ? (k[head_axis] - heads) / 2 : k[head_axis];
-  return AttentionBackwardWorkspace({.heads = heads / groups,
-                                     .queries = dy[time_axis],
-                                     .keys = k[time_axis],
-                                     .width = k[3],
-                                     .value_width = dy[3]},
-                                    dy[0] * groups, !attention.mode.nondeterministic);
+  const AttentionGroup group = {heads / groups, y[time_axis], k[time_axis], k[3], y[3]};
+  const AttentionStaging staging = AttentionStaging::For(
+      attention, attention.bias ? operands[attention.bias.index].shape : Shape(),
+      group.queries != group.keys);
+  const bool deterministic = !attention.mode.nondeterministic || staging.dscores;
+  return staging.Bytes(y[0], heads, group.queries, group.keys) +
+         (backward ? AttentionBackwardWorkspace(group, y[0] * groups, deterministic)
+                   : kAttentionForwardWorkspace);
 }
 
 }  // namespace
@@ -268,6 +271,7 @@ void DefineAttentionOps(OpTable& table) {
       .sharding = Sharding,
       .gradient = Gradient,
       .flops = Flops(0, 2),
+      .workspace = Workspace,
       .precisions = {{kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32}, {kBF16OnGpu, kF32}},
       .random = Field<&ops::Attention::random>,
       .math_mode = Field<&ops::Attention::mode>,
@@ -281,7 +285,6 @@ void DefineAttentionOps(OpTable& table) {
   };
   backward.gradient = nullptr;
   backward.flops = Flops(1, 5);
-  backward.gpu_workspace = BackwardWorkspace;
   backward.precisions = {{kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32},
                          {kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32}};
   table.Define(ops::kAttention, std::move(forward));

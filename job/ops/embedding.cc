@@ -44,8 +44,10 @@ Inferred Infer(const Op& op, const InputTypes& inputs) {
 Inferred InferBackward(const Op& op, const InputTypes& inputs) {
   const Shape& dy = inputs.shape(0);
   if (dy.empty() || WithoutLastAxis(dy) != inputs.shape(1)) return std::nullopt;
-  return OneIf(IsFloat(inputs[0].dtype) && IsInteger(inputs[1].dtype),
-               {inputs[0].dtype, {op.As<ops::Embedding>().rows, dy.back()}});
+  const auto& embedding = op.As<ops::Embedding>();
+  const TensorType table = {inputs[0].dtype, {embedding.rows, dy.back()}};
+  if (embedding.addend && inputs[embedding.addend.index] != table) return std::nullopt;
+  return OneIf(IsFloat(inputs[0].dtype) && IsInteger(inputs[1].dtype), table);
 }
 
 // The table, or its gradient, is that operand.
@@ -84,14 +86,19 @@ void DefineEmbeddingOps(OpTable& table) {
                       return absl::StrCat("ids from 0 to ", graph.shape(node.inputs[0])[0] - 1);
                     },
                 .precisions = {{kEither}, {kF32}}});
-  table.Define(ops::kEmbeddingBackward, {.inputs = 2,
-                                         .infer = InferBackward,
-                                         .resize = ResizeAs(2),
-                                         .sharding = [](const Graph& graph, const Node& node) {
-                                           const std::string ids = IdLabels(graph, node);
-                                           return ShardingRule{FactorsOf({ids + "w", ids, "vw"}),
-                                                               {{0}}};
-                                         }});
+  table.Define(
+      ops::kEmbeddingBackward,
+      ThatAdds<ops::Embedding>(
+          {.inputs = 2,
+           .infer = InferBackward,
+           .resize = ResizeAs(2),
+           .sharding =
+               [](const Graph& graph, const Node& node) {
+                 const std::string ids = IdLabels(graph, node);
+                 return ShardingRule{FactorsOf({ids + "w", ids, "vw"}), {{0}}};
+               },
+           .is_fused =
+               [](const Op& op) { return static_cast<bool>(op.As<ops::Embedding>().addend); }}));
 }
 
 }  // namespace troupe

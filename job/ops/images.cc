@@ -9,6 +9,7 @@
 #include <numeric>
 #include <utility>
 
+#include "job/kinds/cpu_workspace.h"
 #include "job/kinds/gpu_workspace.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
@@ -77,6 +78,16 @@ OpDefinition OnImages(OpDefinition definition) {
   return definition;
 }
 
+// `written` is a convolution or a transposed one.
+template <typename Written>
+absl::StatusOr<ops::Window> WindowOf(const Written& written, const Shape& weight) {
+  ops::Window window{.size = {weight[2], weight[3]}};
+  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair("stride", written.stride(), 1, {1, 1}));
+  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair("padding", written.padding(), 0, {0, 0}));
+  TROUPE_ASSIGN_OR_RETURN(window.dilation, Pair("dilation", written.dilation(), 1, {1, 1}));
+  return window;
+}
+
 absl::StatusOr<ValueId> BuildConvolution(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   TROUPE_RETURN_IF_ERROR(RequireImages(builder, inputs[0], kImageAxes));
@@ -95,10 +106,7 @@ absl::StatusOr<ValueId> BuildConvolution(Builder& builder, Inputs inputs, const 
                    x[1] / groups, ", the channels of ", groups == 1 ? "" : "a group of ",
                    Describe(builder, inputs[0]));
   }
-  ops::Window window{.size = {weight[2], weight[3]}};
-  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair("stride", written.stride(), 1, {1, 1}));
-  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair("padding", written.padding(), 0, {0, 0}));
-  TROUPE_ASSIGN_OR_RETURN(window.dilation, Pair("dilation", written.dilation(), 1, {1, 1}));
+  TROUPE_ASSIGN_OR_RETURN(const ops::Window window, WindowOf(written, weight));
   TROUPE_RETURN_IF_ERROR(SlideOver(window, x).status());
   return builder.Emit(ops::kConv2d({window, {x[2], x[3]}, groups}), {inputs[0], inputs[1]});
 }
@@ -134,10 +142,7 @@ absl::StatusOr<ValueId> BuildTransposed(Builder& builder, Inputs inputs, const p
     return Refusal("axis 0 of the weight ", Describe(builder, inputs[1]), " must be ", x[1],
                    ", the channels of ", Describe(builder, inputs[0]));
   }
-  ops::Window window{.size = {weight[2], weight[3]}};
-  TROUPE_ASSIGN_OR_RETURN(window.stride, Pair("stride", written.stride(), 1, {1, 1}));
-  TROUPE_ASSIGN_OR_RETURN(window.padding, Pair("padding", written.padding(), 0, {0, 0}));
-  TROUPE_ASSIGN_OR_RETURN(window.dilation, Pair("dilation", written.dilation(), 1, {1, 1}));
+  TROUPE_ASSIGN_OR_RETURN(const ops::Window window, WindowOf(written, weight));
   TROUPE_ASSIGN_OR_RETURN(Shape image, Pair("output_padding", written.output_padding(), 0, {0, 0}));
   for (const int axis : {0, 1}) {
     if (image[axis] >= window.stride[axis])
@@ -159,7 +164,7 @@ void TransposedGradient(Backward& back) {
   if (back.Wants(0)) back.Give(0, back.Emit(ops::kConv2d(convolution), {dy, back.input(1)}));
 }
 
-int64_t ConvolutionWorkspace(const Op& op, std::span<const TensorType> operands) {
+int64_t CudnnWorkspace(const Op& op, std::span<const TensorType> operands) {
   if (operands[0].dtype == DType::kF32 && !op.As<ops::Convolution>().mode.tf32) return 0;
   const bool channels_last = op.As<ops::Convolution>().channels_last;
   bool converts = !channels_last;
@@ -227,6 +232,13 @@ struct Convolution {
            static_cast<double>(ElementCount(std::span(shapes[weight]).subspan(1)));
   }
 
+  int64_t Workspace(const Op& op, std::span<const TensorType> operands, DeviceKind device) const {
+    if (device == DeviceKind::kCuda) return CudnnWorkspace(op, operands);
+    const Shape& image = operands[x].shape;
+    return WinogradWorkspaceOf(op.As<ops::Convolution>(), image[0], image[3], operands[y].shape[3])
+        .bytes();
+  }
+
   OpDefinition Definition(void (*gradient)(Backward&) = nullptr) const {
     return OnImages<ops::Convolution>({.inputs = 2,
                                        .infer = std::bind_front(&Convolution::Infer, *this),
@@ -234,7 +246,7 @@ struct Convolution {
                                        .sharding = std::bind_front(&Convolution::Sharding, *this),
                                        .gradient = gradient,
                                        .flops = std::bind_front(&Convolution::Flops, *this),
-                                       .gpu_workspace = ConvolutionWorkspace,
+                                       .workspace = std::bind_front(&Convolution::Workspace, *this),
                                        .math_mode = Field<&ops::Convolution::mode>,
                                        .prefers_channels_last = true});
   }

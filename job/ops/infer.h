@@ -9,6 +9,13 @@
 
 namespace troupe {
 
+// Of a sum of floats over all axes but the last, which stay with size 1.
+inline TensorType ColumnSumsOf(const Shape& shape) {
+  TensorType sums = {DType::kF32, Shape(shape.size(), 1)};
+  sums.shape.back() = shape.back();
+  return sums;
+}
+
 // NumPy's rule. Unset if the shapes do not broadcast.
 std::optional<Shape> BroadcastShapes(const Shape& a, const Shape& b);
 // The shape that all the inputs broadcast to.

@@ -113,6 +113,8 @@ Inferred InferGradient(const Op& op, const InputTypes& inputs) {
   return OutputTypes{inputs[1], {DType::kF32, inputs.shape(2)}};
 }
 
+ops::OptionalInput Logits(const Op& /*op*/) { return {1}; }
+
 }  // namespace
 
 void DefineLossOps(OpTable& table) {
@@ -136,12 +138,12 @@ void DefineLossOps(OpTable& table) {
   table.Define(ops::kCrossEntropyBackward, {.inputs = 4,
                                             .infer = InferGradient,
                                             .sharding = BackwardSharding,
-                                            .spare_input = 1,
+                                            .spare_input = Logits,
                                             .precisions = {{kF32, kEither, kF32}, {kEither}}});
   table.Define(ops::kCrossEntropyAndGradient, {.inputs = 3,
                                                .infer = InferGradient,
                                                .accepts = AcceptedLabels(1),
-                                               .spare_input = 1,
+                                               .spare_input = Logits,
                                                .precisions = {{kF32, kEither}, {kEither, kF32}},
                                                .is_fused = Always});
   table.Define(ops::kCountLabels, {.infer =

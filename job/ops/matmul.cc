@@ -58,6 +58,8 @@ Inferred Infer(const Op& op, const InputTypes& inputs) {
   }
   shape->insert(shape->end(), {Rows(a, matmul.transpose_a), Columns(b, matmul.transpose_b)});
   if (matmul.bias && inputs.shape(matmul.bias.index) != Shape{shape->back()}) return std::nullopt;
+  if (matmul.addend && inputs.shape(matmul.addend.index) != shape) return std::nullopt;
+  if (matmul.has_epilogue() && (matmul.addend || matmul.accumulates)) return std::nullopt;
   return OutputTypes(matmul.preactivation ? 2 : 1, {inputs[0].dtype, *std::move(shape)});
 }
 
@@ -66,9 +68,9 @@ void ResizeLeadingAxes(Op& op, const OperandShapes& operands) {
   op.Edit<ops::Matmul>().leading_axes = Leading(*operands.shapes.back());
 }
 
-bool HasEpilogue(const Op& op) {
+bool IsFused(const Op& op) {
   const auto& matmul = op.As<ops::Matmul>();
-  return matmul.bias || matmul.activation;
+  return matmul.has_epilogue() || matmul.addend;
 }
 
 ShardingRule Sharding(const Graph& graph, const Node& node) {
@@ -111,15 +113,15 @@ double Flops(const Op& op, std::span<const Shape> shapes) {
 void DefineMatmulOps(OpTable& table) {
   using enum Precision;
   table.Define(proto::Op::kMatmul, {2, 2, Build});
-  table.Define(ops::kMatmul, {.inputs = 2,
-                              .infer = Infer,
-                              .resize = ResizeLeadingAxes,
-                              .sharding = Sharding,
-                              .gradient = Gradient,
-                              .flops = Flops,
-                              .precisions = {{kBF16}, {kEither}},
-                              .math_mode = Field<&ops::Matmul::mode>,
-                              .is_fused = HasEpilogue});
+  table.Define(ops::kMatmul, ThatAdds<ops::Matmul>({.inputs = 2,
+                                                    .infer = Infer,
+                                                    .resize = ResizeLeadingAxes,
+                                                    .sharding = Sharding,
+                                                    .gradient = Gradient,
+                                                    .flops = Flops,
+                                                    .precisions = {{kBF16}, {kEither}},
+                                                    .math_mode = Field<&ops::Matmul::mode>,
+                                                    .is_fused = IsFused}));
 }
 
 }  // namespace troupe

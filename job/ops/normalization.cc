@@ -1,5 +1,6 @@
 // Softmax, layer norm and RMS norm: ops that need one whole axis.
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -80,7 +81,14 @@ struct Norm {
       if (inputs.shape(index) != WithoutLastAxis(x)) return std::nullopt;
     }
     OutputTypes outputs = {inputs[1], inputs[2]};
-    if (norm.dbias) outputs.push_back(inputs[2]);
+    const auto add = [&](ops::OptionalOutput output, const TensorType& type) {
+      if (!output) return;
+      outputs.resize(std::max<size_t>(outputs.size(), output.index + 1));
+      outputs[output.index] = type;
+    };
+    add(norm.dbias, inputs[2]);
+    add(norm.bf16_copy, inputs[1]);
+    add(norm.column_sums, ColumnSumsOf(x));
     return outputs;
   }
 
@@ -147,7 +155,9 @@ void DefineNormalizationOps(OpTable& table) {
                                  .sharding = std::bind_front(&Norm::BackwardSharding, norm),
                                  .precisions = {{kEither, kEither, kF32}, {kEither, kF32}},
                                  .is_fused = [](const Op& op) {
-                                   return static_cast<bool>(op.As<ops::NormBackward>().addend);
+                                   const auto& backward = op.As<ops::NormBackward>();
+                                   return backward.addend || backward.bf16_copy ||
+                                          backward.column_sums;
                                  }});
   }
 }

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "job/graph/graph.h"
+#include "job/kinds/device_kind.h"
 #include "job/kinds/op.h"
 
 namespace troupe {
@@ -92,14 +93,15 @@ struct OpDefinition {
 
   // From one rank's operand shapes, inputs first. Unset: memory traffic is what takes the time.
   std::function<double(const Op&, std::span<const Shape>)> flops;
-  // From the types of one rank's operands, inputs first: the bytes of workspace in which a GPU runs
-  // the op at full speed. Unset: the workspace that all kernels share is enough.
-  std::function<int64_t(const Op&, std::span<const TensorType>)> gpu_workspace;
+  // From the types of one rank's operands, inputs first: the bytes of workspace in which the op
+  // runs at full speed. A CPU's kernels have them on top of the workspace that all kernels share.
+  // Unset: that one is enough.
+  std::function<int64_t(const Op&, std::span<const TensorType>, DeviceKind)> workspace;
   // For an op whose kernel can record a fault: the values that it takes, in words.
   std::function<std::string(const Graph&, const Node&)> accepts;
   Storage storage = Storage::kFresh;
   // An input whose memory can take the first output, once nothing else needs it.
-  std::optional<int> spare_input;
+  ops::OptionalInput (*spare_input)(const Op&) = nullptr;
   OperandPrecisions precisions;
 
   // Each gives that attribute, to be changed, of the kinds that have it.
@@ -108,7 +110,7 @@ struct OpDefinition {
   // Whether its kernel reads the step or the micro-batch of its launch. Unset: it does not.
   bool (*reads_step)(const Op&) = nullptr;
 
-  // Its form on a GPU for images whose channels are last. Unset: it has none, or is elementwise.
+  // Its form for images whose channels are last. Unset: it has none, or is elementwise.
   void (*to_channels_last)(Op&) = nullptr;
   bool prefers_channels_last = false;  // That form is worth transposing its operands for.
 

@@ -125,6 +125,14 @@ auto& Field(Op& op) {
   }(op, kMember);
 }
 
+// For the kinds that can add their result to an addend, or to that of the earlier micro-batches.
+template <typename Attributes>
+OpDefinition ThatAdds(OpDefinition definition) {
+  definition.spare_input = [](const Op& op) { return op.As<Attributes>().addend; };
+  definition.reads_step = [](const Op& op) { return op.As<Attributes>().accumulates; };
+  return definition;
+}
+
 // For the entries that are a predicate.
 inline bool Always(const Op& /*op*/) { return true; }
 

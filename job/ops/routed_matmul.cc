@@ -4,6 +4,7 @@
 
 #include <utility>
 
+#include "job/kinds/cpu_workspace.h"
 #include "job/kinds/products.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
@@ -101,6 +102,17 @@ std::string AcceptedIds(const Graph& /*graph*/, const Node& node) {
   return absl::StrCat("ids from 0 to ", node.op.As<ops::RoutedMatmul>().experts - 1);
 }
 
+// An expert's weights are read once for each batch of its rows that fits.
+auto Workspace(int weights) {
+  return [=](const Op&, std::span<const TensorType> operands, DeviceKind device) -> int64_t {
+    constexpr int64_t kMostRows = 1024;
+    if (device != DeviceKind::kCpu) return 0;
+    const Shape& shape = operands[weights].shape;
+    return std::min(ElementCount(operands[2].shape), kMostRows) *
+           RoutedRowBytes(shape[1], shape[2]);
+  };
+}
+
 }  // namespace
 
 void DefineRoutedMatmulOps(OpTable& table) {
@@ -112,6 +124,7 @@ void DefineRoutedMatmulOps(OpTable& table) {
                                     .sharding = Sharding,
                                     .gradient = Gradient,
                                     .flops = Flops(1),
+                                    .workspace = Workspace(1),
                                     .accepts = AcceptedIds,
                                     .precisions = {{kBF16OnGpu}, {kEitherOnGpu}}});
   table.Define(ops::kRoutedMatmulBackwardWeight, {.inputs = 3,
@@ -119,6 +132,7 @@ void DefineRoutedMatmulOps(OpTable& table) {
                                                   .resize = ResizeAs(3),
                                                   .sharding = BackwardSharding,
                                                   .flops = Flops(3),
+                                                  .workspace = Workspace(3),
                                                   .precisions = {{kBF16OnGpu}, {kF32}}});
 }
 

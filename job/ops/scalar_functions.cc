@@ -154,7 +154,9 @@ Inferred InferChain(const Op& op, const InputTypes& inputs) {
     results.push_back(*dtype);
     if (step.output) types.push_back({*dtype, *shape});
   }
-  if (!AssignSlots(chain)) return std::nullopt;
+  const auto sums = std::ranges::count_if(chain.steps, &ChainStep::sums);
+  if (!AssignSlots(chain) || sums > (shape->empty() ? 0 : kMostChainSums)) return std::nullopt;
+  if (sums > 0) types.insert(types.end(), sums, ColumnSumsOf(*shape));
   return types;
 }
 

@@ -358,6 +358,11 @@ void DefineShapeOps(OpTable& table) {
                             [](Backward& back) {
                               back.Give(
                                   0, back.SumTo(back.output_gradient(), back.shape(back.input(0))));
+                            },
+                        .to_channels_last =
+                            [](Op& op) {
+                              Shape& shape = op.Edit<ops::ToShape>().shape;
+                              std::rotate(shape.begin() + 1, shape.begin() + 2, shape.end());
                             }});
   for (const auto kind : {ops::kTakeMicroBatch, ops::kCollectMicroBatches}) {
     define(kind, {.infer = InferMicroBatches,

@@ -25,6 +25,8 @@ class Sgd final : public Rule {
     return {.lr = sgd_.lr(), .weight_decay = sgd_.weight_decay(), .beta1 = sgd_.momentum()};
   }
 
+  bool is_elementwise() const override { return true; }
+
   std::vector<std::string_view> state_names() const override {
     if (sgd_.momentum() == 0) return {};
     return {"velocity"};
@@ -61,6 +63,8 @@ class Adam final : public Rule {
   }
 
   Hyperparameters hyperparameters() const override { return numbers_; }
+
+  bool is_elementwise() const override { return true; }
 
   std::vector<std::string_view> state_names() const override {
     return {"first_moment", "second_moment"};

@@ -32,6 +32,8 @@ class Rule {
   virtual absl::Status CheckSettings() const = 0;
   virtual absl::Status CheckShape(const Shape& /*shape*/) const { return absl::OkStatus(); }
   virtual Hyperparameters hyperparameters() const = 0;
+  // Whether an element's update needs no other element, so that a shard of it takes no collective.
+  virtual bool is_elementwise() const { return false; }
   // Each is a tensor of the variable's shape that starts at zero. Checkpoints hold these names.
   virtual std::vector<std::string_view> state_names() const = 0;
   // Gets all the variables of its group that are on one placement.

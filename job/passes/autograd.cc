@@ -10,6 +10,7 @@
 #include "job/graph/loop.h"
 #include "job/kinds/elementwise.h"
 #include "job/kinds/movement.h"
+#include "job/kinds/scalar_functions.h"
 #include "job/kinds/step.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
@@ -150,7 +151,8 @@ class Autograd {
       const Node node = graph_.nodes[between];
       std::vector<ValueId> inputs(node.inputs.size());
       std::ranges::transform(node.inputs, inputs.begin(), copy_of);
-      if (inputs == node.inputs) continue;
+      // A mask or a slope waits for the backward pass too, where it joins the ops that read it.
+      if (inputs == node.inputs && FindScalarFunction(node.op.kind()) == nullptr) continue;
       if (node.loop || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) {
         return Refusal(graph_.origins[node.origin].description,
                        ": cannot be part of the gradient of ",

@@ -42,6 +42,21 @@ struct Batch {
 
 }  // namespace
 
+std::vector<bool> ShardedByDefault(const proto::Job& job, DeviceKind device) {
+  // Below this, two collectives of a variable's own take longer than its share of a bucket.
+  const int64_t fewest_elements = device == DeviceKind::kCuda ? 1 << 18 : 1 << 12;
+  const std::vector<VariableGroup> groups = GroupsOf(job.train());
+  std::vector<bool> sharded;
+  for (const proto::Variable& variable : job.variable()) {
+    const size_t group = FindGroup(groups, variable.group());
+    const int64_t elements = ElementCount(Shape(variable.shape().begin(), variable.shape().end()));
+    sharded.push_back(!job.train().has_zero() && elements >= fewest_elements &&
+                      group < groups.size() && groups[group].rule != nullptr &&
+                      groups[group].rule->is_elementwise());
+  }
+  return sharded;
+}
+
 absl::Status AddUpdates(Graph& graph, const proto::Job& job, ValueId summary) {
   const std::vector<VariableGroup> groups = GroupsOf(job.train());
   const SharedValues everywhere = AddFactorsAndSettings(graph, job, summary);

@@ -10,6 +10,7 @@
 #include "job/graph/loop.h"
 #include "job/kinds/chain.h"
 #include "job/kinds/elementwise.h"
+#include "job/kinds/layers.h"
 #include "job/kinds/step.h"
 #include "job/ops/builder.h"
 #include "job/ops/op_definition.h"
@@ -211,12 +212,19 @@ bool ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device) {
     return false;
   }
   const bool mixed = job.train().precision() == proto::Train::BF16;
+  bool attends = false;
   ForEachBlock(graph, [&](Graph& block) {
+    attends |=
+        std::ranges::any_of(block.nodes, [](const Node& node) { return node.Is(ops::kAttention); });
     SetMathModes(block, job);
     if (mixed || std::ranges::any_of(block.variables, &Variable::stored_as_bf16)) {
       PrecisionChooser(block, mixed, device).Run();
     }
   });
+  if (attends && device == DeviceKind::kCuda && job.train().precision() == proto::Train::TF32) {
+    graph.notices.emplace_back(
+        "attention runs without tensor cores in TF32, and so is slow; `precision: BF16` uses them");
+  }
   return true;
 }
 

@@ -68,6 +68,7 @@ class GraphPrinter {
     if (node.per_micro_batch) notes.emplace_back("micro-batch");
     if (node.phase != 0) notes.push_back(absl::StrCat("phase=", node.phase));
     if (node.overwrites) notes.emplace_back("overwrites");
+    if (node.chunked > 0) notes.emplace_back("in chunks");
     if (!node.required_sbp.empty()) notes.push_back("wants=" + ToString(node.required_sbp));
     if (!node.cause.empty()) notes.push_back("because " + node.cause);
     return notes;

@@ -31,8 +31,8 @@ Layout ZeroLayout(const Graph& graph, const Variable& variable) {
 
 class GradientReducer {
  public:
-  GradientReducer(Graph& graph, int zero_stage)
-      : graph_(graph), zero_stage_(zero_stage), uses_(UseCounts(graph)) {
+  GradientReducer(Graph& graph, int zero_stage, const std::vector<bool>& sharded)
+      : graph_(graph), zero_stage_(zero_stage), sharded_(sharded), uses_(UseCounts(graph)) {
     for (Variable& variable : graph.variables) {
       if (variable.gradient != kNoValue) owners_.emplace(variable.gradient, &variable);
     }
@@ -63,7 +63,8 @@ class GradientReducer {
 
  private:
   Layout UpdateLayout(const Variable& variable) const {
-    return zero_stage_ > 0 ? ZeroLayout(graph_, variable) : graph_.layout(variable.value);
+    const bool shards = zero_stage_ > 0 || (!sharded_.empty() && sharded_[variable.job_index]);
+    return shards ? ZeroLayout(graph_, variable) : graph_.layout(variable.value);
   }
 
   ValueId Reduce(Builder& builder, const Variable& variable, ValueId gradient) {
@@ -103,6 +104,7 @@ class GradientReducer {
 
   Graph& graph_;
   const int zero_stage_;
+  const std::vector<bool>& sharded_;
   const std::vector<int> uses_;
   std::multimap<ValueId, Variable*> owners_;  // One value can be the gradient of several.
   std::map<const Placement*, Node> waiting_;
@@ -110,6 +112,8 @@ class GradientReducer {
 
 }  // namespace
 
-void ReduceGradients(Graph& graph, int zero_stage) { GradientReducer(graph, zero_stage).Run(); }
+void ReduceGradients(Graph& graph, int zero_stage, const std::vector<bool>& sharded) {
+  GradientReducer(graph, zero_stage, sharded).Run();
+}
 
 }  // namespace troupe

@@ -15,7 +15,8 @@ const proto::Plan& Forecast::FullestPlan() const {
   return *std::ranges::max_element(plans, {}, PeakBytes);
 }
 
-absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, PlanDetail detail) {
+absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, PlanDetail detail,
+                                      const KernelCounter& count_kernels) {
   TROUPE_ASSIGN_OR_RETURN(Graph graph, CompileStep(file, ranks, target));
   // Lowering reads no op of the job. Clearing the list would keep its elements for reuse.
   google::protobuf::RepeatedPtrField<proto::Op>().Swap(file.job.mutable_op());
@@ -27,6 +28,8 @@ absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, Pl
     TROUPE_ASSIGN_OR_RETURN(forecast.plans.emplace_back(),
                             is_last ? Lower(std::exchange(graph, {}), file.job, target)
                                     : Lower(graph, file.job, target));
+    if (count_kernels && forecast.plans.size() == 1)
+      forecast.kernels = count_kernels(forecast.plans[0], target.device);
     if (detail == PlanDetail::kSummary) Summarize(forecast.hardware, forecast.plans.back());
   }
   const bool overlaps = target.device == DeviceKind::kCuda;

@@ -88,6 +88,21 @@ std::array<std::pair<std::string_view, int64_t>, 5> PartsOf(const proto::Memory&
            {"workspace", memory.workspace_bytes() + memory.own_workspace_bytes()}}};
 }
 
+int64_t BytesOf(const KernelTally& tally) {
+  return static_cast<int64_t>(std::min(tally.bytes, 0x1p62));
+}
+
+std::string FormatKernels(const std::vector<KernelTally>& kernels) {
+  if (kernels.empty()) return "";
+  std::vector<Row> rows = {{"kind", "launches", "read and written", "by"}};
+  for (const KernelTally& tally : kernels) {
+    rows.push_back({tally.kind, absl::StrCat(tally.launches), FormatBytes(BytesOf(tally)),
+                    absl::StrCat(tally.library ? "a library" : "Troupe",
+                                 tally.tensor_cores ? ", on tensor cores" : "")});
+  }
+  return "\nKernels of a step, on rank 0\n" + FormatTable(rows);
+}
+
 std::string Quoted(std::string_view text) {
   return absl::StrCat(
       "\"",
@@ -149,7 +164,7 @@ std::string FormatText(const Forecast& forecast) {
   const Hardware& hardware = forecast.hardware;
   return absl::StrCat(
       "Memory of each rank\n", std::move(memory).Format(), "\nCollectives of a step\n",
-      std::move(collectives).Format(), notes,
+      std::move(collectives).Format(), FormatKernels(forecast.kernels), notes,
       absl::StrFormat(
           "\nModelled step: %s, with a pipeline bubble of %.1f%%. The plan cannot stall.\n"
           "The model takes a rank to be %s: %g GFLOP/s, %g GB/s of memory and %g us a "
@@ -187,6 +202,14 @@ std::string FormatJson(const Forecast& forecast) {
         });
   }
   json["collectives"] = std::move(collectives);
+  json["kernels"] = Json::array();
+  for (const KernelTally& tally : forecast.kernels) {
+    json["kernels"].push_back({{"kind", tally.kind},
+                               {"library", tally.library},
+                               {"launches", tally.launches},
+                               {"bytes", BytesOf(tally)},
+                               {"tensor_cores", tally.tensor_cores}});
+  }
   json["micro_batches"] = first.micro_batches();
   json["bubble"] = forecast.bubble;
   json["step_seconds"] = forecast.step_seconds;

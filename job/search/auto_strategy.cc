@@ -127,7 +127,7 @@ class Search {
   void Explore(const std::optional<Mesh>& mesh) {
     const bool trains = job_.has_train();
     std::vector<std::optional<int>> stages = {fixed_.zero};
-    if (!fixed_.zero && trains && job_.train().zero() == 0 && (!mesh || mesh->data > 1))
+    if (!fixed_.zero && trains && !job_.train().has_zero() && (!mesh || mesh->data > 1))
       stages = {0, 1, 2, 3};
     std::vector<std::optional<bool>> recomputes = {fixed_.recompute};
     if (!fixed_.recompute && trains && std::ranges::none_of(job_.op(), &proto::Op::recompute)) {

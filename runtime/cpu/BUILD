@@ -21,7 +21,7 @@ cc_library(
     hdrs = ["threads.h"],
     deps = [
         ":host_limits",
-        ":parallel",
+        ":openmp",
         "//third_party:abseil",
     ],
 )
@@ -37,10 +37,15 @@ cc_library(
     name = "parallel",
     srcs = ["parallel.cc"],
     hdrs = ["parallel.h"],
-    copts = ["-fopenmp"],
-    linkopts = ["-fopenmp"],
     visibility = ["//visibility:private"],
     deps = ["//third_party:abseil"],
+)
+
+cc_library(
+    name = "openmp",
+    hdrs = ["openmp.h"],
+    linkopts = ["-fopenmp"],
+    visibility = ["//visibility:private"],
 )
 
 cc_library(
@@ -53,22 +58,24 @@ cc_library(
         "conversions.cc",
         "convolution.cc",
         "convolution.h",
-        "convolution_tiled.cc",
+        "convolution_depthwise.cc",
         "convolution_unfolded.cc",
+        "convolution_winograd.cc",
         "copies.cc",
         "embedding.cc",
+        "gemm.cc",
+        "gemm.h",
         "indexing.cc",
         "kernel_body.cc",
         "kernel_body.h",
         "key_filter.h",
         "losses.cc",
         "matmul.cc",
-        "matmul.h",
-        "matmul_widened.cc",
         "normalization.cc",
-        "onednn.cc",
-        "onednn.h",
+        "onednn_product.cc",
+        "onednn_product.h",
         "pooling.cc",
+        "pooling_channels_last.cc",
         "positions.cc",
         "reductions.cc",
         "rotary.cc",
@@ -85,6 +92,7 @@ cc_library(
     textual_hdrs = glob(["*-inl.h"]),
     visibility = ["//visibility:private"],
     deps = [
+        ":openmp",
         ":parallel",
         "//runtime/kernels",
         "//third_party:highway",

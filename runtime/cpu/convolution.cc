@@ -2,75 +2,41 @@
 
 #include <algorithm>
 
+#include "job/kinds/device_kind.h"
 #include "job/kinds/images.h"
-#include "job/kinds/products.h"
 #include "runtime/cpu/families.h"
-#include "runtime/cpu/matmul.h"
 
 namespace troupe {
 namespace {
 
 using enum Convolution::Tensor;
 
-// Each pixel of y comes from the same pixel of x.
-bool IsPointwise(const Convolution& convolution) {
-  return std::ranges::all_of(std::array{convolution.height, convolution.width}, [](auto axis) {
-    return axis.window == 1 && axis.stride == 1 && axis.padding == 0;
-  });
-}
-
-// A pointwise convolution is a matrix product of its operands as they lie.
-KernelOrError NewPointwiseConvolution(const Convolution& convolution,
-                                      const onednn::Handle<dnnl_engine>& engine, int threads) {
-  const int64_t groups = convolution.groups;
-  const int64_t channels = convolution.channels / groups;
-  const int64_t outputs = convolution.outputs / groups;
-  const Operand x = {.shape = {convolution.samples, groups, channels, convolution.input_pixels()}};
-  const Operand weight = {.shape = {groups, outputs, channels}};
-  const Operand y = {.shape = {convolution.samples, groups, outputs, convolution.input_pixels()}};
-  if (convolution.result == kWeight) {
-    return NewMatmul({ops::kMatmul({.transpose_b = true}), {y, x}, {weight}}, engine, threads);
+Body Choose(const KernelSpec& spec, const Convolution& convolution, int threads) {
+  constexpr int64_t kFewestTiles = 16;
+  if (convolution.empty()) return Zeros(spec.outputs[0]);
+  if (convolution.channels_last && convolution.channels == convolution.groups &&
+      convolution.outputs == convolution.groups) {
+    if (Body depthwise = DepthwiseConvolution(convolution)) return depthwise;
   }
-  const KernelSpec spec = convolution.result == kY
-                              ? KernelSpec{ops::kMatmul({}), {weight, x}, {y}}
-                              : KernelSpec{ops::kMatmul({.transpose_a = true}), {weight, y}, {x}};
-  TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> matmul, NewMatmul(spec, engine, threads));
-  return KernelFrom([matmul = std::move(matmul)](Launch launch) {
-    const std::array weight_first = {launch.inputs[1], launch.inputs[0]};
-    launch.inputs = weight_first;
-    return matmul->Run(launch);
-  });
-}
-
-// On a Zen 4 core, tiles lead or nearly tie on ResNet-50's other shapes. They lose up to five times
-// where they reorder pixels that a stride then skips, and where dx has too few channels to fill a
-// vector.
-bool PrefersUnfolding(const Convolution& convolution) {
-  constexpr int64_t kFewChannels = 4;
-  if (convolution.groups > 1) return false;
-  return convolution.taps() == 1 ||
-         (convolution.result == kX && convolution.channels <= kFewChannels);
-}
-
-KernelOrError NewConvolution(const KernelSpec& spec, Convolution::Tensor result,
-                             const onednn::Handle<dnnl_engine>& engine, int threads) {
-  const Convolution convolution = {PlanConvolution(spec), result};
-  if (convolution.empty()) return NewEmptyProduct(spec.outputs[0]);
-  if (IsPointwise(convolution)) return NewPointwiseConvolution(convolution, engine, threads);
-  if (PrefersUnfolding(convolution)) return NewUnfoldedConvolution(convolution);
-  TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> tiled,
-                          NewTiledConvolution(convolution, engine, threads));
-  return tiled != nullptr ? std::move(tiled) : NewUnfoldedConvolution(convolution);
+  WinogradWorkspace winograd =
+      WinogradWorkspaceOf(spec.op.As<ops::Convolution>(), convolution.samples, convolution.channels,
+                          convolution.outputs);
+  if (winograd.tiles > 0) {
+    // The memory limit may have left less than the plan asked for.
+    const int64_t room =
+        spec.workspace_bytes.value_or(0) - WorkspaceBytes(DeviceKind::kCpu, threads);
+    winograd.tiles = std::min(winograd.tiles, (room - winograd.weight_bytes) / winograd.tile_bytes);
+    if (winograd.tiles >= kFewestTiles) return WinogradConvolution(convolution, winograd);
+  }
+  return UnfoldedConvolution(convolution);
 }
 
 }  // namespace
 
 void AddConvolutionKernels(KernelTable& table, int threads) {
-  const auto engine = onednn::NewEngine();
   const auto add = [&](OpKind kind, Convolution::Tensor result) {
     table.Add(kind, [=](const KernelSpec& spec) -> KernelOrError {
-      TROUPE_RETURN_IF_ERROR(engine.status());
-      return NewConvolution(spec, result, *engine, threads);
+      return KernelFromBody(Choose(spec, {PlanConvolution(spec), result}, threads));
     });
   };
   add(ops::kConv2d, kY);

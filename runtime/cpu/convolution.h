@@ -3,10 +3,9 @@
 
 #include <array>
 #include <cstdint>
-#include <memory>
 
-#include "runtime/cpu/onednn.h"
-#include "runtime/device/kernel.h"
+#include "job/kinds/cpu_workspace.h"
+#include "runtime/cpu/kernel_body.h"
 #include "runtime/kernels/image_geometry.h"
 
 namespace troupe {
@@ -31,12 +30,14 @@ struct Convolution : ImageGeometry {
   int64_t depth() const { return channels / groups * taps(); }
 };
 
-// With oneDNN's convolutions, a tile at a time in the layouts that they choose. Null if no tile
-// fits the workspace, or if oneDNN has no fast code for the shape.
-KernelOrError NewTiledConvolution(const Convolution& convolution,
-                                  const onednn::Handle<dnnl_engine>& engine, int threads);
+// As products of the weight and x's windows, which are copied out as rows. It takes any shape.
+Body UnfoldedConvolution(const Convolution& convolution);
 
-// As products of the weight and x's windows, which are copied out as columns. Takes any shape.
-std::unique_ptr<Kernel> NewUnfoldedConvolution(const Convolution& convolution);
+// The next two need the channels last.
+
+// For one channel of x and one of y in each group. It is null if the window is too large.
+Body DepthwiseConvolution(const Convolution& convolution);
+// For the shapes that have such a workspace. Its launches have that beside the products' own.
+Body WinogradConvolution(const Convolution& convolution, const WinogradWorkspace& workspace);
 
 }  // namespace troupe

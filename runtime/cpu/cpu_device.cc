@@ -94,9 +94,6 @@ std::string CpuLibraryVersion() {
 
 absl::StatusOr<std::unique_ptr<Device>> NewCpuDevice(int threads) {
   if (threads < 1) return Refusal("a CPU device needs at least 1 thread, not ", threads);
-  if (threads > TeamSizeLimit()) {
-    return Refusal("OMP_THREAD_LIMIT allows only ", TeamSizeLimit(), " of ", threads, " threads");
-  }
   return std::make_unique<CpuDevice>(threads);
 }
 

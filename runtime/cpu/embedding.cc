@@ -66,10 +66,12 @@ Body EmbeddingBackward(const KernelSpec& spec) {
   const Lookup lookup(spec.outputs[0], spec.inputs[1]);
   const int64_t padding_row =
       spec.op.As<ops::Embedding>().padding_index.value_or(-1) - lookup.first_row;
+  const Addend addend(spec.op.As<ops::Embedding>(), spec.outputs[0]);
   return [=](const Launch& launch) {
+    const bool adds = addend.Load(launch);
     ParallelFor(lookup.rows, lookup.width, [&](int64_t begin, int64_t end) {
       auto* dtable = launch.Output<float>(0);
-      std::fill(dtable + begin * lookup.width, dtable + end * lookup.width, 0.0F);
+      if (!adds) std::fill(dtable + begin * lookup.width, dtable + end * lookup.width, 0.0F);
       for (int64_t i = 0; i < lookup.ids; ++i) {
         const int64_t row = lookup.Row(launch, i);
         if (row < begin || row >= end || row == padding_row) continue;
@@ -85,7 +87,7 @@ Body EmbeddingBackward(const KernelSpec& spec) {
 
 void AddKernels(KernelTable& table) {
   AddKernel(table, ops::kEmbedding, Embedding, {{kF32OrBF16, kIntegers}});
-  AddKernel(table, ops::kEmbeddingBackward, EmbeddingBackward, {{kFloats, kIntegers}});
+  AddKernel(table, ops::kEmbeddingBackward, EmbeddingBackward, {{kFloats, kIntegers, kFloats}});
 }
 
 }  // namespace

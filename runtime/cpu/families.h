@@ -10,6 +10,9 @@ KernelOrError NewChain(const KernelSpec& spec);
 // For less, equal and where.
 KernelOrError NewIntegerLogic(const KernelSpec& spec);
 
+// For images whose channels are last.
+KernelOrError NewChannelsLastPooling(const KernelSpec& spec);
+
 // `threads` is the size of the team that will run the kernels.
 void AddArithmeticKernels(KernelTable& table);
 void AddAttentionKernels(KernelTable& table);

@@ -18,4 +18,17 @@ void AddKernel(KernelTable& table, OpKind kind, Body (*prepare)(const KernelSpec
   });
 }
 
+Body Zeros(const Operand& result) {
+  return [bytes = ElementCount(result.shape) * SizeOf(result.dtype)](const Launch& launch) {
+    std::fill_n(launch.Output<std::byte>(0), bytes, std::byte{0});
+  };
+}
+
+bool Addend::Load(const Launch& launch) const {
+  if (!input_) return accumulates_ && launch.counters->micro_batch > 0;
+  const auto* addend = launch.Input<std::byte>(input_);
+  if (addend != launch.outputs[0]) std::copy_n(addend, bytes_, launch.Output<std::byte>(0));
+  return true;
+}
+
 }  // namespace troupe

@@ -18,6 +18,28 @@ std::unique_ptr<Kernel> KernelFromBody(Body body);
 void AddKernel(KernelTable& table, OpKind kind, Body (*prepare)(const KernelSpec&),
                const OperandTypes& types = {});
 
+// Fills the first output with zeros, as a product with an empty operand does.
+Body Zeros(const Operand& result);
+
+// For a kernel that may add to its first output; see ops::Matmul.
+class Addend {
+ public:
+  template <typename Attributes>
+  Addend(const Attributes& op, const Operand& result)
+      : input_(op.addend),
+        accumulates_(op.accumulates),
+        bytes_(ElementCount(result.shape) * SizeOf(result.dtype)) {}
+
+  bool may_exist() const { return input_ || accumulates_; }
+  // Puts it in the output, and returns whether there is one in this launch.
+  bool Load(const Launch& launch) const;
+
+ private:
+  ops::OptionalInput input_;
+  bool accumulates_;
+  int64_t bytes_;
+};
+
 // Reads element `index` of ids or labels.
 inline int64_t IntegerAt(const void* data, DType dtype, int64_t index) {
   return dtype == DType::kI32 ? static_cast<const int32_t*>(data)[index]

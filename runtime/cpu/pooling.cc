@@ -1,4 +1,5 @@
-// Max and average pooling. A vector spans neighbouring windows of one row of y.
+// Max and average pooling, with the channels first. A vector spans neighbouring windows of one row
+// of y.
 
 #include <algorithm>
 #include <array>
@@ -158,6 +159,7 @@ KernelOrError NewPooling(const KernelSpec& spec) {
   if (geometry.input_pixels() > kMaxPixels) {
     return Refusal("on a CPU an image may have at most ", kMaxPixels, " pixels");
   }
+  if (geometry.channels_last) return NewChannelsLastPooling(spec);
   return KernelFromBody([geometry](const Launch& launch) {
     ParallelFor(geometry.samples * geometry.channels, geometry.output_pixels() * geometry.taps(),
                 [&](int64_t begin, int64_t end) {

@@ -1,12 +1,13 @@
 // The products of a mixture of experts. Each expert's rows are copied together in the workspace, as
-// many at a time as fit, and multiplied by oneDNN.
+// many at a time as fit, and multiplied there.
 
 #include <algorithm>
 #include <span>
 
+#include "job/kinds/cpu_workspace.h"
 #include "runtime/cpu/families.h"
+#include "runtime/cpu/gemm.h"
 #include "runtime/cpu/kernel_body.h"
-#include "runtime/cpu/onednn.h"
 #include "runtime/cpu/parallel.h"
 #include "runtime/kernels/routed_geometry.h"
 
@@ -16,8 +17,9 @@ namespace {
 // Some rows of one expert, with room for their copies from both tensors that have rows.
 struct Chunk {
   std::span<const int64_t> rows;
-  float* deep = nullptr;  // [rows, depth]
-  float* wide = nullptr;  // [rows, columns]
+  float* deep = nullptr;           // [rows, depth]
+  float* wide = nullptr;           // [rows, columns]
+  std::span<std::byte> workspace;  // For the product.
 
   // Calls visit(row in the chunk, row in the tensor).
   template <typename Visit>
@@ -37,10 +39,11 @@ struct Chunk {
 template <typename Visit>
 absl::Status ForEachChunk(const RoutedGeometry& sizes, const Launch& launch, Visit visit) {
   if (sizes.depth == 0 || sizes.columns == 0) return absl::OkStatus();
-  const int64_t row_bytes = sizeof(int64_t) + (sizes.depth + sizes.columns) * sizeof(float);
-  const int64_t room = std::ssize(launch.workspace) / row_bytes;
+  const std::span<std::byte> product = launch.workspace.first(TeamSize() * kProductThreadBytes);
+  const std::span<std::byte> rest = launch.workspace.subspan(product.size());
+  const int64_t room = std::ssize(rest) / RoutedRowBytes(sizes.depth, sizes.columns);
   if (room == 0) return Refusal("a row of routed_matmul is larger than the CPU's workspace");
-  auto* rows = reinterpret_cast<int64_t*>(launch.workspace.data());
+  auto* rows = reinterpret_cast<int64_t*>(rest.data());
   auto* deep = reinterpret_cast<float*>(rows + room);
   for (int64_t expert = 0; expert < sizes.experts; ++expert) {
     for (int64_t row = 0; row < sizes.rows;) {
@@ -50,8 +53,7 @@ absl::Status ForEachChunk(const RoutedGeometry& sizes, const Launch& launch, Vis
           rows[count++] = row;
       }
       if (count == 0) break;
-      TROUPE_RETURN_IF_ERROR(
-          visit(expert, Chunk{std::span(rows, count), deep, deep + room * sizes.depth}));
+      visit(expert, Chunk{std::span(rows, count), deep, deep + room * sizes.depth, product});
     }
   }
   return absl::OkStatus();
@@ -69,14 +71,13 @@ absl::Status Forward(const RoutedGeometry& sizes, int64_t kernel, const Launch& 
   }
   return ForEachChunk(sizes, launch, [&](int64_t expert, const Chunk& chunk) {
     chunk.Collect(launch.Input<float>(0), depth, chunk.deep);
-    TROUPE_RETURN_IF_ERROR(onednn::Check(
-        dnnl_sgemm('N', sizes.transpose_b ? 'T' : 'N', std::ssize(chunk.rows), columns, depth, 1,
-                   chunk.deep, depth, launch.Input<float>(1) + expert * depth * columns,
-                   sizes.transpose_b ? depth : columns, 0, chunk.wide, columns)));
+    const MatrixLayout weights = sizes.transpose_b ? MatrixLayout{1, depth} : MatrixLayout{columns};
+    MultiplyInBlocks({std::ssize(chunk.rows), columns, depth, {depth}, weights, {columns}},
+                     chunk.deep, launch.Input<float>(1) + expert * depth * columns, chunk.wide,
+                     chunk.workspace);
     chunk.ForEachRow(columns, [&](int64_t row, int64_t target) {
       std::copy_n(chunk.wide + row * columns, columns, y + target * columns);
     });
-    return absl::OkStatus();
   });
 }
 
@@ -93,9 +94,9 @@ absl::Status BackwardWeight(const RoutedGeometry& sizes, const Launch& launch) {
     written = expert + 1;
     chunk.Collect(launch.Input<float>(0), depth, chunk.deep);
     chunk.Collect(launch.Input<float>(1), columns, chunk.wide);
-    return onednn::Check(dnnl_sgemm('T', 'N', depth, columns, std::ssize(chunk.rows), 1, chunk.deep,
-                                    depth, chunk.wide, columns, adds ? 1 : 0, matrix(expert),
-                                    columns));
+    MultiplyInBlocks(
+        {depth, columns, std::ssize(chunk.rows), {1, depth}, {columns}, {columns}, adds},
+        chunk.deep, chunk.wide, matrix(expert), chunk.workspace);
   }));
   std::fill(matrix(written), matrix(sizes.experts), 0.0F);
   return absl::OkStatus();

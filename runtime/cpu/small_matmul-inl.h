@@ -1,6 +1,6 @@
-// Products of matrices that fit the first-level cache, where a call to oneDNN would cost as much as
-// the arithmetic.
+// Products of matrices that fit the nearer caches: attention's tiles, and the blocks of gemm.cc.
 
+#include <bit>
 #include <cstdint>
 
 // Highway includes this file once for each instruction set, and flips the guard in between.
@@ -33,6 +33,18 @@ struct SmallMatmul {
   bool accumulate;
 };
 
+// The sums of two vectors of this many rows fill the registers: 32 in AVX-512, and otherwise 16.
+// SSE2 also needs some for its products. It is never more than a vector's lanes.
+inline constexpr int kTileRows = HWY_TARGET <= HWY_AVX3 ? 12 : HWY_TARGET == HWY_AVX2 ? 6 : 4;
+inline constexpr int64_t kTileColumns = 2 * kLanes<float>;
+
+// Calls visit.operator()<count>(first) for runs of at most kRows that cover [first, end).
+template <int kRows = kTileRows, typename Visit>
+HWY_INLINE void ForEachRunOfRows(int64_t first, int64_t end, const Visit& visit) {
+  for (; first + kRows <= end; first += kRows) visit.template operator()<kRows>(first);
+  if constexpr (kRows > 1) ForEachRunOfRows<std::bit_floor(kRows - 1U)>(first, end, visit);
+}
+
 // Computes kRows rows of kVectors vectors from `lanes`, with every sum in a register.
 template <int kRows, int kVectors>
 HWY_INLINE void MultiplyTile(const SmallMatmul& product, int64_t first_row, auto lanes) {
@@ -43,6 +55,7 @@ HWY_INLINE void MultiplyTile(const SmallMatmul& product, int64_t first_row, auto
   Floats sums[kRows * kVectors];  // NOLINT(modernize-avoid-c-arrays): keeps vector alignment.
 #pragma GCC unroll 32
   for (Floats& sum : sums) sum = Splat(0.0F);
+#pragma GCC unroll 2
   for (int64_t k = 0; k < product.depth;
        ++k, a += product.a_depth_stride, b += product.b_row_stride) {
 #pragma GCC unroll 32
@@ -60,19 +73,15 @@ HWY_INLINE void MultiplyTile(const SmallMatmul& product, int64_t first_row, auto
 
 template <int kVectors>
 HWY_INLINE void MultiplyColumns(const SmallMatmul& product, auto lanes) {
-  // AVX-512 has 32 registers, and the others on x86 have 16.
-  constexpr int kRows = HWY_TARGET <= HWY_AVX3 ? 8 : 4;
-  int64_t row = 0;
-  for (; row + kRows <= product.rows; row += kRows) {
+  ForEachRunOfRows(0, product.rows, [&]<int kRows>(int64_t row) {
     MultiplyTile<kRows, kVectors>(product, row, lanes);
-  }
-  for (; row < product.rows; ++row) MultiplyTile<1, kVectors>(product, row, lanes);
+  });
 }
 
-inline void Multiply(const SmallMatmul& arguments) {
+HWY_FLATTEN inline void Multiply(const SmallMatmul& arguments) {
   const SmallMatmul product = arguments;  // A copy, which stores through y cannot change.
   int64_t column = 0;
-  for (; column + 2 * kLanes<float> <= product.columns; column += 2 * kLanes<float>) {
+  for (; column + kTileColumns <= product.columns; column += kTileColumns) {
     MultiplyColumns<2>(product, Lanes<float, true>{column, kLanes<float>});
   }
   ForEachVector(column, product.columns, [&](auto lanes) { MultiplyColumns<1>(product, lanes); });

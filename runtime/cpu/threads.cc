@@ -7,12 +7,13 @@
 #include <array>
 #include <cstdlib>
 #include <map>
+#include <set>
 #include <string_view>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "runtime/cpu/host_limits.h"
-#include "runtime/cpu/parallel.h"
+#include "runtime/cpu/openmp.h"
 
 namespace troupe {
 namespace {
@@ -21,6 +22,17 @@ namespace {
 constexpr int kCoresToSpareOne = 4;
 
 using Mask = std::array<cpu_set_t, 8>;  // One set holds 1,024 cores, and Linux allows 8,192.
+
+// The cores that OMP_PROC_BIND or OMP_PLACES has OpenMP bind threads to. Empty if it binds none.
+std::vector<int> OpenMpCores() {
+  std::set<int> cores;
+  for (int place = 0; place < omp_get_num_places(); ++place) {
+    std::vector<int> ids(omp_get_place_num_procs(place));
+    omp_get_place_proc_ids(place, ids.data());
+    cores.insert(ids.begin(), ids.end());
+  }
+  return {cores.begin(), cores.end()};
+}
 
 // 0 if it is unset or invalid, which OpenMP itself reports. Numbers after a comma are for nested
 // teams.
@@ -77,11 +89,7 @@ CoreShare ShareCores(const std::vector<std::vector<int>>& masks_on_host, int loc
   share.threads = share.spare_core ? cores - 1 : cores;
   const int cores_each = host_cores / static_cast<int>(masks_on_host.size());
   const bool openmp_binds = !OpenMpCores().empty();
-  if (openmp_binds && mask.size() > 1 && ranks_on_core[mask[0]] > 1) {
-    share.notice =
-        "OMP_PROC_BIND or OMP_PLACES binds the threads of several ranks to the same cores, which "
-        "is slow; unset both, or have mpirun give each rank cores of its own";
-  } else if (mask.size() == 1 && 2 * used_cores <= host_cores && cores_each > 1) {
+  if (mask.size() == 1 && 2 * used_cores <= host_cores && cores_each > 1) {
     share.notice =
         absl::StrCat("this rank is bound to one core, and ", host_cores - used_cores,
                      " of the host's ", host_cores, " cores are unused; to use them, ",
@@ -95,9 +103,9 @@ ThreadCount CountThreads(int flag, int share) {
   const int variable = OmpNumThreads();
   const int asked = flag > 0 ? flag : variable;
   const int wanted = asked > 0 ? asked : share;
-  if (wanted > TeamSizeLimit()) {
-    return {TeamSizeLimit(), absl::StrCat("OMP_THREAD_LIMIT allows only ", TeamSizeLimit(), " of ",
-                                          wanted, " threads")};
+  if (const int limit = omp_get_thread_limit(); wanted > limit) {
+    return {limit,
+            absl::StrCat("OMP_THREAD_LIMIT allows only ", limit, " of ", wanted, " threads")};
   }
   if (flag > 0 || wanted <= share + 1) return {wanted};
   return {wanted, absl::StrCat("OMP_NUM_THREADS gives each rank ", wanted,

@@ -20,8 +20,7 @@ struct CoreShare {
   int threads = 1;
   // Whether one core of the share is left out of `threads`, for the communication thread.
   bool spare_core = false;
-  // For the user, when the rank is bound to one core while half of the host or more lies idle, or
-  // when OpenMP binds several ranks' threads to the same cores.
+  // For the user, when the rank is bound to one core while half of the host or more lies idle.
   std::string notice;
 };
 

@@ -126,6 +126,8 @@ filegroup(
 cc_library(
     name = "kernel_headers",
     hdrs = [
+        "addend.h",
+        "attention_stager.h",
         "counters.h",
         "element_types.h",
         "families.h",
@@ -151,7 +153,7 @@ cc_library(
     visibility = ["//tests:__subpackages__"],
     deps = [
         "//base",
-        "//runtime/kernels",
+        "//job/kinds",
         "@cuda//:headers",
     ],
 )
@@ -176,6 +178,8 @@ cc_library(
         "convolution.cc",
         "cublas_gemm.cc",
         "cublas_gemm.h",
+        "cublas_tuner.cc",
+        "cublas_tuner.h",
         "cuda_device.cc",
         "cuda_graph.cc",
         "cuda_graph.h",

@@ -5,13 +5,13 @@
 #include <utility>
 #include <vector>
 
-#include "job/kinds/gpu_workspace.h"
-#include "job/kinds/layers.h"
-#include "runtime/cuda/cuda_memory.h"
+#include "base/byte_size.h"
+#include "runtime/cuda/attention_stager.h"
 #include "runtime/cuda/cudnn_attention.h"
 #include "runtime/cuda/cudnn_library.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/plan_cache.h"
+#include "runtime/kernels/cudnn_form.h"
 #include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
@@ -21,51 +21,61 @@ using enum CudnnAttention::Tensor;
 using Pointers = CudnnAttention::Pointers;
 using Problem = CudnnAttention::Problem;
 
-// The keys that one thread block of cuDNN's backward pass takes.
-constexpr int64_t kKeyTile = 128;
-
-// cuDNN would draw its own dropout mask, and takes other masks only as a dense bias.
-absl::Status CheckSuitsCudnn(const AttentionGeometry& geometry) {
-  constexpr int64_t kAlignedElements = kVectorAlignment / SizeOf(DType::kBF16);
-  if (geometry.dropout.threshold != 0) return absl::UnimplementedError("it has dropout");
-  if (geometry.key_mask) return absl::UnimplementedError("it has a key mask");
-  if (geometry.segment_ids) return absl::UnimplementedError("it has segment ids");
-  if (geometry.windowed) return absl::UnimplementedError("it has a window");
-  if (geometry.soft_cap != 0) return absl::UnimplementedError("it has a soft cap");
-  if (geometry.bias) return absl::UnimplementedError("it has a bias");
-  if (geometry.sinks) return absl::UnimplementedError("it has sinks");
-  if (geometry.first_query != 0) return absl::UnimplementedError("its queries are split");
-  if ((geometry.width | geometry.value_width | geometry.queries) % kAlignedElements != 0) {
-    return absl::UnimplementedError("its width or its number of queries is no multiple of 8");
-  }
-  return absl::OkStatus();
-}
-
 absl::Status NoteTiled(Fallbacks& fallbacks, std::string_view reason) {
   return fallbacks.Note(absl::StrCat("BF16 attention runs without tensor cores, because ", reason));
 }
 
-// cuDNN's plan for one size of slice, with the operands that never change.
-struct SlicePlan {
-  CudnnAttention attention;
-  std::shared_ptr<std::byte> query_lengths;  // Both are null unless Problem::has_lengths.
-  std::shared_ptr<std::byte> key_lengths;
-
-  absl::Status Start(Pointers pointers, void* workspace, cudaStream_t stream) const {
-    pointers[kQueryLengths] = query_lengths.get();
-    pointers[kKeyLengths] = key_lengths.get();
-    return attention.start(pointers, workspace, stream);
+// For a slice of so many samples, each with so many groups.
+Problem ProblemOf(const CudnnForm& form, int64_t samples, int64_t groups) {
+  const AttentionGeometry& whole = form.geometry;
+  const auto strides = [](const HeadRows& rows) {
+    return Problem::Strides{rows.sample_stride, rows.head_stride, rows.row_stride};
+  };
+  Problem problem = {.batch = samples,
+                     .groups = groups,
+                     .heads_per_group = whole.heads_per_group,
+                     .queries = whole.queries,
+                     .keys = whole.keys,
+                     .width = whole.width,
+                     .value_width = whole.value_width,
+                     .q_strides = strides(whole.q_rows),
+                     .k_strides = strides(whole.k_rows),
+                     .v_strides = strides(whole.v_rows),
+                     .y_strides = strides(whole.y_rows),
+                     .scale = whole.scale,
+                     .backward = form.backward,
+                     .deterministic = form.deterministic,
+                     .has_lengths = form.has_lengths,
+                     .has_dbias = form.staging.dscores};
+  if (whole.FirstKey(whole.queries - 1) > 0 && !form.staging.bias_has_window)
+    problem.left_bound = static_cast<int>(whole.left + 1);
+  if (whole.EndOfKeys(0) < whole.keys)
+    problem.right_bound = static_cast<int>(whole.EndOfKeys(0) - 1);
+  if (form.staging.bias) {
+    problem.bias = {form.staging.bias_has_samples ? samples : 1,
+                    form.staging.bias_has_heads ? problem.heads() : 1,
+                    form.staging.bias_has_queries ? whole.queries : 1};
   }
+  if (form.staging.dropout) problem.kept_scale = whole.dropout.kept_scale;
+  return problem;
+}
+
+// Some whole samples, or some groups of one sample.
+struct Slice {
+  int64_t first_group;  // Counted through batch and groups.
+  int64_t samples;
+  int64_t groups;  // Of each sample.
+  CudnnAttention attention;
 };
 
-// Attention as slices, each of some whole samples or of some groups of one sample.
 struct Slices {
-  AttentionGeometry whole;
-  bool backward = false;
-  // Each with its first group, counted through batch and groups.
-  std::vector<std::pair<int64_t, SlicePlan>> plans;
+  CudnnForm form;
+  std::vector<Slice> slices;
+  AttentionStager stager;
 
   Pointers PointersOf(const Launch& launch, int64_t group) const {
+    const AttentionGeometry& whole = form.geometry;
+    const bool backward = form.backward;
     const int64_t head = group * whole.heads_per_group;
     const auto at = [](void* operand, const HeadRows& rows, int64_t index) {
       return (FloatPointer{operand, true} + rows.At(index, 0)).data;
@@ -88,13 +98,64 @@ struct Slices {
                                [](void* pointer) { return IsAligned(pointer, kVectorAlignment); });
   }
 
+  // Takes the staged tensors from the workspace, and points cuDNN at them.
+  absl::StatusOr<StagedSlice> Stage(const Launch& launch, const Slice& slice,
+                                    std::span<std::byte>& workspace, Pointers& pointers) const {
+    const AttentionGeometry& whole = form.geometry;
+    const Pointers first = PointersOf(launch, 0);
+    StagedSlice staged = {whole,
+                          form.staging,
+                          form.backward,
+                          slice.first_group * whole.heads_per_group,
+                          slice.samples,
+                          slice.groups * whole.heads_per_group,
+                          launch.counters,
+                          launch.Input<bool>(whole.key_mask),
+                          launch.Input<void>(whole.segment_ids),
+                          launch.Input<float>(whole.bias),
+                          launch.Input<float>(whole.sinks),
+                          static_cast<float*>(first[kLogSumExp])};
+    if (form.backward) {
+      staged.dk = {launch.outputs[whole.GradientOutput(1)], true};
+      staged.dv = {launch.outputs[whole.GradientOutput(2)], true};
+      staged.score_gradients = launch.Output<float>(whole.dscores);
+    } else {
+      staged.y = {launch.outputs[0], true};
+    }
+    const int64_t row_bytes = staged.padded_keys() * SizeOf(DType::kBF16);
+    const int64_t lengths_bytes = form.has_lengths ? slice.samples * SizeOf(DType::kI32) : 0;
+    for (const auto& [tensor, bytes] :
+         {std::pair(kBias, staged.staged_bias_rows() * row_bytes),
+          {kDropoutMask, form.staging.dropout ? staged.rows() * row_bytes : 0},
+          {kDbias, form.staging.dscores ? staged.rows() * row_bytes : 0},
+          {kLogSumExp, staged.rows() * SizeOf(DType::kF32)},
+          {kQueryLengths, lengths_bytes},
+          {kKeyLengths, lengths_bytes}}) {
+      TROUPE_ASSIGN_OR_RETURN(pointers[tensor], TakeScratch(workspace, bytes));
+    }
+    staged.staged_bias = {pointers[kBias], true};
+    staged.dropout_mask = {pointers[kDropoutMask], true};
+    staged.staged_score_gradients = {pointers[kDbias], true};
+    staged.staged_log_sum_exp = static_cast<float*>(pointers[kLogSumExp]);
+    staged.query_lengths = static_cast<int32_t*>(pointers[kQueryLengths]);
+    staged.key_lengths = static_cast<int32_t*>(pointers[kKeyLengths]);
+    return staged;
+  }
+
   absl::Status Run(const Launch& launch) const {
-    for (const auto& [group, plan] : plans) {
+    for (const Slice& slice : slices) {
       std::span<std::byte> workspace = launch.workspace;
+      Pointers pointers = PointersOf(launch, slice.first_group);
+      StagedSlice staged;
+      if (form.stages) {
+        TROUPE_ASSIGN_OR_RETURN(staged, Stage(launch, slice, workspace, pointers));
+        TROUPE_RETURN_IF_ERROR(stager.Before(*launch.stream, staged));
+      }
       TROUPE_ASSIGN_OR_RETURN(void* scratch,
-                              TakeScratch(workspace, plan.attention.workspace_bytes));
+                              TakeScratch(workspace, slice.attention.workspace_bytes));
       TROUPE_RETURN_IF_ERROR(
-          plan.Start(PointersOf(launch, group), scratch, NativeStream(*launch.stream)));
+          slice.attention.start(pointers, scratch, NativeStream(*launch.stream)));
+      if (form.stages) TROUPE_RETURN_IF_ERROR(stager.After(*launch.stream, staged));
     }
     return absl::OkStatus();
   }
@@ -104,117 +165,105 @@ class AttentionFactory {
  public:
   explicit AttentionFactory(std::shared_ptr<CudnnLibrary> library) : library_(std::move(library)) {}
 
-  KernelOrError NewKernel(const KernelSpec& spec, bool backward) {
-    TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> tiled,
-                            backward ? NewTiledAttentionBackward(spec) : NewTiledAttention(spec));
-    const AttentionGeometry geometry = PlanAttention(spec);
-    const bool empty = geometry.batch * geometry.heads * geometry.queries * geometry.keys == 0 ||
-                       geometry.width * geometry.value_width == 0;
-    if (spec.inputs[0].dtype != DType::kBF16 || empty) return tiled;
+  KernelOrError NewKernel(const KernelSpec& spec) {
+    const CudnnForm form(spec);
+    const auto new_tiled = form.backward ? NewTiledAttentionBackward : NewTiledAttention;
+    TROUPE_ASSIGN_OR_RETURN(std::unique_ptr<Kernel> tiled, new_tiled(spec, false));
+    if (!form.applies) return tiled;
 
     const std::scoped_lock lock(library_->mutex);
-    absl::StatusOr<Slices> slices = PrepareFewestSlices(spec, geometry, backward);
+    absl::StatusOr<Slices> slices = PrepareFewestSlices(form, WorkspaceOf(spec));
     LibraryContext& context = *library_->context;
     if (!slices.ok()) {
       TROUPE_RETURN_IF_ERROR(NoteTiled(context.fallbacks(), slices.status().message()));
       return tiled;
     }
-    if (const int64_t count = std::ssize(slices->plans); count > 1) {
+    if (const int64_t count = std::ssize(slices->slices); count > 1) {
+      const AttentionGeometry& whole = form.geometry;
       TROUPE_RETURN_IF_ERROR(context.NoteIfSlicesAreSmall(
           "attention",
-          geometry.batch * geometry.heads / count * DivideRoundingUp(geometry.keys, kKeyTile)));
+          whole.batch * whole.heads / count * DivideRoundingUp(whole.keys, kCudnnKeyTile)));
     }
-    return KernelFrom([library = library_, slices = *std::move(slices),
-                       tiled = std::move(tiled)](const Launch& launch) {
+    std::unique_ptr<Kernel> mend;
+    if (form.mends_blind) {
+      TROUPE_ASSIGN_OR_RETURN(mend, new_tiled(spec, true));
+    }
+    return KernelFrom([library = library_, slices = *std::move(slices), tiled = std::move(tiled),
+                       mend = std::move(mend)](const Launch& launch) {
       if (!slices.Takes(launch)) {
         TROUPE_RETURN_IF_ERROR(
             NoteTiled(library->context->fallbacks(), "an operand is not aligned to 16 bytes"));
         return tiled->Run(launch);
       }
       const std::scoped_lock running(library->mutex);
-      return slices.Run(launch);
+      TROUPE_RETURN_IF_ERROR(slices.Run(launch));
+      return mend != nullptr ? mend->Run(launch) : absl::OkStatus();
     });
   }
 
  private:
-  absl::StatusOr<Slices> PrepareFewestSlices(const KernelSpec& spec, const AttentionGeometry& whole,
-                                             bool backward) {
-    TROUPE_RETURN_IF_ERROR(CheckSuitsCudnn(whole));
+  absl::StatusOr<Slices> PrepareFewestSlices(const CudnnForm& form, int64_t workspace_bytes) {
+    if (!form.obstacle.empty()) return absl::UnimplementedError(form.obstacle);
     TROUPE_RETURN_IF_ERROR(library_->Start());
-    Problem problem = Problem::For(whole);
-    problem.backward = backward;
-    problem.deterministic = !spec.op.As<ops::Attention>().mode.nondeterministic;
-    // Up to cuDNN 9.15.0 the backward pass needs lengths for a last tile that is not full. Given
-    // none, the frontend copies its own from a temporary on the host, which a CUDA graph would read
-    // after it is freed.
-    problem.has_lengths = backward && whole.keys % kKeyTile != 0;
-    problem.workspace_limit = WorkspaceOf(spec);
-
-    // Building a plan is slow, so start from the size that should fit, by the plan's own estimate.
-    int64_t groups = whole.batch * whole.groups;
-    const AttentionGroup group = {whole.heads_per_group, whole.queries, whole.keys, whole.width,
-                                  whole.value_width};
-    while (backward && groups > 1 &&
-           AttentionBackwardWorkspace(group, groups, problem.deterministic) >
-               problem.workspace_limit) {
-      --groups;
-    }
-    for (;; groups /= 2) {
-      absl::StatusOr<Slices> slices = PrepareSlices(whole, problem, groups);
+    // Building a plan is slow, so start from the size that should fit.
+    for (int64_t groups = form.GroupsWithin(workspace_bytes);; groups /= 2) {
+      absl::StatusOr<Slices> slices = PrepareSlices(form, groups, workspace_bytes);
       if (!absl::IsResourceExhausted(slices.status()) || groups == 1) return slices;
     }
   }
 
-  absl::StatusOr<Slices> PrepareSlices(const AttentionGeometry& whole, Problem problem,
-                                       int64_t most_groups) {
-    const int64_t most_samples = std::max<int64_t>(1, most_groups / whole.groups);
-    Slices slices = {whole, problem.backward};
-    for (const Run& samples : EvenRuns(whole.batch, DivideRoundingUp(whole.batch, most_samples))) {
+  absl::StatusOr<Slices> PrepareSlices(const CudnnForm& form, int64_t most_groups,
+                                       int64_t workspace_bytes) {
+    const int64_t room = workspace_bytes - form.StagedBytes(most_groups);
+    if (room < 0) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("its masks need ", FormatBytes(form.StagedBytes(most_groups)),
+                       " of workspace, and it has ", FormatBytes(workspace_bytes)));
+    }
+    const AttentionGeometry& whole = form.geometry;
+    Slices all = {form};
+    for (const Run& samples :
+         EvenRuns(whole.batch, DivideRoundingUp(whole.batch, form.SamplesOf(most_groups)))) {
       for (const Run& groups :
            EvenRuns(whole.groups, DivideRoundingUp(whole.groups, most_groups))) {
-        problem.batch = samples.length;
-        problem.groups = groups.length;
-        TROUPE_ASSIGN_OR_RETURN(SlicePlan plan,
+        Problem problem = ProblemOf(form, samples.length, groups.length);
+        problem.workspace_limit = room;
+        TROUPE_ASSIGN_OR_RETURN(CudnnAttention attention,
                                 plans_.Get(problem, [&] { return Build(problem); }));
-        slices.plans.emplace_back(samples.first * whole.groups + groups.first, std::move(plan));
+        all.slices.push_back({samples.first * whole.groups + groups.first, samples.length,
+                              groups.length, std::move(attention)});
       }
     }
-    return slices;
+    return all;
   }
 
-  absl::StatusOr<SlicePlan> Build(const Problem& problem) const {
+  absl::StatusOr<CudnnAttention> Build(const Problem& problem) const {
     const LibraryContext& context = *library_->context;
-    SlicePlan plan;
-    TROUPE_ASSIGN_OR_RETURN(plan.attention,
+    TROUPE_ASSIGN_OR_RETURN(CudnnAttention attention,
                             CudnnAttention::Prepare(library_->handle.get(), problem));
-    if (problem.has_lengths) {
-      const auto upload = [&](int64_t length) {
-        const std::vector<int32_t> lengths(problem.batch, static_cast<int32_t>(length));
-        return UploadToGpu(context.ordinal(), std::as_bytes(std::span(lengths)));
-      };
-      TROUPE_ASSIGN_OR_RETURN(plan.query_lengths, upload(problem.queries));
-      TROUPE_ASSIGN_OR_RETURN(plan.key_lengths, upload(problem.keys));
-    }
-    Pointers placeholders = {};
-    std::fill_n(placeholders.begin(), problem.backward ? kQueryLengths : kDy,
-                context.Placeholder(kVectorAlignment));
+    void* const placeholder = context.Placeholder(kVectorAlignment);
+    Pointers pointers = {};
+    std::fill_n(pointers.begin(), problem.backward ? kQueryLengths : kDy, placeholder);
+    if (problem.has_lengths) pointers[kQueryLengths] = pointers[kKeyLengths] = placeholder;
+    if (problem.bias) pointers[kBias] = placeholder;
+    if (problem.kept_scale) pointers[kDropoutMask] = placeholder;
+    if (problem.has_dbias) pointers[kDbias] = placeholder;
     context.Preload([&](cudaStream_t stream) {
-      return plan.Start(placeholders, context.Placeholder(kBufferAlignment), stream);
+      return attention.start(pointers, context.Placeholder(kBufferAlignment), stream);
     });
-    return plan;
+    return attention;
   }
 
   std::shared_ptr<CudnnLibrary> library_;
-  PlanCache<Problem, SlicePlan> plans_;
+  PlanCache<Problem, CudnnAttention> plans_;
 };
 
 }  // namespace
 
 void AddAttentionKernels(KernelTable& table, const std::shared_ptr<CudnnLibrary>& library) {
   const auto factory = std::make_shared<AttentionFactory>(library);
-  AddAttentionKinds(
-      table, kF32OrBF16, [=](const KernelSpec& spec) { return factory->NewKernel(spec, false); },
-      [=](const KernelSpec& spec) { return factory->NewKernel(spec, true); });
+  const auto new_kernel = [=](const KernelSpec& spec) { return factory->NewKernel(spec); };
+  AddAttentionKinds(table, kF32OrBF16, new_kernel, new_kernel);
 }
 
 }  // namespace troupe::cuda

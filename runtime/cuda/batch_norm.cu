@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "job/kinds/images.h"
+#include "runtime/cuda/columns.cuh"
 #include "runtime/cuda/families.h"
-#include "runtime/cuda/packet.cuh"
 #include "runtime/cuda/reducer.cuh"
 #include "runtime/kernels/reduction.h"
 
@@ -22,9 +22,13 @@ struct Channels : AxisSplit {
 
   constexpr int64_t terms() const { return outer * inner; }  // Of one channel.
   constexpr int64_t elements() const { return terms() * size; }
-  __device__ int64_t At(int64_t channel, int64_t term) const {
-    if (inner == 1) return term * size + channel;
-    return (term / inner * size + channel) * inner + term % inner;
+  // A channel's planes as packets, each of which lies in one plane.
+  constexpr int64_t packets() const { return outer * DivideRoundingUp(inner, kPacket); }
+  __device__ Lanes PacketAt(int64_t channel, int64_t packet) const {
+    const int64_t in_plane = DivideRoundingUp(inner, kPacket);
+    Lanes lanes = PacketOf(packet % in_plane, inner);
+    lanes.first += (packet / in_plane * size + channel) * inner;
+    return lanes;
   }
 
   // Calls visit(lane, channel), and divides only for the first.
@@ -39,31 +43,19 @@ struct Channels : AxisSplit {
       if (++channel == size) channel = 0;
     });
   }
-
-  template <typename Source>
-  Reducer<Plus, Source> Summer() const {
-    return {size, terms(), inner == 1 ? Adjacent::kOutputs : Adjacent::kTerms};
-  }
 };
 
-// The terms of `channel_sum`. `mean` may be null.
-struct Moments {
-  using Value = float;
-  Channels channels;
-  FloatPointer x;
-  const float* mean;
-  float factor;
-
-  __device__ float operator()(int64_t channel, int64_t term) const {
-    const float value = x[channels.At(channel, term)];
-    if (mean == nullptr) return factor * value;
-    return factor * (value - mean[channel]) * (value - mean[channel]);
-  }
+// Each piece of work below gives a channel's numbers, and does a packet with those of its lanes.
+struct Numbers {
+  float mean = 0;
+  float scale = 0;
+  float offset = 0;
+  float slope = 0;
 };
+using LaneNumbers = Numbers[kPacket];
 
 // x with the statistics that normalise it.
 struct Normal {
-  Channels channels;
   float epsilon;
   FloatPointer x;
   const float* mean;
@@ -72,20 +64,43 @@ struct Normal {
   __device__ float InverseDeviation(int64_t channel) const {
     return rsqrtf(variance[channel] + epsilon);
   }
-  __device__ float Of(float value, int64_t channel) const {
-    return (value - mean[channel]) * InverseDeviation(channel);
+};
+
+// The terms of `channel_sum`. `mean` may be null.
+struct Moments {
+  static constexpr int kSums = 1;
+  FloatPointer x;
+  const float* mean;
+  float factor;
+
+  __device__ Numbers Of(int64_t channel) const { return {mean == nullptr ? 0 : mean[channel]}; }
+  __device__ __forceinline__ void Add(const Lanes& lanes, const LaneNumbers& of,
+                                      Packet* sums) const {
+    const Packet values = lanes.Load(x);
+    ForEachLane([&](int i) {
+      const float centred = values.at[i] - of[i].mean;
+      sums[0].at[i] += factor * centred * (mean == nullptr ? 1 : centred);
+    });
   }
 };
 
-// The terms of the weight's gradient.
-struct WeightTerms {
-  using Value = float;
+// The terms of the gradients of the weight and of the bias.
+struct GradientTerms {
+  static constexpr int kSums = 2;
   Normal normal;
   FloatPointer dy;
 
-  __device__ float operator()(int64_t channel, int64_t term) const {
-    const int64_t element = normal.channels.At(channel, term);
-    return dy[element] * normal.Of(normal.x[element], channel);
+  __device__ Numbers Of(int64_t channel) const {
+    return {normal.mean[channel], normal.InverseDeviation(channel)};
+  }
+  __device__ __forceinline__ void Add(const Lanes& lanes, const LaneNumbers& of,
+                                      Packet* sums) const {
+    const Packet x = lanes.Load(normal.x);
+    const Packet gradients = lanes.Load(dy);
+    ForEachLane([&](int i) {
+      sums[0].at[i] += gradients.at[i] * ((x.at[i] - of[i].mean) * of[i].scale);
+      sums[1].at[i] += gradients.at[i];
+    });
   }
 };
 
@@ -95,19 +110,27 @@ struct Epilogue {
   bool relu = false;
 };
 
-__global__ void Apply(Normal normal, const float* __restrict__ weight,
-                      const float* __restrict__ bias, Epilogue epilogue, FloatPointer y) {
-  ForEachPacket(normal.channels.elements(), [&](const Lanes& lanes) {
+struct Apply {
+  Normal normal;
+  const float* weight;
+  const float* bias;
+  Epilogue epilogue;
+  FloatPointer y;
+
+  __device__ Numbers Of(int64_t channel) const {
+    return {normal.mean[channel], weight[channel] * normal.InverseDeviation(channel),
+            bias[channel]};
+  }
+  __device__ __forceinline__ void Write(const Lanes& lanes, const LaneNumbers& of) const {
     Packet values = lanes.Load(normal.x);
     const Packet addend = epilogue.addend ? lanes.Load(epilogue.addend) : Packet();
-    normal.channels.ForEachChannel(lanes, [&](int i, int64_t channel) {
-      const float value =
-          normal.Of(values.at[i], channel) * weight[channel] + bias[channel] + addend.at[i];
+    ForEachLane([&](int i) {
+      const float value = (values.at[i] - of[i].mean) * of[i].scale + of[i].offset + addend.at[i];
       values.at[i] = epilogue.relu && value < 0 ? 0 : value;
     });
     lanes.Store(values, y);
-  });
-}
+  }
+};
 
 // What reaches x through the statistics. Both are null when those are constants.
 struct Feedback {
@@ -116,22 +139,140 @@ struct Feedback {
   float factor;
 };
 
-__global__ void InputGradient(Normal normal, Feedback feedback, FloatPointer dy,
-                              const float* __restrict__ weight, FloatPointer dx) {
-  ForEachPacket(normal.channels.elements(), [&](const Lanes& lanes) {
+struct InputGradient {
+  Normal normal;
+  Feedback feedback;
+  FloatPointer dy;
+  const float* weight;
+  FloatPointer dx;
+
+  __device__ Numbers Of(int64_t channel) const {
+    const float inverse = normal.InverseDeviation(channel);
+    if (feedback.dweight == nullptr) return {0, weight[channel] * inverse};
+    return {normal.mean[channel], weight[channel] * inverse,
+            feedback.factor * feedback.dbias[channel],
+            feedback.factor * feedback.dweight[channel] * inverse};
+  }
+  __device__ __forceinline__ void Write(const Lanes& lanes, const LaneNumbers& of) const {
     Packet gradients = lanes.Load(dy);
     const Packet x = feedback.dweight != nullptr ? lanes.Load(normal.x) : Packet();
-    normal.channels.ForEachChannel(lanes, [&](int i, int64_t channel) {
-      if (feedback.dweight != nullptr) {
-        gradients.at[i] -=
-            feedback.factor *
-            (feedback.dbias[channel] + normal.Of(x.at[i], channel) * feedback.dweight[channel]);
-      }
-      gradients.at[i] *= weight[channel] * normal.InverseDeviation(channel);
+    ForEachLane([&](int i) {
+      const float explained = (x.at[i] - of[i].mean) * of[i].slope + of[i].offset;
+      gradients.at[i] = (gradients.at[i] - explained) * of[i].scale;
     });
     lanes.Store(gradients, dx);
+  }
+};
+
+// With the channels last, a thread keeps to the same ones.
+
+template <typename Work>
+__device__ __forceinline__ void FindNumbers(const Work& work, const Strip& strip, LaneNumbers& of) {
+  ForEachLane([&](int i) {
+    if (i < strip.columns.count) of[i] = work.Of(strip.columns.first + i);
   });
 }
+
+template <typename Work>
+__global__ void WriteRows(ColumnTiling tiling, Work work) {
+  ForEachStrip(tiling, [&](const Strip& strip) {
+    LaneNumbers of;
+    FindNumbers(work, strip, of);
+    strip.ForEachRow([&](const Lanes& lanes) { work.Write(lanes, of); });
+  });
+}
+
+template <typename Work>
+__global__ void SumRows(ColumnTiling tiling, Work work, SumTargets targets) {
+  ForEachStrip(tiling, [&](const Strip& strip) {
+    LaneNumbers of;
+    FindNumbers(work, strip, of);
+    Packet sums[Work::kSums];
+    strip.ForEachRow([&](const Lanes& lanes) { work.Add(lanes, of, sums); });
+#pragma unroll
+    for (int sum = 0; sum < Work::kSums; ++sum) strip.StoreSums(sums[sum], targets.of[sum]);
+  });
+}
+
+// With the channels first, a thread takes a packet of pixels.
+
+template <typename Work>
+__global__ void WritePlanes(Channels channels, Work work) {
+  ForEachPacket(channels.elements(), [&](const Lanes& lanes) {
+    LaneNumbers of;
+    channels.ForEachChannel(lanes, [&](int i, int64_t channel) { of[i] = work.Of(channel); });
+    work.Write(lanes, of);
+  });
+}
+
+// The Source for one of the work's sums.
+template <typename Work>
+struct PlaneTerms {
+  using Value = float;
+  Channels channels;
+  Work work;
+  int sum;
+
+  __device__ float operator()(int64_t channel, int64_t packet) const {
+    const Lanes lanes = channels.PacketAt(channel, packet);
+    LaneNumbers of;
+    const Numbers numbers = work.Of(channel);
+    ForEachLane([&](int i) { of[i] = numbers; });
+    Packet sums[Work::kSums];
+    work.Add(lanes, of, sums);
+    const Packet terms = sum == 0 ? sums[0] : sums[Work::kSums - 1];
+    float total = 0;
+    ForEachLane([&](int i) { total += i < lanes.count ? terms.at[i] : 0; });
+    return total;
+  }
+};
+
+template <typename Work>
+class Writer {
+ public:
+  explicit Writer(const Channels& channels) : channels_(channels) {}
+
+  absl::Status Run(const Launch& launch, const Work& work) const {
+    if (channels_.inner != 1 || channels_.outer == 0)
+      return planes_.Start(*launch.stream, BlocksForPackets(channels_.elements()), channels_, work);
+    const ColumnTiling tiling(1, channels_.outer, channels_.size);
+    return rows_.Start(*launch.stream, tiling.blocks(), tiling, work);
+  }
+
+ private:
+  Channels channels_;
+  GpuFunction<Channels, Work> planes_{WritePlanes<Work>};
+  GpuFunction<ColumnTiling, Work> rows_{WriteRows<Work>};
+};
+
+template <typename Work>
+class Summer {
+ public:
+  explicit Summer(const Channels& channels)
+      : channels_(channels),
+        planes_(channels.size, channels.packets(), Adjacent::kTerms),
+        columns_(ColumnTiling(1, channels.outer, channels.size)) {}
+
+  absl::Status Run(const Launch& launch, const Work& work, const SumTargets& results) const {
+    if (channels_.inner == 1) {
+      return columns_.Run(launch, results, [&](const SumTargets& targets) {
+        return rows_.Start(*launch.stream, columns_.tiling().blocks(), columns_.tiling(), work,
+                           targets);
+      });
+    }
+    for (int sum = 0; sum < Work::kSums; ++sum) {
+      TROUPE_RETURN_IF_ERROR(
+          planes_.Run(*launch.stream, launch.workspace, {channels_, work, sum}, results.of[sum]));
+    }
+    return absl::OkStatus();
+  }
+
+ private:
+  Channels channels_;
+  Reducer<Plus, PlaneTerms<Work>> planes_;
+  ColumnSums columns_;
+  GpuFunction<ColumnTiling, Work, SumTargets> rows_{SumRows<Work>};
+};
 
 // y = kept * y + added * x. x may be null, for 0.
 __global__ void Blend(int64_t count, float kept, float added, const float* __restrict__ x,
@@ -150,8 +291,10 @@ class BatchNorm {
       : float_operands_(spec),
         channels_(spec.inputs[x_input], settings.channels_last),
         epsilon_(static_cast<float>(settings.eps)),
-        moments_(channels_.Summer<Moments>()),
-        weight_terms_(channels_.Summer<WeightTerms>()) {}
+        moments_(channels_),
+        gradient_terms_(channels_),
+        apply_(channels_),
+        input_gradient_(channels_) {}
 
   const Channels& channels() const { return channels_; }
   FloatPointer Input(const Launch& launch, size_t index) const {
@@ -162,12 +305,12 @@ class BatchNorm {
     return 1 / static_cast<float>(std::max<int64_t>(channels_.terms(), 1));
   }
   Normal NormalOf(FloatPointer x, const float* mean, const float* variance) const {
-    return {channels_, epsilon_, x, mean, variance};
+    return {epsilon_, x, mean, variance};
   }
 
   absl::Status Sum(const Launch& launch, FloatPointer x, const float* mean, float factor,
                    float* sums) const {
-    return moments_.Run(*launch.stream, launch.workspace, {channels_, x, mean, factor}, sums);
+    return moments_.Run(launch, {x, mean, factor}, {{sums}});
   }
 
   // The variance is that of centred values, which keeps its precision.
@@ -180,36 +323,31 @@ class BatchNorm {
 
   // The weight and the bias are inputs 1 and 2, and y is output 0.
   absl::Status Normalize(const Launch& launch, const Normal& normal, Epilogue epilogue = {}) const {
-    return apply_.Start(*launch.stream, BlocksForPackets(channels_.elements()), normal,
-                        launch.Input<float>(1), launch.Input<float>(2), epilogue,
-                        float_operands_.Output(launch, 0));
+    return apply_.Run(launch, {normal, launch.Input<float>(1), launch.Input<float>(2), epilogue,
+                               float_operands_.Output(launch, 0)});
   }
 
   // dy is input 0.
   absl::Status SumGradients(const Launch& launch, const Normal& normal, float* dweight,
                             float* dbias) const {
-    const FloatPointer dy = Input(launch, 0);
-    TROUPE_RETURN_IF_ERROR(Sum(launch, dy, nullptr, 1, dbias));
-    return weight_terms_.Run(*launch.stream, launch.workspace, {normal, dy}, dweight);
+    return gradient_terms_.Run(launch, {normal, Input(launch, 0)}, {{dweight, dbias}});
   }
 
   // dy and the weight are inputs 0 and 2, and dx is output 0.
   absl::Status PassGradient(const Launch& launch, const Normal& normal,
                             const Feedback& feedback) const {
-    return input_gradient_.Start(*launch.stream, BlocksForPackets(channels_.elements()), normal,
-                                 feedback, Input(launch, 0), launch.Input<float>(2),
-                                 float_operands_.Output(launch, 0));
+    return input_gradient_.Run(launch, {normal, feedback, Input(launch, 0), launch.Input<float>(2),
+                                        float_operands_.Output(launch, 0)});
   }
 
  private:
   FloatOperands float_operands_;
   Channels channels_;
   float epsilon_;
-  Reducer<Plus, Moments> moments_;
-  Reducer<Plus, WeightTerms> weight_terms_;
-  GpuFunction<Normal, const float*, const float*, Epilogue, FloatPointer> apply_{Apply};
-  GpuFunction<Normal, Feedback, FloatPointer, const float*, FloatPointer> input_gradient_{
-      InputGradient};
+  Summer<Moments> moments_;
+  Summer<GradientTerms> gradient_terms_;
+  Writer<Apply> apply_;
+  Writer<InputGradient> input_gradient_;
 };
 
 KernelOrError NewChannelSum(const KernelSpec& spec) {

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "job/kinds/chain.h"
+#include "runtime/cuda/columns.cuh"
 #include "runtime/cuda/dropout.cuh"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/packet.cuh"
@@ -132,61 +133,102 @@ __device__ __forceinline__ void WithSlot(Packet (&slots)[kChainSlots], int numbe
   }
 }
 
+// Calls add(sum, packet) for the steps whose columns are summed.
+template <typename Add>
+__device__ __forceinline__ void RunSteps(const ChainPlan& plan, const Operands& operands,
+                                         const Lanes& lanes, Add add) {
+  Packet value;
+  Packet slots[kChainSlots];
+  const auto fetch = [&](ChainPlan::Argument argument, Packet& into) {
+    const int index = argument.index;
+    if (argument.from == From::kInput) {
+      into = Read(plan.walks[index], operands.inputs[index], plan.input_is_bool[index], lanes);
+    } else if (argument.from == From::kSlot) {
+      WithSlot(slots, index, [&](const Packet& slot) { into = slot; });
+    }
+  };
+#pragma unroll 1
+  for (int index = 0; index < plan.length; ++index) {
+    const ChainPlan::Step& step = plan.steps[index];
+    Packet second = value;
+    Packet third = value;
+    fetch(step.arguments[0], value);
+    fetch(step.arguments[1], second);
+    fetch(step.arguments[2], third);
+    if (step.arguments[1].from == From::kFactor) {
+      ForEachLane([&](int i) { second.at[i] = step.factor; });
+    } else if (step.arguments[1].from == From::kDropout) {
+      const unsigned kept = KeptLanes(plan.dropout, operands, lanes);
+      ForEachLane(
+          [&](int i) { second.at[i] = (kept >> i & 1) != 0 ? plan.dropout.kept_scale : 0; });
+    }
+    Apply(step.function, value, second, third);
+    if (step.rounds) ForEachLane([&](int i) { value.at[i] = FromBF16(ToBF16(value.at[i])); });
+    WithSlot(slots, step.slot, [&](Packet& slot) { slot = value; });
+    add(step.sum, value);
+    if (step.output < 0) continue;
+    if (plan.output_is_bool[step.output]) {
+      StoreBools(value, operands.outputs[step.output].data, lanes);
+    } else {
+      lanes.Store(value, operands.outputs[step.output]);
+    }
+  }
+}
+
 // As grid constants, the parameters can be indexed where they are, and no thread copies them.
 __global__ void RunChain(const __grid_constant__ ChainPlan plan,
                          const __grid_constant__ Operands operands) {
   ForEachPacket(plan.count, [&](const Lanes& lanes) {
-    Packet value;
-    Packet slots[kChainSlots];
-    const auto fetch = [&](ChainPlan::Argument argument, Packet& into) {
-      const int index = argument.index;
-      if (argument.from == From::kInput) {
-        into = Read(plan.walks[index], operands.inputs[index], plan.input_is_bool[index], lanes);
-      } else if (argument.from == From::kSlot) {
-        WithSlot(slots, index, [&](const Packet& slot) { into = slot; });
-      }
-    };
-#pragma unroll 1
-    for (int index = 0; index < plan.length; ++index) {
-      const ChainPlan::Step& step = plan.steps[index];
-      Packet second = value;
-      Packet third = value;
-      fetch(step.arguments[0], value);
-      fetch(step.arguments[1], second);
-      fetch(step.arguments[2], third);
-      if (step.arguments[1].from == From::kFactor) {
-        ForEachLane([&](int i) { second.at[i] = step.factor; });
-      } else if (step.arguments[1].from == From::kDropout) {
-        const unsigned kept = KeptLanes(plan.dropout, operands, lanes);
-        ForEachLane(
-            [&](int i) { second.at[i] = (kept >> i & 1) != 0 ? plan.dropout.kept_scale : 0; });
-      }
-      Apply(step.function, value, second, third);
-      if (step.rounds) ForEachLane([&](int i) { value.at[i] = FromBF16(ToBF16(value.at[i])); });
-      WithSlot(slots, step.slot, [&](Packet& slot) { slot = value; });
-      if (step.output < 0) continue;
-      if (plan.output_is_bool[step.output]) {
-        StoreBools(value, operands.outputs[step.output].data, lanes);
-      } else {
-        lanes.Store(value, operands.outputs[step.output]);
-      }
-    }
+    RunSteps(plan, operands, lanes, [](int, const Packet&) {});
+  });
+}
+
+__global__ void RunChainWithSums(const __grid_constant__ ChainPlan plan,
+                                 const __grid_constant__ Operands operands, ColumnTiling tiling,
+                                 SumTargets targets) {
+  static_assert(kMostChainSums == 2);
+  ForEachStrip(tiling, [&](const Strip& strip) {
+    Packet first;
+    Packet second;
+    strip.ForEachRow([&](const Lanes& lanes) {
+      RunSteps(plan, operands, lanes, [&](int sum, const Packet& value) {
+        if (sum == 0) ForEachLane([&](int i) { first.at[i] += value.at[i]; });
+        if (sum == 1) ForEachLane([&](int i) { second.at[i] += value.at[i]; });
+      });
+    });
+    strip.StoreSums(first, targets.of[0]);
+    strip.StoreSums(second, targets.of[1]);
   });
 }
 
 }  // namespace
 
 KernelOrError NewChain(const KernelSpec& spec) {
-  const GpuFunction<ChainPlan, Operands> run(RunChain);
-  return KernelFrom(
-      [run, plan = PlanChain(spec), float_operands = FloatOperands(spec)](const Launch& launch) {
-        Operands operands = {.counters = launch.counters};
-        for (size_t i = 0; i < launch.inputs.size(); ++i)
-          operands.inputs[i] = float_operands.Input(launch, i);
-        for (size_t i = 0; i < launch.outputs.size(); ++i)
-          operands.outputs[i] = float_operands.Output(launch, i);
-        return run.Start(*launch.stream, BlocksForPackets(plan.count), plan, operands);
-      });
+  const ChainPlan plan = PlanChain(spec);
+  const size_t stored = spec.outputs.size() - plan.sums;
+  const auto bind = [=, float_operands = FloatOperands(spec)](const Launch& launch) {
+    Operands operands = {.counters = launch.counters};
+    for (size_t i = 0; i < launch.inputs.size(); ++i)
+      operands.inputs[i] = float_operands.Input(launch, i);
+    for (size_t i = 0; i < stored; ++i) operands.outputs[i] = float_operands.Output(launch, i);
+    return operands;
+  };
+  if (plan.sums == 0) {
+    const GpuFunction<ChainPlan, Operands> run(RunChain);
+    return KernelFrom([=](const Launch& launch) {
+      return run.Start(*launch.stream, BlocksForPackets(plan.count), plan, bind(launch));
+    });
+  }
+  const GpuFunction<ChainPlan, Operands, ColumnTiling, SumTargets> run(RunChainWithSums);
+  const ColumnSums sums(ColumnTiling::Of(spec.outputs[0].shape));
+  return KernelFrom([=](const Launch& launch) {
+    SumTargets results;
+    for (int sum = 0; sum < plan.sums; ++sum) results.of[sum] = launch.Output<float>(stored + sum);
+    return sums.Run(launch, results, [&](const SumTargets& targets) {
+      return run.Start(*launch.stream, sums.tiling().blocks(), plan, bind(launch), sums.tiling(),
+                       targets);
+    });
+  });
 }
 
 }  // namespace troupe::cuda

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -52,38 +53,55 @@ struct Transposition {
   int64_t input_column_stride;
   int64_t output_row_stride;
 
-  constexpr int64_t tiles_down() const { return DivideRoundingUp(rows, kWarpThreads); }
-  constexpr int64_t tiles_across() const { return DivideRoundingUp(columns, kWarpThreads); }
-  constexpr int64_t tiles() const { return matrices.count * tiles_down() * tiles_across(); }
+  // Whether runs of so many elements always move together.
+  bool HasRunsOf(int64_t length) const {
+    int64_t sizes = rows | columns | input_column_stride | output_row_stride;
+    for (int axis = 0; axis < matrices.axes; ++axis) {
+      if (matrices.shape[axis] > 1)
+        sizes |= matrices.strides[kFrom][axis] | matrices.strides[kTo][axis];
+    }
+    return sizes % length == 0;
+  }
+  constexpr int64_t TilesOf(int side) const {
+    return matrices.count * DivideRoundingUp(rows, side) * DivideRoundingUp(columns, side);
+  }
 };
 
-// Turns square tiles in shared memory, so that both the reads and the writes are coalesced.
-template <typename T>
+constexpr int TileSide(int run) { return run == 1 ? kWarpThreads : 2 * kWarpThreads; }
+
+// Turns square tiles in shared memory, so that both the reads and the writes are coalesced. A
+// thread reads and writes kRun elements at a time.
+template <typename T, int kRun>
 __global__ void CopyTiles(Transposition plan, Ends<T> ends) {
-  __shared__ T tile[kWarpThreads][kWarpThreads + 1];  // The padding spreads a column over banks.
-  constexpr int kWarps = kBlockThreads / kWarpThreads;
-  const int lane = ThreadIndex() % kWarpThreads;
-  const int warp = ThreadIndex() / kWarpThreads;
-  ForEachBlock(plan.tiles(), [&](int64_t index) {
-    const int64_t column = index % plan.tiles_across() * kWarpThreads;
-    const int64_t row = index / plan.tiles_across() % plan.tiles_down() * kWarpThreads;
-    const Loop::Offsets at = plan.matrices.At(index / plan.tiles_across() / plan.tiles_down());
-    const T* __restrict__ input = ends.From() + at.of[kFrom];
-    T* __restrict__ output = ends.To() + at.of[kTo];
+  constexpr int kSide = TileSide(kRun);
+  constexpr int kLineThreads = kSide / kRun;
+  struct alignas(sizeof(T) * kRun) Run {
+    T at[kRun];
+  };
+  __shared__ T tile[kSide][kSide + 1];  // The padding spreads a column over banks.
+  const int along = ThreadIndex() % kLineThreads * kRun;
+  const int64_t across = DivideRoundingUp(plan.columns, kSide);
+  const int64_t down = DivideRoundingUp(plan.rows, kSide);
+  ForEachBlock(plan.TilesOf(kSide), [&](int64_t index) {
+    const int64_t column = index % across * kSide;
+    const int64_t row = index / across % down * kSide;
+    const auto rows = static_cast<int>(std::min(int64_t{kSide}, plan.rows - row));
+    const auto columns = static_cast<int>(std::min(int64_t{kSide}, plan.columns - column));
+    const Loop::Offsets at = plan.matrices.At(index / across / down);
+    const T* input = ends.From() + at.of[kFrom] + column * plan.input_column_stride + row + along;
+    T* output = ends.To() + at.of[kTo] + row * plan.output_row_stride + column + along;
+    const int first = ThreadIndex() / kLineThreads;
+    for (int line = first; line < columns && along < rows; line += kBlockThreads / kLineThreads) {
+      const Run run = *reinterpret_cast<const Run*>(input + line * plan.input_column_stride);
 #pragma unroll
-    for (int first = 0; first < kWarpThreads; first += kWarps) {
-      const int i = first + warp;
-      if (column + i < plan.columns && row + lane < plan.rows) {
-        tile[i][lane] = input[(column + i) * plan.input_column_stride + row + lane];
-      }
+      for (int i = 0; i < kRun; ++i) tile[line][along + i] = run.at[i];
     }
     __syncthreads();
+    for (int line = first; line < rows && along < columns; line += kBlockThreads / kLineThreads) {
+      Run run;
 #pragma unroll
-    for (int first = 0; first < kWarpThreads; first += kWarps) {
-      const int i = first + warp;
-      if (row + i < plan.rows && column + lane < plan.columns) {
-        output[(row + i) * plan.output_row_stride + column + lane] = tile[lane][i];
-      }
+      for (int i = 0; i < kRun; ++i) run.at[i] = tile[along + i][line];
+      *reinterpret_cast<Run*>(output + line * plan.output_row_stride) = run;
     }
     __syncthreads();
   });
@@ -124,21 +142,23 @@ template <typename T>
 std::unique_ptr<Kernel> NewOneCopy(const StridedCopy& copy) {
   const GpuFunction copy_elements(CopyElements<T, T>);
   const GpuFunction copy_vectors(CopyElements<T, uint4>);
-  const GpuFunction copy_tiles(CopyTiles<T>);
+  constexpr int kRun = sizeof(uint4) / sizeof(T);
+  const GpuFunction copy_tiles(CopyTiles<T, 1>);
+  const GpuFunction copy_wide_tiles(CopyTiles<T, kRun>);
   const Loop& loop = copy.loop;
-  const bool fixed = copy.from.micro_batch_stride == 0 && copy.to.micro_batch_stride == 0;
-  const bool dense = loop.axes == 1 && loop.inner_stride(kFrom) == 1 && loop.inner_stride(kTo) == 1;
-  const std::optional<Loop> vectors = InVectors(loop, sizeof(uint4) / sizeof(T));
+  const std::optional<Loop> vectors = InVectors(loop, kRun);
   const std::optional<Transposition> tiles = AsTransposition(loop);
   return KernelFrom([=](const Launch& launch) {
     Stream& stream = *launch.stream;
     const Ends<T> ends = {launch.Input<T>(copy.from.operand), launch.Output<T>(copy.to.operand),
                           copy.from, copy.to, launch.counters};
-    if (dense && fixed) {
+    if (copy.is_plain()) {
       return stream.Copy(ends.output + copy.to.offset, ends.input + copy.from.offset,
                          copy.loop.count * sizeof(T));
     }
-    if (tiles) return copy_tiles.Start(stream, tiles->tiles(), *tiles, ends);
+    if (tiles && tiles->HasRunsOf(kRun) && ends.AreAligned(sizeof(uint4)))
+      return copy_wide_tiles.Start(stream, tiles->TilesOf(TileSide(kRun)), *tiles, ends);
+    if (tiles) return copy_tiles.Start(stream, tiles->TilesOf(TileSide(1)), *tiles, ends);
     if (vectors && ends.AreAligned(sizeof(uint4))) {
       return copy_vectors.Start(stream, BlocksForElements(vectors->count), *vectors, ends);
     }

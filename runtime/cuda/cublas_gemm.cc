@@ -105,10 +105,14 @@ absl::Status CublasGemm::Choose(const Gemm& gemm, const Settings& settings) {
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, of_factors));
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, of_result));
   TROUPE_RETURN_IF_ERROR(prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, of_result));
+  constexpr int kMostOffers = 8;
+  offers_.resize(kMostOffers);
   int found = 0;
   const cublasStatus_t status =
       cublasLtMatmulAlgoGetHeuristic(handle_.get(), product_.get(), b_.get(), a_.get(), y_.get(),
-                                     y_.get(), &preference, 1, &choice_, &found);
+                                     y_.get(), &preference, kMostOffers, offers_.data(), &found);
+  choice_ = offers_[0];
+  offers_.resize(found);
   const bool none = status == CUBLAS_STATUS_SUCCESS && found == 0;
   return CublasStatus(none ? CUBLAS_STATUS_NOT_SUPPORTED : status, "choose an algorithm");
 }

@@ -5,6 +5,7 @@
 #include <compare>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "base/status.h"
 #include "runtime/kernels/matmul_plan.h"
@@ -16,8 +17,8 @@ using CublasHandle = std::shared_ptr<cublasLtContext>;
 // For the current GPU.
 absl::StatusOr<CublasHandle> NewCublasHandle();
 
-// A batch of products with float32 sums, by the first algorithm that cuBLASLt's heuristic offers.
-// That choice depends on the GPU, the library and the arguments of Prepare, and never on timing.
+// A batch of products with float32 sums, by one of the algorithms that cuBLASLt's heuristic
+// offers. Those depend on the GPU, the library and the arguments of Prepare, and never on timing.
 class CublasGemm {
  public:
   struct Settings {
@@ -42,6 +43,10 @@ class CublasGemm {
   static absl::StatusOr<CublasGemm> Prepare(CublasHandle handle, const Gemm& gemm,
                                             const Settings& settings);
 
+  // It starts with the first, which the heuristic expects to be the fastest.
+  int algorithms() const { return static_cast<int>(offers_.size()); }
+  void Select(int algorithm) { choice_ = offers_[algorithm]; }
+
   int64_t workspace_bytes() const { return static_cast<int64_t>(choice_.workspaceSize); }
   absl::Status Start(const Operands& operands, cudaStream_t stream) const;
 
@@ -58,6 +63,7 @@ class CublasGemm {
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> a_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> b_;
   std::shared_ptr<cublasLtMatrixLayoutOpaque_t> y_;
+  std::vector<cublasLtMatmulHeuristicResult_t> offers_;
   cublasLtMatmulHeuristicResult_t choice_ = {};
 };
 

@@ -44,6 +44,13 @@ void Describe(frontend::graph::Tensor_attributes& description, const Problem& pr
     as({problem.heads() * problem.queries, problem.queries, 1}, problem.heads(), problem.queries,
        1);
     description.set_data_type(frontend::DataType_t::FLOAT);
+  } else if (tensor == kBias || tensor == kDropoutMask || tensor == kDbias) {
+    const auto [samples, heads, queries] =
+        tensor == kBias ? problem.bias.value()
+                        : std::array{problem.batch, problem.heads(), problem.queries};
+    const int64_t row = problem.padded_keys();
+    description.set_dim({samples, heads, queries, problem.keys})
+        .set_stride({heads * queries * row, queries * row, row, 1});
   } else {
     as({1, 1, 1}, 1, 1, 1);
     description.set_data_type(frontend::DataType_t::INT32);
@@ -60,7 +67,11 @@ void AddOperation(frontend::graph::Graph& graph, const Problem& problem) {
     Describe(description->set_output(true), problem, tensor);
   };
   const auto with_masks = [&](auto attributes) {
-    attributes.set_attn_scale(problem.scale).set_causal_mask(problem.causal);
+    attributes.set_attn_scale(problem.scale)
+        .set_diagonal_alignment(frontend::DiagonalAlignment_t::TOP_LEFT);
+    if (problem.left_bound) attributes.set_diagonal_band_left_bound(*problem.left_bound);
+    if (problem.right_bound) attributes.set_diagonal_band_right_bound(*problem.right_bound);
+    if (problem.bias) attributes.set_bias(input(kBias));
     if (problem.has_lengths) {
       attributes.set_padding_mask(true)
           .set_seq_len_q(input(kQueryLengths))
@@ -71,18 +82,28 @@ void AddOperation(frontend::graph::Graph& graph, const Problem& problem) {
   graph.set_io_data_type(frontend::DataType_t::BFLOAT16)
       .set_intermediate_data_type(frontend::DataType_t::FLOAT)
       .set_compute_data_type(frontend::DataType_t::FLOAT);
+  const auto number = [](float value) {
+    return std::make_shared<frontend::graph::Tensor_attributes>(value);
+  };
   if (!problem.backward) {
-    const auto results =
-        graph.sdpa(input(kQ), input(kK), input(kV),
-                   with_masks(frontend::graph::SDPA_attributes().set_generate_stats(true)));
+    auto attributes = with_masks(frontend::graph::SDPA_attributes().set_generate_stats(true));
+    if (problem.kept_scale)
+      attributes.set_dropout(input(kDropoutMask), number(*problem.kept_scale));
+    const auto results = graph.sdpa(input(kQ), input(kK), input(kV), attributes);
     output(results[0], kY);
     output(results[1], kLogSumExp);
     return;
   }
-  const auto gradients = graph.sdpa_backward(
-      input(kQ), input(kK), input(kV), input(kY), input(kDy), input(kLogSumExp),
+  auto attributes =
       with_masks(frontend::graph::SDPA_backward_attributes().set_deterministic_algorithm(
-          problem.deterministic)));
+          problem.deterministic));
+  if (problem.kept_scale) {
+    attributes.set_dropout(input(kDropoutMask), number(*problem.kept_scale),
+                           number(1 / *problem.kept_scale));
+  }
+  if (problem.has_dbias) attributes.set_dbias(input(kDbias));
+  const auto gradients = graph.sdpa_backward(input(kQ), input(kK), input(kV), input(kY), input(kDy),
+                                             input(kLogSumExp), attributes);
   output(gradients[0], kDq);
   output(gradients[1], kDk);
   output(gradients[2], kDv);

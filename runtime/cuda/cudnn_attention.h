@@ -7,16 +7,18 @@
 #include <compare>
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "base/status.h"
-#include "runtime/kernels/attention_geometry.h"
+#include "job/kinds/gpu_workspace.h"
 
 namespace troupe::cuda {
 
 // cuDNN's fused attention on BF16, by the first engine of its heuristics.
 struct CudnnAttention {
   // The forward pass has the first five. The log-sum-exp is F32 and dense. The lengths are an I32
-  // for each sample.
+  // for each sample. The last three are BF16 [batch, heads, queries, keys] with padded rows, and
+  // the bias may be broadcast. The dropout mask is 1 where it keeps.
   enum Tensor : uint8_t {
     kQ,
     kK,
@@ -29,6 +31,9 @@ struct CudnnAttention {
     kDv,
     kQueryLengths,
     kKeyLengths,
+    kBias,
+    kDropoutMask,
+    kDbias,
     kTensors
   };
   using Pointers = std::array<void*, kTensors>;  // Null for those that a problem does not have.
@@ -37,26 +42,8 @@ struct CudnnAttention {
   struct Problem {
     using Strides = std::array<int64_t, 3>;  // In elements: of samples, heads and rows.
 
-    static Problem For(const AttentionGeometry& geometry) {
-      const auto strides = [](const HeadRows& rows) {
-        return Strides{rows.sample_stride, rows.head_stride, rows.row_stride};
-      };
-      return {.batch = geometry.batch,
-              .groups = geometry.groups,
-              .heads_per_group = geometry.heads_per_group,
-              .queries = geometry.queries,
-              .keys = geometry.keys,
-              .width = geometry.width,
-              .value_width = geometry.value_width,
-              .q_strides = strides(geometry.q_rows),
-              .k_strides = strides(geometry.k_rows),
-              .v_strides = strides(geometry.v_rows),
-              .y_strides = strides(geometry.y_rows),
-              .scale = geometry.scale,
-              .causal = geometry.causal};
-    }
-
     int64_t heads() const { return groups * heads_per_group; }
+    int64_t padded_keys() const { return RoundUp(keys, kStagedKeys); }
     std::partial_ordering operator<=>(const Problem&) const = default;
 
     int64_t batch = 0;
@@ -72,11 +59,16 @@ struct CudnnAttention {
     Strides v_strides = {};
     Strides y_strides = {};
     float scale = 1;
-    bool causal = false;
+    // Query i sees the keys after `i - left_bound`, up to `i + right_bound`.
+    std::optional<int> left_bound;
+    std::optional<int> right_bound;
     bool backward = false;
     bool deterministic = true;
     bool has_lengths = false;
     int64_t workspace_limit = 0;
+    std::optional<std::array<int64_t, 3>> bias;  // Its samples, heads and queries.
+    bool has_dbias = false;
+    std::optional<float> kept_scale;  // Of its dropout.
   };
 
   // Fails with kResourceExhausted if that engine needs more workspace, and with kUnimplemented if

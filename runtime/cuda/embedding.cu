@@ -1,9 +1,10 @@
 #include <algorithm>
 
 #include "job/kinds/indexing.h"
+#include "runtime/cuda/addend.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/ids.cuh"
-#include "runtime/cuda/team.cuh"
+#include "runtime/cuda/packet.cuh"
 #include "runtime/kernels/float_pointer.h"
 
 namespace troupe::cuda {
@@ -14,8 +15,9 @@ __global__ void LookUp(Teams teams, IdRange rows, int64_t width, FloatPointer ta
   teams.ForEachTask([&](const Team& team) {
     const int64_t id = ids[team.task];
     const bool held = rows.Holds(id);
-    team.ForEach(width, [&](int64_t i) {
-      y[team.task * width + i] = held ? table[(id - rows.first) * width + i] : 0;
+    ForEachPacket(team, width, [&](Lanes lanes) {
+      lanes.Store(held ? lanes.Load(table + (id - rows.first) * width) : Packet(),
+                  {y + team.task * width});
     });
   });
 }
@@ -32,6 +34,7 @@ struct Patches {
   int64_t width;
   int64_t patch_rows;
   IdRange padding;
+  bool adds;  // To what the table holds, so that rows with no token stay as they are.
 
   constexpr int64_t across() const { return DivideRoundingUp(width, kBlockThreads); }
   constexpr int64_t count() const { return DivideRoundingUp(rows.count, patch_rows) * across(); }
@@ -79,6 +82,7 @@ __global__ void TableGradient(Patches patches, int64_t tokens, const float* __re
                           std::min(patches.patch_rows, patches.rows.count - first_row)};
     const int64_t column = patch % patches.across() * kBlockThreads + ThreadIndex();
     for (int row = 0; row < rows.count; ++row) sums[row][ThreadIndex()] = 0;
+    unsigned touched = patches.adds ? 0 : ~0U;  // A bit for each row.
 
     for (int64_t first_token = 0; first_token < tokens; first_token += kBlockElements) {
       __syncthreads();  // The last matches are used up.
@@ -88,6 +92,7 @@ __global__ void TableGradient(Patches patches, int64_t tokens, const float* __re
       for (int warp = 0; warp < kWarps; ++warp) {
 #pragma unroll 4
         for (int i = 0; i < matches.count[warp]; ++i) {
+          touched |= 1U << matches.row[warp][i];
           sums[matches.row[warp][i]][ThreadIndex()] +=
               dy[(first_token + matches.token[warp][i]) * patches.width + column];
         }
@@ -96,7 +101,9 @@ __global__ void TableGradient(Patches patches, int64_t tokens, const float* __re
 
     if (column >= patches.width) return;
     for (int row = 0; row < rows.count; ++row) {
-      dtable[(first_row + row) * patches.width + column] = sums[row][ThreadIndex()];
+      if ((touched >> row & 1) == 0) continue;
+      float& total = dtable[(first_row + row) * patches.width + column];
+      total = (patches.adds ? total : 0) + sums[row][ThreadIndex()];
     }
   });
 }
@@ -122,14 +129,17 @@ KernelOrError NewEmbeddingBackward(const KernelSpec& spec) {
   constexpr int64_t kEnoughPatches = 512;
   const GpuFunction table_gradient(TableGradient);
   const Operand& table = spec.outputs[0];
+  const auto& op = spec.op.As<ops::Embedding>();
+  const Addend addend(op.addend, op.accumulates, table);
   const Patches patches = {{table.start[0], table.shape[0]},
                            table.shape[1],
                            std::clamp<int64_t>(table.shape[0] / kEnoughPatches, 1, kMostPatchRows),
-                           {spec.op.As<ops::Embedding>().padding_index.value_or(0),
-                            spec.op.As<ops::Embedding>().padding_index ? 1 : 0}};
+                           IdRange::Of(op.padding_index),
+                           addend.exists()};
   const int64_t tokens = ElementCount(spec.inputs[1].shape);
   const DType id_dtype = spec.inputs[1].dtype;
   return KernelFrom([=](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(addend.Load(launch));
     return table_gradient.Start(*launch.stream, patches.count(), patches, tokens,
                                 launch.Input<float>(0), {launch.inputs[1], id_dtype},
                                 launch.Output<float>(0));
@@ -140,7 +150,8 @@ KernelOrError NewEmbeddingBackward(const KernelSpec& spec) {
 
 void AddEmbeddingKernels(KernelTable& table) {
   table.Add(ops::kEmbedding, {.inputs = {kF32OrBF16, kIntegers}}, NewEmbedding);
-  table.Add(ops::kEmbeddingBackward, {.inputs = {kFloats, kIntegers}}, NewEmbeddingBackward);
+  table.Add(ops::kEmbeddingBackward, {.inputs = {kFloats, kIntegers, kFloats}},
+            NewEmbeddingBackward);
 }
 
 }  // namespace troupe::cuda

@@ -8,9 +8,13 @@
 
 namespace troupe::cuda {
 
+// A GPU has an instruction for this. Its error grows with the argument, and so only where the
+// result is too small to matter to a softmax.
+__device__ inline float FastExp(float x) { return exp2f(x * 1.44269504F); }
+
 // exp(value - peak), which is 1 even when both are infinite.
 __device__ inline float ExpBelow(float value, float peak) {
-  return expf(value == peak ? 0 : value - peak);
+  return FastExp(value == peak ? 0 : value - peak);
 }
 
 // The sum of some exponentials is sum * exp(peak).

@@ -11,9 +11,10 @@ namespace troupe::cuda {
 inline constexpr int64_t kWorkspaceBytes = WorkspaceBytes(DeviceKind::kCuda, 1);
 
 KernelOrError NewChain(const KernelSpec& spec);
-// For what cuDNN does not take. They compute without tensor cores.
-KernelOrError NewTiledAttention(const KernelSpec& spec);
-KernelOrError NewTiledAttentionBackward(const KernelSpec& spec);
+// For what cuDNN does not take. They compute without tensor cores. With `only_blind`, they replace
+// only those results of cuDNN's to which a query that sees no key contributes.
+KernelOrError NewTiledAttention(const KernelSpec& spec, bool only_blind);
+KernelOrError NewTiledAttentionBackward(const KernelSpec& spec, bool only_blind);
 // For both routed kinds. It too computes without tensor cores.
 KernelOrError NewRoutedMatmul(const KernelSpec& spec);
 

@@ -62,15 +62,21 @@ __global__ void Write(Selection selection, const T* __restrict__ part, T* __rest
   ForEachElement(selection.elements(), [&](int64_t i) { whole[selection.Place(i)] = part[i]; });
 }
 
-// Indices may repeat within a line, so one thread adds or writes all of it, in order.
+// Indices may repeat within a line. So each member of its team reads them all, and adds or writes
+// in order those elements whose places it owns.
 template <typename T, bool kAdds>
-__global__ void ScatterLines(Selection selection, const T* __restrict__ part,
+__global__ void ScatterLines(Teams teams, Selection selection, const T* __restrict__ part,
                              T* __restrict__ whole) {
-  ForEachElement(selection.part.count(), [&](int64_t line) {
-    for (int64_t position = 0; position < selection.part.size; ++position) {
-      const int64_t i = selection.part.At(line, position);
-      T& target = whole[selection.Place(i)];
-      target = kAdds ? static_cast<T>(target + part[i]) : part[i];
+  teams.ForEachTask([&](const Team& team) {
+    if (team.spare) return;
+    const int64_t stride = selection.part.inner;
+    T* line = whole + selection.whole.At(team.task, 0);
+    int64_t i = selection.part.At(team.task, 0);
+#pragma unroll 4
+    for (int64_t left = selection.part.size; left > 0; --left, i += stride) {
+      const int64_t index = std::clamp<int64_t>(selection.indices[i], 0, selection.limit() - 1);
+      if ((static_cast<int>(index) & (team.size - 1)) != team.member) continue;
+      line[index * stride] = kAdds ? static_cast<T>(line[index * stride] + part[i]) : part[i];
     }
   });
 }
@@ -123,12 +129,15 @@ KernelOrError NewScatterOf(const KernelSpec& spec) {
   const Selection selection(spec, spec.outputs[0], spec.inputs[0], Selection::By::kIndices);
   const IdCheck check(spec, 1, selection.limit());
   const int64_t bytes = BytesOf(spec.outputs[0]);
-  const int64_t blocks = selection.elements() == 0 ? 0 : BlocksForElements(selection.part.count());
+  // Teams pay only where the lines alone are too few to fill the GPU.
+  constexpr int64_t kManyLines = 1 << 16;
+  const int64_t lines = selection.elements() == 0 ? 0 : selection.part.count();
+  const Teams teams = Teams::ForColumns(lines, lines < kManyLines ? selection.part.size : 1);
   return KernelFrom([=](const Launch& launch) {
     TROUPE_RETURN_IF_ERROR(check.Run(launch));
     TROUPE_RETURN_IF_ERROR(FillWithZeros(*launch.stream, launch.outputs[0], bytes));
-    return scatter.Start(*launch.stream, blocks, selection.Bind(launch), launch.Input<T>(0),
-                         launch.Output<T>(0));
+    return scatter.Start(*launch.stream, teams.blocks(), teams, selection.Bind(launch),
+                         launch.Input<T>(0), launch.Output<T>(0));
   });
 }
 

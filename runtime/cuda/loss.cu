@@ -127,11 +127,15 @@ struct Gradient {
     const float even_share = in.EvenShare();
     ForEachPacket(team, in.row_length, [&](Lanes lanes) {
       Packet values = lanes.Load(in.Row(team.task));
+      // Both count from the packet's start.
+      const auto within = [&](int64_t column) {
+        return static_cast<int>(std::clamp<int64_t>(column - lanes.first, -1, int64_t{kPacket}));
+      };
+      const int end = within(written);
+      const int chosen = written > 0 ? within(label - in.classes.first) : -1;
       ForEachLane([&](int i) {
-        const int64_t column = lanes.first + i;
-        const float target =
-            even_share + (in.classes.first + column == label ? 1 - in.smoothing : 0);
-        values.at[i] = column < written ? scale * (expf(values.at[i] - log_sum_exp) - target) : 0;
+        const float target = even_share + (i == chosen ? 1 - in.smoothing : 0);
+        values.at[i] = i < end ? scale * (FastExp(values.at[i] - log_sum_exp) - target) : 0;
       });
       lanes.Store(values, dlogits + team.task * in.row_length);
     });

@@ -1,25 +1,26 @@
 #include <algorithm>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <utility>
 #include <vector>
 
 #include "job/kinds/chain.h"
 #include "job/kinds/products.h"
+#include "runtime/cuda/addend.h"
 #include "runtime/cuda/cublas_gemm.h"
+#include "runtime/cuda/cublas_tuner.h"
 #include "runtime/cuda/families.h"
 #include "runtime/cuda/launch.h"
 #include "runtime/cuda/library_call.h"
 #include "runtime/cuda/plan_cache.h"
 #include "runtime/kernels/chain_plan.h"
 #include "runtime/kernels/float_pointer.h"
+#include "runtime/kernels/gpu_parts.h"
 #include "runtime/kernels/matmul_plan.h"
 
 namespace troupe::cuda {
 namespace {
-
-// Batches may lie along a grid axis of at most 65,535 blocks, so longer ones go in slices.
-constexpr int64_t kLongestBatch = 1 << 15;
 
 // What the products on one device share.
 struct Library {
@@ -27,6 +28,13 @@ struct Library {
     const std::scoped_lock lock(mutex);
     return plans.Get({gemm, settings}, [&]() -> absl::StatusOr<CublasGemm> {
       TROUPE_ASSIGN_OR_RETURN(CublasGemm plan, CublasGemm::Prepare(handle, gemm, settings));
+      // The other alignments are rare, and slow whatever the algorithm.
+      if (tuner && settings.alignment == kVectorAlignment) {
+        if (const absl::Status tuned = tuner->Tune(gemm, settings, plan); !tuned.ok()) {
+          TROUPE_RETURN_IF_ERROR(context->fallbacks().Note(absl::StrCat(
+              "a matmul takes cuBLASLt's first algorithm, because ", tuned.message())));
+        }
+      }
       void* factor = context->Placeholder(settings.alignment);
       void* result = context->Placeholder(std::max(settings.alignment, SizeOf(gemm.result_dtype)));
       CublasGemm::Operands operands = {
@@ -42,6 +50,7 @@ struct Library {
 
   std::shared_ptr<LibraryContext> context;
   CublasHandle handle;
+  std::optional<CublasTuner> tuner;
   std::mutex mutex;  // Guards the plans, whose descriptors a launch writes to.
   PlanCache<std::pair<Gemm, CublasGemm::Settings>, CublasGemm> plans;
 };
@@ -101,16 +110,21 @@ absl::StatusOr<Series> PrepareSlice(Library& library, const KernelSpec& spec,
 }
 
 KernelOrError NewProduct(const std::shared_ptr<Library>& library, const KernelSpec& spec) {
-  const MatmulPlan plan = PlanMatmul(spec);
-  if (plan.calls.empty()) return NewZeros(spec.outputs[0]);
+  const auto& matmul = spec.op.As<ops::Matmul>();
+  const Addend addend(matmul.addend, matmul.accumulates, spec.outputs[0]);
+  MatmulPlan plan = PlanMatmul(spec);
+  if (plan.calls.empty() && !addend.exists()) return NewZeros(spec.outputs[0]);
+  for (GemmCall& call : plan.calls) call.accumulate |= addend.exists();
   std::vector<Series> slices;
-  for (int64_t first = 0; first < plan.gemm.batch; first += kLongestBatch) {
-    const int64_t length = std::min(kLongestBatch, plan.gemm.batch - first);
+  for (int64_t first = 0; !plan.calls.empty() && first < plan.gemm.batch;
+       first += kLongestGpuBatch) {
+    const int64_t length = std::min(kLongestGpuBatch, plan.gemm.batch - first);
     TROUPE_ASSIGN_OR_RETURN(Series slice, PrepareSlice(*library, spec, plan, first, length));
     slices.push_back(std::move(slice));
   }
-  return KernelFrom([library, slices = std::move(slices),
+  return KernelFrom([library, addend, slices = std::move(slices),
                      float_operands = FloatOperands(spec)](const Launch& launch) {
+    TROUPE_RETURN_IF_ERROR(addend.Load(launch));
     const std::scoped_lock lock(library->mutex);
     for (const Series& slice : slices) {
       TROUPE_RETURN_IF_ERROR(slice.Run(launch, float_operands, library->context->fallbacks()));
@@ -189,9 +203,7 @@ KernelOrError NewMatmul(const std::shared_ptr<Library>& library, const KernelSpe
   const auto product = [&](const KernelSpec& plain) { return NewProduct(library, plain); };
   KernelOrError apart = ProductThenChain(spec, product, NewChain);
   const MatmulPlan plan = PlanMatmul(spec);
-  const auto& matmul = spec.op.As<ops::Matmul>();
-  const bool has_epilogue = matmul.bias || matmul.activation;
-  if (!has_epilogue || plan.calls.empty()) return apart;
+  if (!spec.op.As<ops::Matmul>().has_epilogue() || plan.calls.empty()) return apart;
   absl::StatusOr<FusedProduct> fused = PrepareFused(*library, spec, plan);
   if (!fused.ok()) {
     if (apart.ok()) TROUPE_RETURN_IF_ERROR(NoteUnfused(*library, fused.status().message()));
@@ -216,6 +228,8 @@ absl::Status AddMatmulKernels(KernelTable& table, std::shared_ptr<LibraryContext
   const auto library = std::make_shared<Library>();
   library->context = std::move(context);
   TROUPE_ASSIGN_OR_RETURN(library->handle, NewCublasHandle());
+  TROUPE_ASSIGN_OR_RETURN(library->tuner,
+                          CublasTuner::FromEnvironment(library->context->ordinal()));
   AddProductKinds(table, [library](const KernelSpec& spec) { return NewMatmul(library, spec); });
   return absl::OkStatus();
 }

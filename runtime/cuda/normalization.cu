@@ -1,9 +1,8 @@
 // RMS norm is layer norm with no mean, so a null `mean` selects it throughout.
 
 #include "job/kinds/layers.h"
+#include "runtime/cuda/columns.cuh"
 #include "runtime/cuda/families.h"
-#include "runtime/cuda/packet.cuh"
-#include "runtime/cuda/reducer.cuh"
 #include "runtime/kernels/norm_operands.h"
 #include "runtime/kernels/reduction.h"
 
@@ -51,57 +50,58 @@ __global__ void Normalize(Teams teams, int64_t width, float epsilon, NormOperand
   });
 }
 
-// The Source for the gradient of the weight or, without `normalized`, of the bias.
-struct ParameterTerms {
-  using Value = float;
-  NormOperands in;
-  int64_t width;
-  bool normalized;
-
-  __device__ float operator()(int64_t column, int64_t row) const {
-    const int64_t at = row * width + column;
-    if (!normalized) return in.dy[at];
-    const float center = in.mean == nullptr ? 0 : in.mean[row];
-    return in.dy[at] * ((in.x[at] - center) * in.inverse_deviation[row]);
-  }
-};
-
-__global__ void InputGradient(Teams teams, int64_t width, NormOperands in) {
-  teams.ForEachTask([&](const Team& team) {
-    const int64_t start = team.task * width;
-    const float center = in.mean == nullptr ? 0 : in.mean[team.task];
-    const float inverse = in.inverse_deviation[team.task];
-    // Both are 0 past the end of the row.
-    Packet normal;
-    Packet gradient;
-    const auto load = [&](Lanes lanes) {
-      normal = lanes.Load(in.x + start, center);
-      gradient = lanes.Load(in.dy + start);
-      const Packet weight = lanes.Load(in.weight);
-      ForEachLane([&](int i) {
-        normal.at[i] = (normal.at[i] - center) * inverse;
-        gradient.at[i] *= weight.at[i];
+// A team sums along a row, and then finds its own columns of that row in the cache. Where rows are
+// wider than a block, each panel's team does those sums again.
+__global__ void Gradients(ColumnTiling tiling, NormOperands in, SumTargets targets) {
+  ForEachStrip(tiling, [&](const Strip& strip) {
+    Packet dweight;
+    Packet dbias;
+    Packet column_sums;
+    strip.ForEachRowInTeams([&](const Team& team) {
+      const int64_t start = team.task * tiling.width;
+      const float center = in.mean == nullptr ? 0 : in.mean[team.task];
+      const float inverse = in.inverse_deviation[team.task];
+      // All are 0 past the end of the row.
+      Packet normal;
+      Packet dy;
+      Packet gradient;
+      const auto load = [&](Lanes lanes) {
+        normal = lanes.Load(in.x + start, center);
+        dy = lanes.Load(in.dy + start);
+        gradient = lanes.Load(in.weight);
+        ForEachLane([&](int i) {
+          normal.at[i] = (normal.at[i] - center) * inverse;
+          gradient.at[i] *= dy.at[i];
+        });
+      };
+      float sum = 0;
+      float dot = 0;
+      ForEachPacket(team, tiling.width, [&](Lanes lanes) {
+        load(lanes);
+        ForEachLane([&](int i) {
+          sum += gradient.at[i];
+          dot += gradient.at[i] * normal.at[i];
+        });
       });
-    };
-    float sum = 0;
-    float dot = 0;
-    ForEachPacket(team, width, [&](Lanes lanes) {
-      load(lanes);
-      ForEachLane([&](int i) {
-        sum += gradient.at[i];
-        dot += gradient.at[i] * normal.at[i];
-      });
-    });
-    const float through_mean = in.mean == nullptr ? 0 : team.Sum(sum) / static_cast<float>(width);
-    const float through_deviation = team.Sum(dot) / static_cast<float>(width);
-    ForEachPacket(team, width, [&](Lanes lanes) {
-      load(lanes);
-      Packet dx = in.addend ? lanes.Load(in.addend + start) : Packet();
+      const auto width = static_cast<float>(tiling.width);
+      const float through_mean = in.mean == nullptr ? 0 : team.Sum(sum) / width;
+      const float through_deviation = team.Sum(dot) / width;
+      if (team.spare || strip.columns.count == 0) return;
+      if (tiling.panels > 1) load(strip.columns);
+      const Lanes own = strip.In(team.task);
+      Packet dx = in.addend ? own.Load(in.addend) : Packet();
       ForEachLane([&](int i) {
         dx.at[i] += inverse * (gradient.at[i] - through_mean - normal.at[i] * through_deviation);
+        dweight.at[i] += dy.at[i] * normal.at[i];
+        dbias.at[i] += dy.at[i];
+        column_sums.at[i] += dx.at[i];
       });
-      lanes.Store(dx, in.dx + start);
+      own.Store(dx, in.dx);
+      if (in.bf16_copy) own.Store(dx, in.bf16_copy);
     });
+    strip.StoreSums(dweight, targets.of[0]);
+    strip.StoreSums(dbias, targets.of[1]);
+    strip.StoreSums(column_sums, targets.of[2]);
   });
 }
 
@@ -117,19 +117,15 @@ KernelOrError NewNorm(const KernelSpec& spec) {
 }
 
 KernelOrError NewNormBackward(const KernelSpec& spec) {
-  const GpuFunction input_gradient(InputGradient);
-  const AxisSplit rows = SplitAtLastAxis(spec.inputs[0].shape);
-  const Teams teams = Teams::ForRows(rows.outer, rows.size);
-  const Reducer<Plus, ParameterTerms> columns(rows.size, rows.outer, Adjacent::kOutputs);
+  const GpuFunction gradients(Gradients);
+  const ColumnSums sums(ColumnTiling::Of(spec.inputs[0].shape, true));
   return KernelFrom([=, binder = NormBinder(spec)](const Launch& launch) {
-    Stream& stream = *launch.stream;
     const NormOperands in = binder.Backward(launch);
-    TROUPE_RETURN_IF_ERROR(input_gradient.Start(stream, teams.blocks(), teams, rows.size, in));
-    if (in.dbias != nullptr) {
-      TROUPE_RETURN_IF_ERROR(
-          columns.Run(stream, launch.workspace, {in, rows.size, false}, in.dbias));
-    }
-    return columns.Run(stream, launch.workspace, {in, rows.size, true}, in.dweight);
+    return sums.Run(launch, {{in.dweight, in.dbias, in.column_sums}},
+                    [&](const SumTargets& targets) {
+                      return gradients.Start(*launch.stream, sums.tiling().blocks(), sums.tiling(),
+                                             in, targets);
+                    });
   });
 }
 

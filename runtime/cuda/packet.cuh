@@ -1,4 +1,4 @@
-// Eight neighbouring float_operands in a thread's registers. That is one 16-byte access of BF16,
+// Eight neighbouring floats in a thread's registers. That is one 16-byte access of BF16,
 // without which kernels that only stream memory would leave much of the bus idle.
 #pragma once
 
@@ -23,6 +23,12 @@ template <typename Visit>
 __device__ __forceinline__ void ForEachLane(Visit visit) {
 #pragma unroll
   for (int i = 0; i < kPacket; ++i) visit(i);
+}
+
+__device__ __forceinline__ float SumOf(const Packet& packet) {
+  float sum = 0;
+  ForEachLane([&](int i) { sum += packet.at[i]; });
+  return sum;
 }
 
 // `count` elements from `first`: a whole packet, or the tail of a row. Results never depend on

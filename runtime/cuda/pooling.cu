@@ -1,163 +1,198 @@
-// A thread makes one element of a result. In the backward pass it visits the windows that cover its
-// pixel, so that overlapping windows add up in a fixed order. cuDNN's pooling is not used: it wants
-// y for a gradient, and does not say which of equal largest pixels gets it.
+// A thread makes one pixel of a result, and with the channels last a packet of its channels. In the
+// backward pass it visits the windows that cover its pixel, so that overlapping windows add up in a
+// fixed order. cuDNN's pooling is not used: it wants y for a gradient, and does not say which of
+// equal largest pixels gets it.
 
 #include <algorithm>
 #include <cmath>
+#include <cstdint>
 
 #include "job/kinds/images.h"
 #include "runtime/cuda/families.h"
-#include "runtime/cuda/grid.cuh"
-#include "runtime/kernels/float_pointer.h"
+#include "runtime/cuda/packet.cuh"
 #include "runtime/kernels/image_geometry.h"
 
 namespace troupe::cuda {
 namespace {
 
 struct Interval {
-  int64_t begin;
-  int64_t end;
+  int begin;
+  int end;
 };
 
-// The part of x that the window of output `position` covers.
-__device__ Interval Covered(const WindowAxis& axis, int64_t position) {
-  const int64_t first = axis.InputAt(position, 0);
-  return {std::max<int64_t>(first, 0), std::min(first + axis.window, axis.input)};
-}
+// A WindowAxis in 32 bits.
+struct Axis {
+  int input;
+  int output;
+  int window;
+  int stride;
+  int padding;
 
-// The outputs whose windows cover `position` of x.
-__device__ Interval Covering(const WindowAxis& axis, int64_t position) {
-  const int64_t padded = position + axis.padding;
-  return {padded < axis.window ? 0 : (padded - axis.window) / axis.stride + 1,
-          std::min(padded / axis.stride + 1, axis.output)};
+  explicit Axis(const WindowAxis& axis)
+      : input(static_cast<int>(axis.input)),
+        output(static_cast<int>(axis.output)),
+        window(static_cast<int>(axis.window)),
+        stride(static_cast<int>(axis.stride)),
+        padding(static_cast<int>(axis.padding)) {}
+
+  // The part of x that the window of output `position` covers.
+  __device__ Interval Covered(int position) const {
+    const int first = position * stride - padding;
+    return {std::max(first, 0), std::min(first + window, input)};
+  }
+  // The outputs whose windows cover `position` of x.
+  __device__ Interval Covering(int position) const {
+    const int padded = position + padding;
+    return {padded < window ? 0 : (padded - window) / stride + 1,
+            std::min(padded / stride + 1, output)};
+  }
+};
+
+// Calls visit(row, column) for a rectangle, row by row.
+template <typename Visit>
+__device__ __forceinline__ void ForEachPixel(Interval rows, Interval columns, Visit visit) {
+#pragma unroll 1
+  for (int row = rows.begin; row < rows.end; ++row) {
+#pragma unroll 1
+    for (int column = columns.begin; column < columns.end; ++column) visit(row, column);
+  }
 }
 
 // A tensor is [plane, row, column, depth]. The channels count either as planes or as depths.
-struct Pixel {
+struct Windows {
+  Axis height;
+  Axis width;
+  int depths;
+  int64_t planes;
+};
+
+// A thread's pixel of the result, and at most kWidth of its depths.
+template <int kWidth>
+struct Place : Windows {
   int64_t plane;
-  int64_t row;
-  int64_t column;
-  int64_t depth;
-};
-
-// Calls visit(pixel) for a rectangle in the sample and channel of `like`, row by row.
-template <typename Visit>
-__device__ __forceinline__ void ForEachPixel(const Pixel& like, Interval rows, Interval columns,
-                                             Visit visit) {
-#pragma unroll 1
-  for (int64_t row = rows.begin; row < rows.end; ++row) {
-#pragma unroll 1
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      visit(Pixel{like.plane, row, column, like.depth});
-    }
-  }
-}
-
-// Relates the pixels of x to those of y.
-struct Windows : ImageGeometry {
-  __device__ int64_t depths() const { return channels_last ? channels : 1; }
-  __device__ int64_t IndexIn(int64_t rows, int64_t columns, const Pixel& pixel) const {
-    return ((pixel.plane * rows + pixel.row) * columns + pixel.column) * depths() + pixel.depth;
-  }
-  __device__ Pixel PixelOf(int64_t rows, int64_t columns, int64_t index) const {
-    const int64_t place = index / depths();
-    return {place / columns / rows, place / columns % rows, place % columns, index % depths()};
-  }
-
-  __device__ int64_t IndexInX(const Pixel& pixel) const {
-    return IndexIn(height.input, width.input, pixel);
-  }
-  __device__ int64_t IndexInY(const Pixel& pixel) const {
-    return IndexIn(height.output, width.output, pixel);
-  }
-  __device__ Pixel PixelOfX(int64_t index) const {
-    return PixelOf(height.input, width.input, index);
-  }
-  __device__ Pixel PixelOfY(int64_t index) const {
-    return PixelOf(height.output, width.output, index);
-  }
+  int row;
+  int column;
+  int depth;
 
   template <typename Visit>
-  __device__ __forceinline__ void ForEachInput(const Pixel& output, Visit visit) const {
-    ForEachPixel(output, Covered(height, output.row), Covered(width, output.column), visit);
+  static __device__ __forceinline__ void ForEachDepth(Visit visit) {
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) visit(i);
   }
-  template <typename Visit>
-  __device__ __forceinline__ void ForEachOutput(const Pixel& input, Visit visit) const {
-    ForEachPixel(input, Covering(height, input.row), Covering(width, input.column), visit);
+  __device__ Lanes In(bool x, int at_row, int at_column) const {
+    const int columns = x ? width.input : width.output;
+    const int size = (x ? height.input : height.output) * columns * depths;
+    return {plane * size + ((at_row * columns + at_column) * depths + depth),
+            kWidth == 1 ? 1 : std::min(kWidth, depths - depth)};
   }
+  __device__ float share() const { return 1 / (static_cast<float>(height.window) * width.window); }
 
-  // The index in x of a window's first largest pixel, where NaN wins. -1 if it is all padding.
-  __device__ int64_t Winner(FloatPointer x, const Pixel& output) const {
-    int64_t winner = -1;
-    float largest = 0;
-    ForEachInput(output, [&](const Pixel& input) {
-      const float value = x[IndexInX(input)];
-      if (winner < 0 || value > largest || (value != value && largest == largest)) {
-        winner = IndexInX(input);
-        largest = value;
-      }
+  // The first largest of a window, where NaN wins, and the number of its pixel in the plane.
+  __device__ __forceinline__ Packet Largest(FloatPointer x, int at_row, int at_column,
+                                            int (&winners)[kWidth]) const {
+    const Interval rows = height.Covered(at_row);
+    const Interval columns = width.Covered(at_column);
+    Packet largest;
+    ForEachDepth([&](int i) {
+      largest.at[i] = -INFINITY;
+      winners[i] = rows.begin * width.input + columns.begin;
     });
-    return winner;
+    ForEachPixel(rows, columns, [&](int input_row, int input_column) {
+      const Packet values = In(true, input_row, input_column).Load(x);
+      ForEachDepth([&](int i) {
+        if (values.at[i] <= largest.at[i] || largest.at[i] != largest.at[i]) return;
+        largest.at[i] = values.at[i];
+        winners[i] = input_row * width.input + input_column;
+      });
+    });
+    return largest;
   }
 };
 
-// These give element `i` of a result from the kernel's inputs.
+// These give a place's part of the result from the kernel's inputs.
 
 struct Largest {
-  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer x,
-                              FloatPointer /*none*/) const {
-    const int64_t winner = windows.Winner(x, windows.PixelOfY(i));
-    return winner < 0 ? -INFINITY : x[winner];
+  static constexpr bool kGivesX = false;
+  template <int kWidth>
+  __device__ Packet operator()(const Place<kWidth>& at, FloatPointer x,
+                               FloatPointer /*none*/) const {
+    int winners[kWidth];
+    return at.Largest(x, at.row, at.column, winners);
   }
 };
 
 struct LargestGradient {
-  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer dy,
-                              FloatPointer x) const {
-    float sum = 0;
-    windows.ForEachOutput(windows.PixelOfX(i), [&](const Pixel& output) {
-      if (windows.Winner(x, output) == i) sum += dy[windows.IndexInY(output)];
-    });
-    return sum;
+  static constexpr bool kGivesX = true;
+  template <int kWidth>
+  __device__ Packet operator()(const Place<kWidth>& at, FloatPointer dy, FloatPointer x) const {
+    Packet sums;
+    ForEachPixel(at.height.Covering(at.row), at.width.Covering(at.column),
+                 [&](int row, int column) {
+                   int winners[kWidth];
+                   at.Largest(x, row, column, winners);
+                   const Packet terms = at.In(false, row, column).Load(dy);
+                   at.ForEachDepth([&](int i) {
+                     if (winners[i] == at.row * at.width.input + at.column)
+                       sums.at[i] += terms.at[i];
+                   });
+                 });
+    return sums;
   }
 };
 
+template <bool kBackward>
 struct Average {
-  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer x,
-                              FloatPointer /*none*/) const {
-    float sum = 0;
-    windows.ForEachInput(windows.PixelOfY(i),
-                         [&](const Pixel& input) { sum += x[windows.IndexInX(input)]; });
-    return sum / static_cast<float>(windows.taps());
+  static constexpr bool kGivesX = kBackward;
+  template <int kWidth>
+  __device__ Packet operator()(const Place<kWidth>& at, FloatPointer from,
+                               FloatPointer /*none*/) const {
+    Packet sums;
+    ForEachPixel(kBackward ? at.height.Covering(at.row) : at.height.Covered(at.row),
+                 kBackward ? at.width.Covering(at.column) : at.width.Covered(at.column),
+                 [&](int row, int column) {
+                   const Packet terms = at.In(!kBackward, row, column).Load(from);
+                   at.ForEachDepth([&](int i) { sums.at[i] += terms.at[i]; });
+                 });
+    at.ForEachDepth([&](int i) { sums.at[i] *= at.share(); });
+    return sums;
   }
 };
 
-struct AverageGradient {
-  __device__ float operator()(const Windows& windows, int64_t i, FloatPointer dy,
-                              FloatPointer /*none*/) const {
-    float sum = 0;
-    windows.ForEachOutput(windows.PixelOfX(i),
-                          [&](const Pixel& output) { sum += dy[windows.IndexInY(output)]; });
-    return sum / static_cast<float>(windows.taps());
-  }
-};
-
-template <typename Element>
-__global__ void Pool(Windows windows, int64_t count, FloatPointer first, FloatPointer second,
-                     FloatPointer result) {
-  ForEachElement(count, [&](int64_t i) { result.Set(i, Element()(windows, i, first, second)); });
+// A plane of the result has `places` places, `across` of them in each pixel.
+template <typename Element, int kWidth>
+__global__ void Pool(Windows windows, unsigned places, unsigned across, FloatPointer first,
+                     FloatPointer second, FloatPointer result) {
+  const unsigned columns = Element::kGivesX ? windows.width.input : windows.width.output;
+  ForEachElement(windows.planes * places, [&](int64_t index) {
+    const int64_t plane = index / places;
+    const auto place = static_cast<unsigned>(index - plane * places);
+    const unsigned pixel = place / across;
+    const Place<kWidth> at = {windows, plane, static_cast<int>(pixel / columns),
+                              static_cast<int>(pixel % columns),
+                              static_cast<int>(place % across) * kWidth};
+    at.In(Element::kGivesX, at.row, at.column).Store(Element()(at, first, second), result);
+  });
 }
 
 template <typename Element>
 KernelOrError NewPooling(const KernelSpec& spec) {
-  const GpuFunction pool(Pool<Element>);
-  const Windows windows = {PlanPooling(spec)};
-  const int64_t count = ElementCount(spec.outputs[0].shape);
+  constexpr int64_t kMostInPlane = 1 << 30;
+  const ImageGeometry shape = PlanPooling(spec);
+  const int64_t depths = shape.channels_last ? shape.channels : 1;
+  if (std::max(shape.input_pixels(), shape.output_pixels()) * depths > kMostInPlane)
+    return Refusal("on a GPU an image may have at most ", kMostInPlane, " elements");
+  const Windows windows = {Axis(shape.height), Axis(shape.width), static_cast<int>(depths),
+                           shape.samples * (shape.channels_last ? 1 : shape.channels)};
+  const GpuFunction pool(depths > 1 ? Pool<Element, kPacket> : Pool<Element, 1>);
+  const auto across = static_cast<unsigned>(DivideRoundingUp(depths, kPacket));
+  const auto places = static_cast<unsigned>(
+      (Element::kGivesX ? shape.input_pixels() : shape.output_pixels()) * across);
   return KernelFrom([=, float_operands = FloatOperands(spec)](const Launch& launch) {
     const FloatPointer second =
         launch.inputs.size() > 1 ? float_operands.Input(launch, 1) : FloatPointer();
-    return pool.Start(*launch.stream, BlocksForElements(count), windows, count,
-                      float_operands.Input(launch, 0), second, float_operands.Output(launch, 0));
+    return pool.Start(*launch.stream, BlocksForElements(windows.planes * places), windows, places,
+                      across, float_operands.Input(launch, 0), second,
+                      float_operands.Output(launch, 0));
   });
 }
 
@@ -167,8 +202,8 @@ void AddPoolingKernels(KernelTable& table) {
   const OperandTypes types = {{kF32OrBF16}, {kF32OrBF16}};
   table.Add(ops::kMaxPool2d, types, NewPooling<Largest>);
   table.Add(ops::kMaxPool2dBackward, types, NewPooling<LargestGradient>);
-  table.Add(ops::kAvgPool2d, types, NewPooling<Average>);
-  table.Add(ops::kAvgPool2dBackward, types, NewPooling<AverageGradient>);
+  table.Add(ops::kAvgPool2d, types, NewPooling<Average<false>>);
+  table.Add(ops::kAvgPool2dBackward, types, NewPooling<Average<true>>);
 }
 
 }  // namespace troupe::cuda

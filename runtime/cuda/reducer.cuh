@@ -8,6 +8,7 @@
 #include <span>
 
 #include "runtime/cuda/team.cuh"
+#include "runtime/kernels/gpu_parts.h"
 
 namespace troupe::cuda {
 
@@ -38,11 +39,7 @@ __global__ void ReduceParts(Teams teams, Source source, int64_t outputs, int64_t
   });
 }
 
-// Which way a Source's memory runs.
-enum class Adjacent : uint8_t { kTerms, kOutputs };
-
-// When the outputs are too few to fill a GPU, it cuts their terms into parts, and reduces the
-// parts' results in a second launch. Those take at most 4 MiB of workspace.
+// The results of the parts take at most 4 MiB of workspace.
 template <typename Combine, typename Source>
 class Reducer {
  public:
@@ -51,14 +48,10 @@ class Reducer {
   Reducer(int64_t outputs, int64_t terms, Adjacent adjacent)
       : outputs_(outputs),
         terms_(terms),
-        teams_(adjacent == Adjacent::kTerms ? Teams::ForRows(outputs, terms)
-                                            : Teams::ForColumns(outputs, terms)) {
-    constexpr int64_t kEnoughBlocks = 1024;
-    constexpr int64_t kFewestTermsPerMember = 16;
-    parts_ = std::max<int64_t>(1, std::min(kEnoughBlocks / std::max<int64_t>(1, teams_.blocks()),
-                                           terms / (teams_.size() * kFewestTermsPerMember)));
-    teams_ = teams_.WithTasks(outputs * parts_);
-  }
+        parts_(ReductionParts(outputs, terms, adjacent)),
+        teams_(adjacent == Adjacent::kTerms
+                   ? Teams::ForRows(outputs * parts_, DivideRoundingUp(terms, parts_))
+                   : Teams::ForColumns(outputs, terms).WithTasks(outputs * parts_)) {}
 
   absl::Status Run(Stream& stream, std::span<std::byte> workspace, const Source& source,
                    Value* results) const {

@@ -20,9 +20,9 @@ __global__ void ComputeFactors(double clip_norm, const float* squared_norm, cons
   if (ThreadIndex() == 0) *factors = FactorsOf(clip_norm, *squared_norm, *faults);
 }
 
-// Tensors that share a launch, since a model has hundreds and most are small.
+// Tensors that share a launch.
 struct TensorBatch {
-  static constexpr int kCapacity = 64;
+  static constexpr int kCapacity = kTensorsInGpuLaunch;
   int size = 0;
   int64_t first_block[kCapacity + 1] = {};
   int64_t count[kCapacity] = {};

@@ -40,12 +40,10 @@ struct AttentionGeometry {
   HeadRows v_rows;
   HeadRows y_rows;
   bool packed = false;  // q, k and v are one operand, and so are their gradients.
-  bool causal = false;
   // Query i sees at most the keys from `i - left` to `i + right`. With no window, both reach past
   // every key.
   int64_t left = 0;
   int64_t right = 0;
-  bool windowed = false;
   float scale = 1;
   float soft_cap = 0;  // 0: none.
   // Whether a query that sees no key gives the mean of the values, and whether its scores then

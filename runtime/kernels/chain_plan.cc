@@ -70,13 +70,14 @@ ChainPlan PlanChain(const KernelSpec& spec) {
   ChainPlan plan = {.count = ElementCount(shape), .length = static_cast<int>(chain.steps.size())};
   for (int step = 0; step < plan.length; ++step) {
     plan.steps[step] = PlanStep(chain.steps[step], step, slots);
+    if (chain.steps[step].sums) plan.steps[step].sum = plan.sums++;
   }
   for (size_t input = 0; input < spec.inputs.size(); ++input) {
     plan.walks[input] =
         Coalesce<1>(shape, {BroadcastStrides(spec.inputs[input].shape, shape.size())});
     plan.input_is_bool[input] = spec.inputs[input].dtype == DType::kBool;
   }
-  for (size_t output = 0; output < spec.outputs.size(); ++output) {
+  for (size_t output = 0; output + plan.sums < spec.outputs.size(); ++output) {
     plan.output_is_bool[output] = spec.outputs[output].dtype == DType::kBool;
   }
   if (const auto& dropout = chain.dropout) {
@@ -100,7 +101,7 @@ void AddChainKinds(KernelTable& table, const KernelTable::Factory& chain,
 KernelOrError ProductThenChain(const KernelSpec& spec, const KernelTable::Factory& product,
                                const KernelTable::Factory& chain) {
   ops::Matmul matmul = spec.op.As<ops::Matmul>();
-  if (!matmul.bias && !matmul.activation) return product(spec);
+  if (!matmul.has_epilogue()) return product(spec);
   matmul.bias = {};
   matmul.activation = {};
   matmul.preactivation = {};

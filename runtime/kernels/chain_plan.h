@@ -26,11 +26,13 @@ struct ChainPlan {
     bool rounds = false;  // To BF16.
     int slot = -1;        // Where the result waits for later steps, if it does.
     int output = -1;      // Where it is stored, if it is.
+    int sum = -1;         // Which of the sums of columns it gives, if any.
     float factor = 1;
   };
 
   int64_t count = 0;  // Of each output's elements.
   int length = 0;
+  int sums = 0;  // They are the last outputs.
   Step steps[kMostChainSteps];
   // How each input is read in the outputs' order. Each inner stride is 0 or 1.
   StridedLoop<1> walks[kMostChainInputs];

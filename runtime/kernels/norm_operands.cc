@@ -33,7 +33,9 @@ NormOperands NormBinder::Backward(const Launch& launch) const {
           .dy = float_operands_.Input(launch, 0),
           .dx = float_operands_.Output(launch, 0),
           .dweight = launch.Output<float>(1),
-          .dbias = launch.Output<float>(backward_.dbias)};
+          .dbias = launch.Output<float>(backward_.dbias),
+          .bf16_copy = float_operands_.Output(launch, backward_.bf16_copy),
+          .column_sums = launch.Output<float>(backward_.column_sums)};
 }
 
 void AddNormKinds(KernelTable& table, const KernelTable::Factory& forward,
@@ -43,13 +45,14 @@ void AddNormKinds(KernelTable& table, const KernelTable::Factory& forward,
             forward);
   table.Add(ops::kRmsNorm, {{kF32OrBF16, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kF32OrBF16}},
             forward);
-  table.Add(
-      ops::kLayerNormBackward,
-      {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}},
-      backward);
-  table.Add(ops::kRmsNormBackward,
-            {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats}},
+  table.Add(ops::kLayerNormBackward,
+            {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kFloats, kF32OrBF16},
+             {kF32OrBF16, kFloats, kF32OrBF16}},
             backward);
+  table.Add(
+      ops::kRmsNormBackward,
+      {{kF32OrBF16, kF32OrBF16, kFloats, kFloats, kF32OrBF16}, {kF32OrBF16, kFloats, kF32OrBF16}},
+      backward);
 }
 
 }  // namespace troupe

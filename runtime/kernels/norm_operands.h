@@ -25,6 +25,8 @@ struct NormOperands {
   FloatPointer dx;
   float* dweight = nullptr;
   float* dbias = nullptr;
+  FloatPointer bf16_copy;
+  float* column_sums = nullptr;
 };
 
 // Finds them among a launch's pointers.

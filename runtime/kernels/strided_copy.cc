@@ -1,5 +1,6 @@
 #include "runtime/kernels/strided_copy.h"
 
+#include <array>
 #include <numeric>
 #include <utility>
 
@@ -140,23 +141,35 @@ CopyPlan CopyBoxes(const KernelSpec& spec) {
   return plan;
 }
 
+struct Planner {
+  OpKind kind;
+  CopyPlan (*plan)(const KernelSpec&);
+};
+constexpr std::array kPlanners = {Planner{ops::kTranspose, Transpose},
+                                  Planner{ops::kSlice, Slice},
+                                  Planner{ops::kPad, Pad},
+                                  Planner{ops::kConcat, Concat},
+                                  Planner{ops::kExpand, Expand},
+                                  Planner{ops::kDiagonal, Diagonal},
+                                  Planner{ops::kDiagonalBackward, DiagonalBackward},
+                                  Planner{ops::kTakeMicroBatch, TakeMicroBatch},
+                                  Planner{ops::kCollectMicroBatches, CollectMicroBatches},
+                                  Planner{ops::kCopyBoxes, CopyBoxes}};
+
 }  // namespace
 
+std::optional<CopyPlan> PlanCopies(const KernelSpec& spec) {
+  for (const Planner& planner : kPlanners) {
+    if (spec.op.Is(planner.kind)) return planner.plan(spec);
+  }
+  return std::nullopt;
+}
+
 void AddCopyKinds(KernelTable& table, const std::function<KernelOrError(CopyPlan)>& new_kernel) {
-  const auto add = [&](OpKind kind, CopyPlan (*lower)(const KernelSpec&)) {
-    table.Add(kind, {{kAnyDType}, {kAnyDType}},
-              [=](const KernelSpec& spec) { return new_kernel(lower(spec)); });
-  };
-  add(ops::kTranspose, Transpose);
-  add(ops::kSlice, Slice);
-  add(ops::kPad, Pad);
-  add(ops::kConcat, Concat);
-  add(ops::kExpand, Expand);
-  add(ops::kDiagonal, Diagonal);
-  add(ops::kDiagonalBackward, DiagonalBackward);
-  add(ops::kTakeMicroBatch, TakeMicroBatch);
-  add(ops::kCollectMicroBatches, CollectMicroBatches);
-  add(ops::kCopyBoxes, CopyBoxes);
+  for (const Planner& planner : kPlanners) {
+    table.Add(planner.kind, {{kAnyDType}, {kAnyDType}},
+              [=](const KernelSpec& spec) { return new_kernel(planner.plan(spec)); });
+  }
 }
 
 }  // namespace troupe

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <vector>
 
 #include "runtime/device/kernel.h"
@@ -31,6 +32,12 @@ struct StridedCopy {
   End to;
   int64_t element_bytes = 0;
   StridedLoop<2> loop;  // In the output's order. Only the input's strides can be 0.
+
+  // Whether it moves one run of memory, the same in every micro-batch.
+  bool is_plain() const {
+    return loop.axes == 1 && loop.inner_stride(kFrom) == 1 && loop.inner_stride(kTo) == 1 &&
+           from.micro_batch_stride == 0 && to.micro_batch_stride == 0;
+  }
 };
 
 struct CopyPlan {
@@ -38,6 +45,9 @@ struct CopyPlan {
   std::vector<int64_t> zeroed_bytes;
   std::vector<StridedCopy> copies;
 };
+
+// Unset for a kind that does more than move data.
+std::optional<CopyPlan> PlanCopies(const KernelSpec& spec);
 
 // Adds each kind in job/kinds/movement.h that has a kernel, given the device's copy kernel.
 void AddCopyKinds(KernelTable& table, const std::function<KernelOrError(CopyPlan)>& new_kernel);

@@ -68,3 +68,18 @@ cc_library(
         "//third_party:abseil",
     ],
 )
+
+cc_library(
+    name = "kernel_tally",
+    srcs = ["kernel_tally.cc"],
+    hdrs = ["kernel_tally.h"],
+    deps = [
+        "//job/kinds",
+        "//job/ops",
+        "//job/plan",
+        "//job/plan:plan_proto",
+        "//job/report:forecast",
+        "//runtime/execute:interpreter",
+        "//runtime/kernels",
+    ],
+)

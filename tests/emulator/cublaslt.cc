@@ -251,7 +251,7 @@ cublasStatus_t cublasLtMatmulPreferenceSetAttribute(cublasLtMatmulPreference_t o
 cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
     cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t description, cublasLtMatrixLayout_t a,
     cublasLtMatrixLayout_t b, cublasLtMatrixLayout_t /*c*/, cublasLtMatrixLayout_t d,
-    cublasLtMatmulPreference_t opaque, int /*wanted*/, cublasLtMatmulHeuristicResult_t* results,
+    cublasLtMatmulPreference_t opaque, int wanted, cublasLtMatmulHeuristicResult_t* results,
     int* found) {
   const Matmul matmul = {Read<Description>(description), Read<Layout>(a), Read<Layout>(b),
                          Read<Layout>(d)};
@@ -261,10 +261,14 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(
   const auto preference = Read<Preference>(opaque);
   const bool fuses = matmul.description.epilogue != CUBLASLT_EPILOGUE_DEFAULT;
   const bool unaligned = preference.alignments[0] < 16;
-  *found =
-      (fuses && settings.no_epilogues) || (unaligned && settings.no_unaligned_products) ? 0 : 1;
-  results->workspaceSize = preference.workspace_bytes;
-  return Write(&results->algo, preference);
+  const bool has_none =
+      (fuses && settings.no_epilogues) || (unaligned && settings.no_unaligned_products);
+  *found = has_none ? 0 : std::min(wanted, 3);
+  for (cublasLtMatmulHeuristicResult_t& result : std::span(results, *found)) {
+    result.workspaceSize = preference.workspace_bytes;
+    Write(&result.algo, preference);
+  }
+  return CUBLAS_STATUS_SUCCESS;
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t handle, cublasLtMatmulDesc_t description,

@@ -26,7 +26,8 @@ using enum CudnnAttention::Tensor;
 int64_t WorkspaceBytes(const Problem& problem) {
   if (!problem.backward) return 0;
   int64_t head =
-      problem.queries * (4 + (problem.deterministic ? 2 * problem.keys : 4 * problem.width));
+      problem.queries *
+      (4 + (problem.deterministic || problem.has_dbias ? 2 * problem.keys : 4 * problem.width));
   if (problem.heads_per_group > 1) head += 2 * problem.keys * (problem.width + problem.value_width);
   return problem.batch * problem.heads() * head;
 }
@@ -38,9 +39,8 @@ class Call {
 
   void Run() const {
     for (int64_t sample = 0; sample < problem_.batch; ++sample) {
-      if (problem_.has_lengths && (Length(kQueryLengths, sample) != problem_.queries ||
-                                   Length(kKeyLengths, sample) != problem_.keys)) {
-        emulator::Violation("cuDNN: only attention over whole samples is emulated");
+      if (problem_.has_lengths && Length(kQueryLengths, sample) != problem_.queries) {
+        emulator::Violation("cuDNN: only attention with all of a sample's queries is emulated");
       }
       for (int64_t group = 0; group < problem_.groups; ++group) RunGroup(sample, group);
     }
@@ -74,14 +74,51 @@ class Call {
     return view;
   }
 
+  int64_t KeysOf(int64_t sample) const {
+    const int64_t keys = problem_.has_lengths ? Length(kKeyLengths, sample) : problem_.keys;
+    if (keys < 1 || keys > problem_.keys) emulator::Violation("cuDNN: a length is out of range");
+    return keys;
+  }
+
+  bool Sees(int64_t query, int64_t key, int64_t keys) const {
+    return key < keys && (!problem_.left_bound || key > query - *problem_.left_bound) &&
+           (!problem_.right_bound || key <= query + *problem_.right_bound);
+  }
+
+  // Of the bias, the dropout mask or the bias's gradient.
+  MatrixView Scores(CudnnAttention::Tensor tensor, int64_t sample, int64_t head) const {
+    const auto [samples, heads, queries] =
+        tensor == kBias ? problem_.bias.value()
+                        : std::array{problem_.batch, problem_.heads(), problem_.queries};
+    const int64_t row = problem_.padded_keys();
+    Check(tensor, 2 * samples * heads * queries * row, 16);
+    return {{pointers_[tensor], true},
+            (sample % samples * heads + head % heads) * queries * row,
+            problem_.queries,
+            problem_.keys,
+            queries == 1 ? 0 : row};
+  }
+
+  Matrix AfterDropout(Matrix values, int64_t sample, int64_t head) const {
+    if (!problem_.kept_scale) return values;
+    Matrix mask = Scores(kDropoutMask, sample, head).Load();
+    return values.ForEach([&](int64_t query, int64_t key, float& value) {
+      value *= mask.at(query, key) * *problem_.kept_scale;
+    });
+  }
+
   // The softmax of the scores. The forward pass writes their log-sum-exp; the backward reads it.
+  // What cuDNN's documents leave open is NaN: the results of a query that sees no key.
   Matrix Weights(const Matrix& q, const Matrix& k, int64_t sample, int64_t head) const {
     Check(kLogSumExp, 4 * problem_.batch * problem_.heads() * problem_.queries, 16);
     float* log_sum_exp = static_cast<float*>(pointers_[kLogSumExp]) +
                          (sample * problem_.heads() + head) * problem_.queries;
     Matrix scores = Product({q}, {k, true});
+    Matrix bias =
+        problem_.bias ? Scores(kBias, sample, head).Load() : Matrix(scores.rows, scores.columns);
+    const int64_t keys = KeysOf(sample);
     scores.ForEach([&](int64_t query, int64_t key, float& score) {
-      score = problem_.causal && key > query ? -INFINITY : score * problem_.scale;
+      score = Sees(query, key, keys) ? score * problem_.scale + bias.at(query, key) : -INFINITY;
     });
     for (int64_t query = 0; query < scores.rows && !problem_.backward; ++query) {
       const std::span row(&scores.at(query, 0), scores.columns);
@@ -98,6 +135,7 @@ class Call {
   void RunGroup(int64_t sample, int64_t group) const {
     const Matrix k = Head(kK, sample, group).Load();
     const Matrix v = Head(kV, sample, group).Load();
+    const int64_t keys = KeysOf(sample);
     Matrix dk(k.rows, k.columns);
     Matrix dv(v.rows, v.columns);
     for (int64_t member = 0; member < problem_.heads_per_group; ++member) {
@@ -105,7 +143,7 @@ class Call {
       const Matrix q = Head(kQ, sample, head).Load();
       Matrix weights = Weights(q, k, sample, head);
       if (!problem_.backward) {
-        Head(kY, sample, head).Store(Product({weights}, {v}));
+        Head(kY, sample, head).Store(Product({AfterDropout(weights, sample, head)}, {v}));
         continue;
       }
       Matrix dy = Head(kDy, sample, head).Load();
@@ -113,17 +151,29 @@ class Call {
       Head(kY, sample, head).Load().ForEach([&](int64_t query, int64_t column, float y) {
         dots[query] += y * dy.at(query, column);
       });
-      Matrix dscores = Product({dy}, {v, true});
+      Matrix dscores = AfterDropout(Product({dy}, {v, true}), sample, head);
       dscores.ForEach([&](int64_t query, int64_t key, float& value) {
-        value = (value - dots[query]) * weights.at(query, key) * problem_.scale;
+        value = (value - dots[query]) * weights.at(query, key);
       });
+      if (problem_.has_dbias) {
+        Scores(kDbias, sample, head)
+            .Store(Matrix(dscores).ForEach([&](int64_t query, int64_t key, float& value) {
+              if (!Sees(query, key, keys)) value = NAN;
+            }));
+      }
+      dscores.ForEach(
+          [&](int64_t /*query*/, int64_t /*key*/, float& value) { value *= problem_.scale; });
       Head(kDq, sample, head).Store(Product({dscores}, {k}));
       AddProduct({dscores, true}, {q}, dk);
-      AddProduct({weights, true}, {dy}, dv);
+      AddProduct({AfterDropout(weights, sample, head), true}, {dy}, dv);
     }
     if (!problem_.backward) return;
-    Head(kDk, sample, group).Store(dk);
-    Head(kDv, sample, group).Store(dv);
+    // The gradients of keys past the length are left open too.
+    const auto spoil = [&](int64_t key, int64_t /*column*/, float& value) {
+      if (key >= keys) value = NAN;
+    };
+    Head(kDk, sample, group).Store(dk.ForEach(spoil));
+    Head(kDv, sample, group).Store(dv.ForEach(spoil));
   }
 
   Problem problem_;

@@ -28,6 +28,7 @@ cc_test(
         "//runtime/cpu:threads",
         "//runtime/drivers:generate",
         "//runtime/drivers:run",
+        "//runtime/observe:kernel_tally",
         "//runtime/session",
         "//tests/actor:allocation_counter",
         "//tests/comm:subprocess",

@@ -8,6 +8,7 @@
 
 #include "job/kinds/elementwise.h"
 #include "job/kinds/images.h"
+#include "job/kinds/indexing.h"
 #include "job/kinds/layers.h"
 #include "job/kinds/losses.h"
 #include "job/kinds/movement.h"
@@ -114,48 +115,79 @@ TEST(Fusion, PadsAnOddVocabularyInside) {
   EXPECT_NE(status.message().find("labels from 0 to 1000"), std::string::npos) << status;
 }
 
-// On a CPU, TF32 is F32, so joining must change nothing beyond rounding.
-TEST(Fusion, JoinsProductsThatShareAnInput) {
-  const TestJob model = Gpt({.batch = 32, .dropout = 0.1});
-  const auto products = [&](const std::string& more, int ranks, const std::string& layout) {
-    return Kernels(PlanOf(Trained(model, more), ranks, layout), ops::kMatmul).size();
-  };
-  // In two layers, q, k and v have one product for three, and so have both their gradients.
-  EXPECT_EQ(products("precision: TF32", 2, "data=2"), products("", 2, "data=2") - 12);
-  EXPECT_EQ(products("precision: TF32", 2, "tensor=2"), products("", 2, "tensor=2"));
-  EXPECT_EQ(products("precision: TF32 zero: 3", 2, "data=2"), products("", 2, "data=2"));
-  const proto::Plan plan = PlanOf(Trained(model, "precision: BF16"), 1, "", kGpu);
-  EXPECT_EQ(Kernels(plan, ops::kAttentionBackward, &ops::Attention::packed_heads).size(), 2);
-  EXPECT_EQ(Kernels(plan, ops::kPad).size(), 0);
+TEST(Fusion, AddsUpGradientsInTheirProducts) {
+  const proto::Plan plan = PlanOf(Trained(Gpt(), "micro_batches: 4"), 2, "data=2");
+  // Six in each layer, and the head, whose tied table's rows add to it.
+  EXPECT_EQ(Kernels(plan, ops::kMatmul, &ops::Matmul::accumulates).size(), 13);
+  const proto::Instruction rows =
+      Kernels(plan, ops::kEmbeddingBackward, &ops::Embedding::addend).at(0);
+  EXPECT_EQ(rows.input(2).buffer(), rows.output(0).buffer());
+  // The gradients of q, k and v each add to the last.
+  EXPECT_EQ(Kernels(plan, ops::kMatmul, &ops::Matmul::addend).size(), 4);
+}
 
-  const RunResult apart = RunJob(Trained(model), 1).value();
-  for (const std::string more : {"", "zero: 1", "micro_batches: 4"}) {
-    const TestJob job = Trained(model, "precision: TF32 " + more);
-    EXPECT_EQ(Difference(RunJob(job, 4, {.layout = "data=2,pipeline=2"}).value(), apart), "");
-    EXPECT_EQ(Difference(RunJob(job, 1, {.recompute = true}).value(), apart), "");
+// So many tokens and classes that the logits take over 64 MiB on each of two ranks.
+TestJob LargeHead(bool transposed) {
+  constexpr int64_t kSamples = 6;
+  constexpr int64_t kTime = 2801;
+  constexpr int64_t kClasses = 4100;
+  std::mt19937 random(1);
+  TestJob job;
+  TestTensor labels = RandomIds({kSamples, kTime}, random, kClasses);
+  labels.values[5] = -100;
+  const std::string x =
+      job.Op("mul {}", {job.Input("x", Uniform({kSamples, kTime, 4}, random), kSamples),
+                        job.Variable("scale", Uniform({4}, random))});
+  const std::string weight =
+      job.Variable("head", Uniform(transposed ? Shape{kClasses, 4} : Shape{4, kClasses}, random));
+  const std::string logits = job.Op(
+      "add {}", {job.Op(transposed ? "matmul { transpose_b: true }" : "matmul {}", {x, weight}),
+                 job.Variable("bias", Uniform({kClasses}, random))});
+  job.Op(transposed ? "cross_entropy {}" : "cross_entropy { label_smoothing: 0.1 }",
+         {logits, job.Input("labels", labels, kSamples)}, "", "loss");
+  return job;
+}
+
+TEST(Fusion, MakesLargeLogitsAChunkAtATime) {
+  for (const bool transposed : {true, false}) {
+    const TestJob job = Trained(LargeHead(transposed), transposed ? "micro_batches: 2" : "");
+    const proto::Plan plan = PlanOf(job, 2, "data=2");
+    EXPECT_EQ(Kernels(plan, ops::kCrossEntropyAndGradient).size(), transposed ? 2 : 3);
+    EXPECT_LT(PeakBytes(plan), 52 << 20);
+    EXPECT_EQ(Difference(RunJob(job, 2, {.layout = "data=2", .steps = 2}).value(),
+                         RunJob(job, 1, {.steps = 2, .one_op_per_actor = true}).value()),
+              "");
   }
 }
 
-TEST(Fusion, JoinsProductsOnlyWhereThatMovesLess) {
-  const auto gated = [](int64_t columns, const std::string& more) {
-    std::mt19937 random(1);
-    TestJob job;
-    const std::string x = job.Op("mul {}", {job.Input("x", Uniform({99, 32}, random), 99),
-                                            job.Variable("scale", Uniform({32}, random))});
-    const auto product = [&](const std::string& name) {
-      return job.Op("matmul { transpose_b: true }",
-                    {x, job.Variable(name, Uniform({columns, 32}, random))}, "", name + ".y");
-    };
-    job.Op("mean {}", {job.Op("mul {}", {job.Op("silu {}", {product("gate")}), product("up")})}, "",
-           "loss");
-    job.Output("up.y");
-    return Trained(job, more);
-  };
-  EXPECT_EQ(Kernels(PlanOf(gated(4, "precision: TF32")), ops::kMatmul).size(), 3);
-  EXPECT_EQ(Kernels(PlanOf(gated(128, "precision: TF32")), ops::kMatmul).size(), 6);
-  EXPECT_EQ(
-      Difference(RunJob(gated(4, "precision: TF32"), 1).value(), RunJob(gated(4, ""), 1).value()),
-      "");
+TEST(Fusion, KeepsResultsOnAGpu) {
+  SKIP_WITHOUT_EMULATOR();
+  const EmulatedGpus gpus;
+  for (const TestJob& model :
+       {Gpt({.width = 32, .dropout = 0.1}), GatedModel(true), ResidualNetwork()}) {
+    for (const auto& [precision, tolerance] : {std::pair("F32", 1e-4), {"BF16", 0.05}}) {
+      const TestJob job = Trained(model, absl::StrCat("micro_batches: 2 precision: ", precision));
+      EXPECT_EQ(Difference(RunJob(job, 2, On(gpus, {.layout = "data=2", .steps = 2})).value(),
+                           RunJob(job, 1, On(gpus, {.steps = 2, .one_op_per_actor = true})).value(),
+                           tolerance),
+                "")
+          << precision;
+    }
+  }
+}
+
+// A run of kernels in one actor becomes one CUDA graph.
+TEST(Recording, CanTakeTheBackwardPassOfAMicroBatchWhole) {
+  const TestJob job =
+      Trained(Gpt({.width = 32, .dropout = 0.1}), "micro_batches: 4 precision: BF16");
+  const proto::Plan plan = PlanOf(job, 1, "", kGpu);
+  int backward = 0;
+  for (const proto::Actor& actor : plan.actor()) {
+    if (actor.role() != proto::Actor::BACKWARD || !actor.per_micro_batch()) continue;
+    ++backward;
+    EXPECT_TRUE(std::ranges::all_of(actor.instruction(), &proto::Instruction::has_kernel));
+  }
+  EXPECT_EQ(backward, 1);
 }
 
 TEST(Recording, ReplaysMostKernelsWithTheRightSlots) {

@@ -9,6 +9,7 @@
 #include "job/kinds/layers.h"
 #include "job/plan/plan.h"
 #include "runtime/cpu/threads.h"
+#include "runtime/observe/kernel_tally.h"
 #include "tests/comm/subprocess.h"
 #include "tests/support/models.h"
 
@@ -85,18 +86,55 @@ TEST(Workspace, OfAnOpOverlapsNothingLiveAndSlicesChangeNoBit) {
   EXPECT_EQ(Difference(whole, RunJob(job, 1, {.steps = 1}).value(), 0.05), "");
 }
 
+TEST(KernelTally, CountsTheLaunchesOfAStep) {
+  SKIP_WITHOUT_EMULATOR();
+  for (const TestJob& job :
+       {Trained(Gpt({.batch = 4, .time = 130, .width = 32, .layers = 1, .dropout = 0.1}),
+                "precision: BF16 micro_batches: 2"),
+        Trained(Gpt()), Trained(GatedModel(true, 1001), "precision: BF16"),
+        Trained(ResidualNetwork()), Trained(ResidualNetwork(), "precision: BF16")}) {
+    const auto launches_in = [&](int64_t steps) {
+      const EmulatedGpus gpus;
+      EXPECT_EQ(RunJob(job, 1, On(gpus, {.steps = steps})).status(), absl::OkStatus());
+      return gpus.Count(&Counts::launched) + gpus.Count(&Counts::replayed);
+    };
+    int64_t planned = 0;
+    for (const KernelTally& tally : TallyKernels(PlanOf(job, 1, "", kGpu), DeviceKind::kCuda))
+      planned += tally.launches;
+    EXPECT_EQ(planned, launches_in(2) - launches_in(1));
+  }
+}
+
+TEST(KernelTally, CountsBytesAndSaysWhatLeavesTheTensorCores) {
+  const auto tally_of = [](const std::string& kind, const std::string& settings) {
+    const proto::Plan plan = PlanOf(Trained(Gpt({.width = 32}), settings), 1, "", kGpu);
+    const std::vector<KernelTally> all = TallyKernels(plan, DeviceKind::kCuda);
+    return all.at(std::ranges::find(all, kind, &KernelTally::kind) - all.begin());
+  };
+  // Two layers read q, k and v and write y, each 8 x 6 x 32, and a log-sum-exp for 4 heads.
+  const KernelTally attention = tally_of("attention", "precision: BF16");
+  EXPECT_EQ(attention.bytes, 2 * 8 * 6 * (4 * 32 * 2 + 4 * 4));
+  EXPECT_TRUE(attention.library && attention.tensor_cores);
+  EXPECT_FALSE(tally_of("attention", "precision: TF32").tensor_cores);
+  EXPECT_TRUE(tally_of("matmul", "precision: TF32").tensor_cores);
+  EXPECT_FALSE(tally_of("matmul", "").tensor_cores);
+  EXPECT_THAT(PlanOf(Trained(Gpt(), "precision: TF32"), 1, "", kGpu).notice(),
+              testing::ElementsAre(HasSubstr("attention runs without tensor cores in TF32")));
+}
+
 TEST(GpuCommand, SaysItsLibrariesAndEachFallbackOnceForAllLayersAndRanks) {
   SKIP_WITHOUT_EMULATOR();
-  const TestJob job = Trained(Gpt({.dropout = 0.1}), "precision: BF16");
+  const TestJob job = Trained(Gpt(), "precision: BF16");
   const ProcessResult result = RunCommand(job, UnderMpirun(2, {}));
   ASSERT_EQ(result.exit_status, 0) << result.errors;
   EXPECT_THAT(result.output, AllOf(HasSubstr("GPU 0, emulated; CUDA "), HasSubstr(", cuDNN 9.")));
   EXPECT_EQ(Occurrences(result.errors, "the GPUs are emulated"), 1) << result.errors;
-  EXPECT_EQ(Occurrences(result.errors, "without tensor cores, because it has dropout"), 1);
+  EXPECT_EQ(Occurrences(result.errors, "without tensor cores, because its width is no multiple"),
+            1);
 
   const ProcessResult strict = RunCommand(job, {"TROUPE_FORBID_FALLBACKS=1"});
   EXPECT_EQ(strict.exit_status, 2);
-  EXPECT_THAT(strict.errors, HasSubstr("it has dropout"));
+  EXPECT_THAT(strict.errors, HasSubstr("its width is no multiple of 8"));
 }
 
 TEST(GpuCommand, SaysWhenARankIsBoundToOneCore) {

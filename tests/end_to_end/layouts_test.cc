@@ -4,12 +4,14 @@
 
 #include <algorithm>
 #include <chrono>
+#include <condition_variable>
 #include <map>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <string>
-#include <thread>
 #include <vector>
 
+#include "runtime/drivers/process.h"
 #include "tests/support/models.h"
 
 namespace troupe {
@@ -44,81 +46,104 @@ TEST(Gpt, RepeatsBitForBit) {
   EXPECT_EQ(Difference(RunJob(job, 6, settings).value(), RunJob(job, 6, settings).value(), 0), "");
 }
 
-struct Span {
-  int rank = 0;
-  std::string name;
-  std::string role;
-  int micro_batch = -1;
-  double start = 0;
-  double end = 0;
+// Holds firings until so many are under way at once. Only firings that may overlap can meet, and
+// they do however the machine schedules them.
+class Meeting {
+ public:
+  explicit Meeting(int firings) : missing_(firings) {}
 
-  bool Overlaps(const Span& other) const { return start < other.end && other.start < end; }
+  void Attend() {
+    std::unique_lock lock(mutex_);
+    --missing_;
+    arrived_.notify_all();
+    if (!arrived_.wait_for(lock, std::chrono::seconds(20), [&] { return missing_ <= 0; }))
+      gave_up_ = true;
+  }
+  bool TookPlace() const { return missing_ == 0 && !gave_up_; }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable arrived_;
+  int missing_;
+  bool gave_up_ = false;
 };
 
-// The firings of one stream in the second step. Every firing is slowed, so that firings which may
-// overlap do, however few cores there are.
-std::map<int, std::vector<Span>> SpansByStream(const TestJob& job, int ranks,
-                                               const std::string& layout) {
-  const RunSettings settings{.layout = layout,
-                             .trace = true,
-                             .communication_thread = true,
-                             .before_firing = [](int, const std::string&) {
-                               std::this_thread::sleep_for(std::chrono::milliseconds(1));
-                             }};
-  const nlohmann::json trace = nlohmann::json::parse(RunJob(job, ranks, settings).value().trace);
-  std::map<int, std::vector<Span>> spans;
-  for (const nlohmann::json& event : trace["traceEvents"]) {
-    if (event.value("cat", "") != "actor" || event["args"]["step"] != 2) continue;
-    const double start = event["ts"];
-    spans[event["tid"]].push_back({event["pid"], event["name"], event["args"]["role"],
-                                   event["args"].value("micro_batch", -1), start,
-                                   start + event["dur"].get<double>()});
-  }
-  return spans;
+RunSettings OneStep(const std::string& layout, const FiringHook& before_firing) {
+  return {.layout = layout,
+          .steps = 1,
+          .communication_thread = true,
+          .adjust = [=](proto::RunOptions&, Process& process) {
+            process.before_firing = before_firing;
+          }};
 }
 
 TEST(Pipeline, RunsOneForwardOneBackward) {
   constexpr int kStages = 4;
-  const std::vector<Span> spans =
-      SpansByStream(Trained(Gpt({.layers = 4}), "micro_batches: 8"), kStages, "pipeline=4")[0];
-  for (int stage = 0; stage < kStages; ++stage) {
-    // A micro-batch is held from its first forward firing until its last backward one.
-    std::map<int, Span> held;
-    bool overlaps_next = false;
-    for (const Span& span : spans) {
-      if (span.rank != stage || span.micro_batch < 0) continue;
-      held.emplace(span.micro_batch, span).first->second.end = span.end;
-      overlaps_next |= std::ranges::any_of(spans, [&](const Span& other) {
-        return other.rank == (stage + 1) % kStages && other.micro_batch >= 0 &&
-               other.Overlaps(span);
-      });
-    }
-    ASSERT_EQ(held.size(), 8);
-    int64_t most = 0;
-    for (const auto& [micro_batch, span] : held) {
-      most = std::max(most, std::ranges::count_if(held, [&](const auto& other) {
-                        return other.second.start <= span.start && span.start < other.second.end;
-                      }));
-    }
-    EXPECT_EQ(most, kStages - stage);
-    EXPECT_TRUE(overlaps_next) << stage;
+  struct Stage {
+    std::map<std::string, int> firings;  // By actor.
+    int begun = 0;                       // Of the micro-batches' forward passes.
+    int returned = 0;                    // Of their backward passes.
+    int most_held = 0;
+  };
+  std::vector<Stage> stages(kStages);
+  // While the last stage has the first micro-batch, each stage before it has the next.
+  Meeting all_at_work(kStages);
+  const auto note = [&](int rank, const proto::Actor& actor) {
+    if (actor.stream() != proto::Actor::COMPUTE || !actor.per_micro_batch()) return;
+    Stage& stage = stages[rank];
+    int& count = actor.role() == proto::Actor::FORWARD ? stage.begun : stage.returned;
+    const int firing = ++stage.firings[absl::StrCat(actor.phase(), actor.name())];
+    if (firing <= count) return;
+    count = firing;
+    stage.most_held = std::max(stage.most_held, stage.begun - stage.returned);
+    if (actor.role() == proto::Actor::FORWARD && firing == kStages - rank) all_at_work.Attend();
+  };
+  const TestJob job = Trained(Gpt({.layers = 4}), "micro_batches: 8");
+  ASSERT_EQ(RunJob(job, kStages, OneStep("pipeline=4", note)).status(), absl::OkStatus());
+  EXPECT_TRUE(all_at_work.TookPlace());
+  for (int rank = 0; rank < kStages; ++rank) {
+    EXPECT_EQ(stages[rank].returned, 8);
+    EXPECT_EQ(stages[rank].most_held, kStages - rank);
   }
 }
 
 TEST(Zero, GathersWhileEarlierLayersWork) {
-  auto spans = SpansByStream(Trained(Gpt(), "zero: 3"), 2, "data=2");
-  int gathers = 0;
-  int overlapped = 0;
-  for (const Span& gather : spans[1]) {
-    if (gather.rank != 0 || gather.role != "forward" || !gather.name.starts_with("move h1."))
-      continue;
-    ++gathers;
-    if (std::ranges::any_of(
-            spans[0], [&](const Span& work) { return work.rank == 0 && work.Overlaps(gather); }))
-      ++overlapped;
+  const TestJob job = Trained(Gpt(), "zero: 3");
+  const auto actors = PlanOf(job, 2, "data=2").actor();
+  const auto is_gather = [](const proto::Actor& actor) {
+    return actor.role() == proto::Actor::FORWARD && actor.name().starts_with("move h1.");
+  };
+  ASSERT_EQ(std::ranges::count_if(actors, is_gather), 16);
+  const auto gather = std::ranges::find_if(actors, is_gather);
+  const auto work =
+      std::ranges::find(gather, actors.end(), proto::Actor::COMPUTE, &proto::Actor::stream);
+  Meeting overlap(2);
+  const auto note = [&](int rank, const proto::Actor& actor) {
+    const auto is = [&](const proto::Actor& other) {
+      return actor.name() == other.name() && actor.role() == other.role();
+    };
+    if (rank == 0 && (is(*gather) || is(*work))) overlap.Attend();
+  };
+  ASSERT_EQ(RunJob(job, 2, OneStep("data=2", note)).status(), absl::OkStatus());
+  EXPECT_TRUE(overlap.TookPlace());
+}
+
+TEST(Zero, SharesOutLargeUpdatesUnlessTheJobSaysNot) {
+  const TestJob model = Gpt({.width = 64});
+  const proto::Plan shared = PlanOf(Trained(model), 2, "data=2");
+  const proto::Plan whole = PlanOf(Trained(model, "zero: 0"), 2, "data=2");
+  EXPECT_EQ(whole.memory().optimizer_bytes(), PlanOf(Trained(model)).memory().optimizer_bytes());
+  EXPECT_LT(shared.memory().optimizer_bytes(), whole.memory().optimizer_bytes() * 6 / 10);
+  EXPECT_LE(SentBytes(shared), SentBytes(whole));
+  std::map<std::string, int> reductions;
+  for (const proto::Collective& collective : CollectivesOf(shared)) {
+    for (const std::string& variable : collective.gradients()) ++reductions[variable];
   }
-  EXPECT_EQ(gathers, 16);
-  EXPECT_GT(overlapped, 0);
+  EXPECT_EQ(reductions.size(), shared.variable_size());
+  for (const auto& [variable, count] : reductions) EXPECT_EQ(count, 1) << variable;
+  EXPECT_EQ(Difference(RunJob(Trained(model), 3, {.layout = "data=3"}).value(),
+                       RunJob(Trained(model), 1).value()),
+            "");
 }
 
 }  // namespace

@@ -15,18 +15,6 @@ std::string Classifier(std::string_view classes, std::string_view weight = "") {
          Let("loss", "cross_entropy {}", "logits labels");
 }
 
-TEST(JoinProducts, JoinsThoseOfOneInputWhereItPays) {
-  const auto job = [](std::string_view rows) {
-    return Input("x", absl::StrCat(rows, ", 64")) + Weight("a", "64, 8") + Weight("b", "64, 8") +
-           Let("p", "matmul {}", "x a") + Let("q", "matmul {}", "x b") + Let("y", "mul {}", "p q") +
-           Let("loss", "sum {}", "y") + Train(kMixed);
-  };
-  EXPECT_THAT(ChangeBy("join products", job("256")),
-              AllOf(Adds(R"(concat \{axis=1\} \(%a, %b\))"),
-                    Adds(R"(%q = slice \{axis=1 start=8 size=8\})")));
-  EXPECT_THAT(ChangeBy("join products", job("2")), LeavesAlone());
-}
-
 TEST(HeadsInPlace, CancelsTheTransposesAroundAttention) {
   constexpr const char* kSwap = "transpose { perm: [0, 2, 1, 3] }";
   const std::string x = Input("x", "2, 5, 3, 4");
@@ -86,6 +74,67 @@ TEST(Neighbours, ChainFunctionsButNotAcrossAReduction) {
   EXPECT_THAT(ChangeBy("neighbours", job + Let("s", "softmax { axis: 1 }", "e") +
                                          Let("y", "tanh {}", "s") + Output("y")),
               LeavesAlone());
+}
+
+// Two products of x, which comes from a weight.
+std::string Gated(const std::string& bias = "") {
+  return Input("input", "4, 6") + Weight("w", "6") + Weight("a", "6, 8") + Weight("b", "6, 8") +
+         Weight("c", "8, 3") + Weight("bias", "8") + Let("x", "mul {}", "input w") +
+         Let("gate", "matmul {}", "x a") + Let("up", "matmul {}", "x b") +
+         Let("biased", bias.empty() ? "identity {}" : "add {}", "up" + bias) +
+         Let("s", "silu {}", "gate") + Let("h", "mul {}", "s biased") +
+         Let("y", "matmul {}", "h c") + Let("loss", "sum {}", "y");
+}
+
+TEST(Neighbours, AddInAProductAndJoinSiblings) {
+  EXPECT_THAT(ChangeBy("neighbours", Gated() + Train()),
+              AllOf(Adds(R"(= matmul .*addend=#2)"), Removes("= add"),
+                    Adds("= chain .*mul.*mul.*silu_backward")));
+  const std::string sum = Input("x", "4, 6") + Weight("w", "6, 6") + Let("p", "matmul {}", "x w") +
+                          Let("q", "matmul {}", "p w") + Let("y", "add {}", "p q") + Output("y");
+  EXPECT_THAT(ChangeBy("neighbours", sum), LeavesAlone());
+}
+
+TEST(Rematerialize, CopiesOnlyWhatAGradientCanComputeFromItsOwnInputs) {
+  EXPECT_THAT(ChangeBy("rematerialise", Gated() + Train(), 1, DeviceKind::kCuda),
+              AllOf(Adds("%s/again = silu"), Adds(R"(%c/gradient = matmul .*\(%h/again, )")));
+  const std::string rectified = Input("x", "4, 6") + Weight("w", "6, 6") +
+                                Let("p", "matmul {}", "x w") + Let("r", "relu {}", "p") +
+                                Let("y", "matmul {}", "r w") + Let("loss", "sum {}", "y");
+  EXPECT_THAT(ChangeBy("rematerialise", rectified + Train(), 1, DeviceKind::kCuda), LeavesAlone());
+}
+
+TEST(ColumnSums, JoinTheChainOrTheNormThatMakesTheirTerms) {
+  const auto change = [](const std::string& job) {
+    return ChangeBy("column sums", job + Train(kMixed), 1, DeviceKind::kCuda);
+  };
+  EXPECT_THAT(change(Gated(" bias")), Adds(R"(= chain .*sums=true.*F32\[1, 8\])"));
+  const std::string normed = Input("x", "4, 6") + Weight("w", "6, 6") + Weight("b", "6") +
+                             Weight("g", "6") + Let("p", "matmul {}", "x w") +
+                             Let("q", "add {}", "p b") + Let("n", "rms_norm {}", "q g") +
+                             Let("loss", "sum {}", "n");
+  EXPECT_THAT(change(normed), Adds("= rms_norm_backward .*bf16_copy=#.*column_sums=#"));
+  EXPECT_THAT(change(Classifier("10")), LeavesAlone());
+}
+
+TEST(ChunkHeads, TakesLargeLogitsThatNothingElseReads) {
+  const auto job = [](std::string_view rows) {
+    return Input("x", absl::StrCat(rows, ", 6")) + Input("labels", rows, "dtype: I32") +
+           Weight("w", "6, 5000") + Let("logits", "matmul {}", "x w") +
+           Let("loss", "cross_entropy {}", "logits labels") + Train();
+  };
+  EXPECT_THAT(
+      ChangeBy("chunk heads", job("4096")),
+      AllOf(Adds("%logits = matmul .*in chunks"), Adds("%w/gradient = matmul .*in chunks")));
+  EXPECT_THAT(ChangeBy("chunk heads", job("4000")), LeavesAlone());
+  EXPECT_THAT(ChangeBy("chunk heads", job("4096") + Output("logits")), LeavesAlone());
+}
+
+TEST(Accumulate, MovesIntoAProductWhoseResultNothingElseReads) {
+  const std::string job = Linear("sbp: 'S(0)'");
+  EXPECT_THAT(ChangeBy("accumulate", job + Train("micro_batches: 2"), 2),
+              Adds("= matmul .*accumulates=true"));
+  EXPECT_THAT(ChangeBy("accumulate", job + Train("micro_batches: 2 zero: 2"), 2), LeavesAlone());
 }
 
 TEST(Overwrite, ReusesLogitsThatNothingElseNeeds) {

@@ -6,8 +6,6 @@ cc_test(
         "cpu_device_test.cc",
         "host_test.cc",
     ],
-    # A team that spins while it waits is slow on a machine with fewer cores than threads.
-    env = {"OMP_WAIT_POLICY": "passive"},
     deps = [
         "//job/ops",
         "//runtime/cpu:device",

@@ -9,6 +9,7 @@
 
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
+#include "job/kinds/cpu_workspace.h"
 #include "job/kinds/elementwise.h"
 #include "job/kinds/indexing.h"
 #include "job/kinds/layers.h"
@@ -79,7 +80,7 @@ TEST(CpuDevice, RanksInOneProcessMultiplySideBySide) {
   }
 }
 
-// Products this large take another route through oneDNN than those in the table.
+// These take several blocks along each axis.
 TEST(CpuKernels, MultiplyLargeMatrices) {
   const auto pattern = [](const Shape& shape) {
     std::vector<double> values(ElementCount(shape));
@@ -94,19 +95,49 @@ TEST(CpuKernels, MultiplyLargeMatrices) {
       {ops::kMatmul({}), {pattern({2, 409, 401}), pattern({401, 419})}, {Output({409, 419})}});
 }
 
-// These do not fit the workspace whole.
-TEST(CpuKernels, ConvolveInTiles) {
-  const Sliding same = {.padding = {1, 1}};
+// Ragged edges, both orders of each factor, few rows, and a sum that is long beside its result.
+TEST(CpuKernels, MultiplyInEveryShapeOfBlocks) {
+  const std::unique_ptr<Device> device = NewCpuDevice(3).value();
   CaseList cases;
-  AddConvolution(cases, {6, 16, 64, 64}, {16, 16, 1, 2}, {});                    // Cut by samples.
-  AddConvolution(cases, {2, 256, 3, 3}, {256, 256, 3, 3}, same);                 // By channels.
-  AddConvolution(cases, {2, 32, 3, 3}, {128, 16, 10, 10}, {.padding = {4, 4}});  // By groups.
-  AddConvolution(cases, {1, 32, 99, 99}, {32, 1, 3, 3}, same);
-  // Unfolded, in blocks of columns and of rows.
-  AddConvolution(cases, {2, 3, 425, 425}, {2, 3, 3, 3}, {{2, 3}, {1, 1}});
-  AddConvolution(cases, {2, 151, 3, 3}, {149, 151, 3, 3}, same);
-  const std::unique_ptr<Device> device = NewCpuDevice(1).value();
-  for (const KernelCase& test : cases.Take()) CheckKernel(*device, test);
+  for (const auto [m, k, n] :
+       {std::array{61, 263, 271}, {13, 2003, 17}, {3, 301, 333}, {111, 5, 35}}) {
+    for (const int order : {0, 1, 2, 3}) {
+      const ops::Matmul matmul = {.transpose_a = order >= 2, .transpose_b = order % 2 == 1};
+      CheckKernel(*device, {ops::kMatmul(matmul),
+                            {cases.Floats(matmul.transpose_a ? Shape{k, m} : Shape{m, k}),
+                             cases.Floats(matmul.transpose_b ? Shape{n, k} : Shape{k, n})},
+                            {Output({m, n})}});
+    }
+  }
+}
+
+// These unfold in several blocks of pixels, and of the weight's row.
+TEST(CpuKernels, ConvolveInBlocks) {
+  CaseList list;
+  AddConvolution(list, {2, 3, 425, 425}, {2, 3, 3, 3}, {{2, 3}, {1, 1}});
+  AddConvolution(list, {2, 151, 4, 3}, {19, 151, 3, 3}, {.padding = {1, 1}});
+  const std::vector<KernelCase> cases = list.Take();
+  const std::unique_ptr<Device> device = NewCpuDevice(2).value();
+  for (const KernelCase& test : cases) CheckKernel(*device, test);
+  for (const KernelCase& test : ChannelsLastCases(cases)) CheckKernel(*device, test);
+}
+
+TEST(CpuKernels, ConvolveByWinogradsMethodInTheWorkspaceThatTheyHave) {
+  const std::unique_ptr<Device> device = NewCpuDevice(2).value();
+  for (const Shape& padding : {Shape{1, 1}, {0, 2}}) {
+    CaseList list;
+    AddConvolution(list, {2, 37, 9, 8}, {35, 37, 3, 3}, {.padding = padding});
+    for (KernelCase& test : ChannelsLastCases(list.Take())) {
+      const WinogradWorkspace wanted =
+          WinogradWorkspaceOf(test.op.As<ops::Convolution>(), 2, 37, 35);
+      ASSERT_EQ(wanted.tiles, 40);
+      for (const int64_t missing_tiles : {0, 23, 39}) {
+        test.workspace_bytes =
+            device->workspace_bytes() + wanted.bytes() - missing_tiles * wanted.tile_bytes;
+        CheckKernel(*device, test);
+      }
+    }
+  }
 }
 
 TEST(CpuKernels, UpdateInPlace) {

@@ -4,6 +4,8 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <fstream>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -33,9 +35,8 @@ class CudaLibraryTest : public GpuTest {
   }
 
   // Five samples of three groups of two heads. Each group's backward pass needs 16.5 KiB.
-  KernelCase AttentionBackward(double dropout = 0) {
-    const ops::Attention attributes = {
-        .causal = true, .scale = 0.3, .dropout = dropout, .random = {.key = 1}};
+  KernelCase AttentionBackward(std::optional<double> soft_cap = {}) {
+    const ops::Attention attributes = {.causal = true, .scale = 0.3, .soft_cap = soft_cap};
     const Shape q = {5, 6, 48, 8};
     const Shape k = {5, 3, 48, 8};
     return AttentionInBF16(cases_.Add(ops::kAttentionBackward(attributes),
@@ -77,7 +78,8 @@ class CudaLibraryTest : public GpuTest {
 };
 
 TEST_F(CudaLibraryTest, SlicesAttentionOnlyAsFarAsItsWorkspaceNeeds) {
-  constexpr int64_t kOverhead = 1 << 20;  // That the plan's estimate allows.
+  constexpr int64_t kOverhead =
+      (1 << 20) + (16 << 10);  // For the plan's estimate, and the staging.
   constexpr int64_t kGroup = 2 * (2 * 128 * 128 + 4 * 128 + 4 * 128 * 64);
   KernelCase test = AttentionBackward();
   EXPECT_EQ(CallsOf(test), 1);
@@ -88,9 +90,83 @@ TEST_F(CudaLibraryTest, SlicesAttentionOnlyAsFarAsItsWorkspaceNeeds) {
   }
   EXPECT_THAT(device_->TakeFallbacks(), Contains(HasSubstr("attention runs in slices too small")));
   test.workspace_bytes = 1024;
-  EXPECT_THAT(FallbacksOf(test), ElementsAre(AllOf(HasSubstr("without tensor cores"),
-                                                   HasSubstr("bytes of workspace"))));
+  EXPECT_THAT(FallbacksOf(test),
+              ElementsAre(AllOf(HasSubstr("without tensor cores"), HasSubstr("of workspace"))));
   EXPECT_EQ(CallsOf(test), 0);
+}
+
+TEST_F(CudaLibraryTest, GivesCudnnEveryKindOfMaskWholeAndInSlices) {
+  constexpr int64_t kKeys = 37;
+  const Shape k = {3, 2, kKeys, 8};
+  TestTensor padding = cases_.Values({3, kKeys}, DType::kBool);
+  std::fill_n(padding.values.begin(), 5, 0);            // The first queries see nothing.
+  std::fill_n(padding.values.begin() + 50, 24, 0);      // This sample is short.
+  std::fill_n(padding.values.end() - kKeys, kKeys, 0);  // And this one empty.
+  const TestTensor segments = cases_.Integers({3, kKeys}, DType::kI64, 0, 3);
+  const auto check = [&](ops::Attention op, int64_t queries, const std::vector<TestTensor>& masks) {
+    op.scale = 0.3;
+    const Shape q = {3, 4, queries, 8};
+    const TestTensor shard = cases_.Floats(q).Within({3, 4, kKeys, 8}, {0, 0, kKeys - queries, 0});
+    KernelCase forward = {ops::kAttention(op),
+                          {shard, cases_.Floats(k), cases_.Floats(k)},
+                          {Output(q), Output({3, 4, queries})},
+                          7};
+    forward.inputs.insert(forward.inputs.end(), masks.begin(), masks.end());
+    for (ops::OptionalInput* mask : {&op.key_mask, &op.segment_ids, &op.bias}) {
+      if (*mask) mask->index += 3;
+    }
+    KernelCase backward = {{}, forward.inputs, {Output(q), Output(k), Output(k)}, 7};
+    backward.inputs.insert(backward.inputs.begin() + 3, forward.outputs.begin(),
+                           forward.outputs.end());
+    backward.inputs.insert(backward.inputs.begin(), cases_.Floats(q));
+    if (op.bias && masks[0].shape[0] == 1) {
+      op.dscores = {3};
+      backward.outputs.push_back(Output({3, 4, queries, kKeys}));
+    }
+    backward.op = ops::kAttentionBackward(op);
+    for (KernelCase test : {AttentionInBF16(forward), AttentionInBF16(backward)}) {
+      EXPECT_EQ(CallsOf(test), 1) << test.Name();
+      test.workspace_bytes = 1 << 20;
+      EXPECT_EQ(CallsOf(test), 6) << test.Name();
+      if (op.sinks) break;  // The reference of the backward pass knows none.
+    }
+  };
+  for (const int64_t queries : {kKeys, int64_t{18}}) {
+    check({.causal = true, .dropout = 0.2, .random = {.key = 3}, .key_mask = {3}}, queries,
+          {padding});
+    check({.causal = true, .key_mask = {3}, .window_left = 4}, queries, {padding});
+    check({.segment_ids = {3}, .window_left = 9, .window_right = 2}, queries, {segments});
+    check({.causal = true, .key_mask = {3}, .blind = ops::Blind::kAdded}, queries, {padding});
+    check({.causal = true, .key_mask = {3}, .sinks = {4}}, queries, {padding, cases_.Floats({4})});
+    // Whole numbers are the same in BF16.
+    check({.causal = true, .key_mask = {4}, .bias = {3}}, queries,
+          {cases_.Integers({1, 4, queries, kKeys}, DType::kF32, -2, 3), padding});
+    check({.bias = {3}}, queries, {cases_.Integers({3, 1, 1, kKeys}, DType::kF32, -2, 3)});
+  }
+}
+
+TEST_F(CudaLibraryTest, TimesProductsOnRequestAndKeepsItsChoices) {
+  const std::string path = testing::TempDir() + "/algorithms.txt";
+  setenv("TROUPE_CUBLAS_TUNING", path.c_str(), 1);
+  const absl::Cleanup stop = [&] {
+    unsetenv("TROUPE_CUBLAS_TUNING");
+    std::remove(path.c_str());
+  };
+  const auto calls_to_prepare = [&] {
+    device_ = backend_->NewDevice(0).value();
+    const int64_t before = emulator_->counts().library_calls;
+    EXPECT_THAT(FallbacksOf(ProductWithBias()), IsEmpty());
+    return emulator_->counts().library_calls - before;
+  };
+  EXPECT_GT(calls_to_prepare(), 0);
+  EXPECT_EQ(calls_to_prepare(), 0);
+  EXPECT_EQ(CallsOf(ProductWithBias()), 1);
+
+  std::ofstream(path, std::ios::app) << "9\r\n";  // This lengthens the last number.
+  device_ = backend_->NewDevice(0).value();
+  EXPECT_THAT(FallbacksOf(ProductWithBias()), ElementsAre(HasSubstr("the library does not offer")));
+  std::ofstream(path, std::ios::app) << "fastest";
+  EXPECT_THAT(backend_->NewDevice(0).status().message(), HasSubstr("line 3 of " + path));
 }
 
 TEST_F(CudaLibraryTest, SlicesAConvolutionRatherThanLeaveTheTensorCores) {
@@ -122,7 +198,7 @@ TEST_F(CudaLibraryTest, SaysEachFallbackOnceWithItsReason) {
   Emulate({.no_attention = true, .no_epilogues = true, .no_tensor_core_convolutions = true});
   const std::vector<std::pair<KernelCase, std::string>> expected = {
       {AttentionBackward(), "attention runs without tensor cores, because cuDNN says: no engine"},
-      {AttentionBackward(0.1), "because it has dropout"},
+      {AttentionBackward(9), "because it has a soft cap"},
       {Convolutions()[0], "a convolution runs without tensor cores, because cuDNN has no engine"},
       {ProductWithBias(), "takes a second kernel, because cuBLASLt cannot choose an algorithm"}};
   for (const auto& [test, reason] : expected) {
@@ -144,9 +220,9 @@ TEST_F(CudaLibraryTest, CanForbidFallbacks) {
   const absl::Cleanup allow = [] { unsetenv("TROUPE_FORBID_FALLBACKS"); };
   const std::unique_ptr<Device> strict = backend_->NewDevice(0).value();
   EXPECT_EQ(strict->NewKernel(AttentionBackward().Spec()).status(), absl::OkStatus());
-  const KernelCase with_dropout = AttentionBackward(0.1);
-  EXPECT_THAT(strict->NewKernel(with_dropout.Spec()).status().message(),
-              HasSubstr("it has dropout, and TROUPE_FORBID_FALLBACKS is set"));
+  const KernelCase capped = AttentionBackward(9);
+  EXPECT_THAT(strict->NewKernel(capped.Spec()).status().message(),
+              HasSubstr("it has a soft cap, and TROUPE_FORBID_FALLBACKS is set"));
 }
 
 TEST_F(CudaLibraryTest, NeedsNoAlgorithmForAnAlignmentThatAProductDoesNotHave) {

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_replace.h"
 #include "absl/strings/str_split.h"
+#include "absl/strings/substitute.h"
 #include "job/kinds/images.h"
 #include "job/kinds/layers.h"
 #include "job/plan/plan.h"
@@ -110,6 +111,36 @@ TEST_F(RealCudnnTest, AttendsOnTensorCoresInOneCall) {
   }
 }
 
+// `fields` are attention's own, and `masks` the further inputs that they name.
+std::string Masked(int64_t time, int64_t groups, const std::string& fields,
+                   const std::string& masks = "") {
+  return absl::Substitute(R"(
+      input { name: "keys" shape: [8, $0] dtype: BOOL }
+      input { name: "segments" shape: [8, $0] dtype: I32 }
+      variable { name: "q" shape: [8, 12, $0, 64] }
+      variable { name: "k" shape: [8, $1, $0, 64] }
+      variable { name: "bias" shape: [1, 12, $0, $0] }
+      op { output: "y" input: ["q", "k", "k"$3] attention { $2 } }
+      op { output: "loss" input: "y" sum {} }
+train { loss: "loss" steps: 1 sgd { lr: 1 } })",
+                          time, groups, fields, masks);
+}
+
+TEST_F(RealCudnnTest, AttendsOnTensorCoresWithEveryKindOfMask) {
+  for (const std::string& job : {
+           Masked(512, 12, "key_mask: true dropout: 0.1", ", 'keys'"),                // BERT.
+           Masked(1000, 12, "causal: true key_mask: true dropout: 0.1", ", 'keys'"),  // GPT-2.
+           Masked(1024, 2, "causal: true segment_ids: true", ", 'segments'"),  // Packed text.
+           Masked(1024, 4, "causal: true key_mask: true window_left: 255", ", 'keys'"),  // Mistral.
+           Masked(197, 12, ""),                                                          // ViT.
+           Masked(300, 12, "bias: true key_mask: true", ", 'keys', 'bias'"),             // T5.
+       }) {
+    SCOPED_TRACE(job);
+    EXPECT_EQ(Check(PlanFor(job, "precision: BF16")), 1);
+    EXPECT_EQ(Check(PlanFor(job + kNondeterministic, "precision: BF16")), 1);
+  }
+}
+
 TEST_F(RealCudnnTest, StaysOnTensorCoresInSlicesThatFillTheGpuWhenMemoryIsShort) {
   const std::string job = Llama(absl::StrCat(kLlama1B, " --hidden=2048"));
   const proto::Plan free = PlanFor(job, "precision: BF16");
@@ -141,8 +172,9 @@ TEST_F(RealCudnnTest, CapturesNoCopyFromTheHostUnderAnOlderCudnn) {
     cudnnCreate(&handle);
     const cuda::CudnnAttention::Problem::Strides strides = {64 * 32L, 64 * 32L, 32};
     const cuda::CudnnAttention attention =
-        cuda::CudnnAttention::Prepare(handle, {1, 1, 1, 64, 64, 32, 32, strides, strides, strides,
-                                               strides, 1, true, true, true, false, INT64_MAX})
+        cuda::CudnnAttention::Prepare(
+            handle, {1, 1, 1, 64, 64, 32, 32, strides, strides, strides, strides, 1, std::nullopt,
+                     0, true, true, false, INT64_MAX})
             .value();
     const Buffer memory = device_->Allocate(attention.workspace_bytes).value();
     cuda::CudnnAttention::Pointers pointers = {};

@@ -62,8 +62,11 @@ void AddTrainingCases(CaseList& cases);
 // These make their cases out of the plain ones.
 std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain);
 std::vector<KernelCase> BF16Cases(const std::vector<KernelCase>& wide);
-// The forms of convolution, pooling and batch norm that only a GPU has: BF16, and channels last.
-std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain);
+std::vector<KernelCase> ChannelsLastCases(const std::vector<KernelCase>& plain);
+// The forms that only a GPU has: convolution, pooling and batch norm in BF16, and chains and norms'
+// gradients that also sum their columns.
+std::vector<KernelCase> BF16ImageCases(const std::vector<KernelCase>& wide);
+std::vector<KernelCase> ColumnSumCases(const std::vector<KernelCase>& others);
 
 // A case of either pass of attention, in the BF16 form that only a GPU has. For the backward pass
 // it computes y and the log-sum-exp anew, from the rounded q, k and v.

@@ -100,6 +100,22 @@ KernelCase WithAddend(CaseList& cases, KernelCase test) {
   return test;
 }
 
+// Adds a product's result to an addend, and to its own output in the first and in a later
+// micro-batch.
+template <typename Attributes>
+void AddSums(CaseList& cases, const KernelCase& plain, std::vector<KernelCase>& varied) {
+  const std::vector<double> earlier = cases.Floats(plain.outputs[0].shape).values;
+  KernelCase& added = varied.emplace_back(plain);
+  added.op.Edit<Attributes>().addend = {2};
+  added.inputs.push_back(Tensor(plain.outputs[0].shape, earlier));
+  for (const int64_t micro_batch : {0, 2}) {
+    KernelCase& test = varied.emplace_back(plain);
+    test.op.Edit<Attributes>().accumulates = true;
+    test.micro_batch = micro_batch;
+    if (micro_batch > 0) test.outputs[0].values = earlier;
+  }
+}
+
 template <typename Attributes>
 KernelCase WithBF16Copy(CaseList& cases, KernelCase test) {
   test.op.Edit<Attributes>().bf16_copy = {static_cast<int>(test.outputs.size())};
@@ -148,6 +164,9 @@ void AddPacked(KernelCase test, std::vector<KernelCase>& cases) {
 std::vector<OperandPositions> BF16Forms(const Op& op) {
   using Forms = std::vector<OperandPositions>;
   if (!AsChain(op).steps.empty()) return Forms{{{0, 1, 2, 3}, {0, 1, 2}}, {{1}, {0}}, {{0}, {1}}};
+  if (op.Is(ops::kMatmul) && op.As<ops::Matmul>().accumulates) return {{.inputs = {0, 1}}};
+  if (op.Is(ops::kMatmul) && op.As<ops::Matmul>().addend)
+    return Forms{{{0, 1}, {}}, {{0, 1, 2}, {0}}};
   if (op.Is(ops::kMatmul, ops::kContract)) return Forms{{{0, 1}, {}}, {{0, 1}, {0, 1}}};
   if (op.Is(ops::kLayerNorm) && op.As<ops::Norm>().addend)
     return Forms{{{2, 3}, {0}}, {{0}, {0, 3}}};
@@ -193,6 +212,10 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
     if (op.Is(ops::kMatmul) && !op.As<ops::Matmul>().transpose_a &&
         op.As<ops::Matmul>().transpose_b) {
       AddEpilogues(list, test);
+    } else if (op.Is(ops::kMatmul) && op.As<ops::Matmul>().transpose_a) {
+      AddSums<ops::Matmul>(list, test, varied);
+    } else if (op.Is(ops::kEmbeddingBackward)) {
+      AddSums<ops::Embedding>(list, test, varied);
     } else if (op.Is(ops::kLayerNorm, ops::kRmsNorm)) {
       varied.push_back(WithAddend<ops::Norm>(list, test));
     } else if (op.Is(ops::kLayerNormBackward, ops::kRmsNormBackward)) {
@@ -212,6 +235,7 @@ std::vector<KernelCase> FusedCases(const std::vector<KernelCase>& plain) {
     }
   }
   std::ranges::move(list.Take(), std::back_inserter(varied));
+  std::ranges::move(ChannelsLastCases(plain), std::back_inserter(varied));
   return varied;
 }
 
@@ -236,9 +260,50 @@ KernelCase AttentionInBF16(const KernelCase& wide) {
   return test;
 }
 
-std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain) {
+std::vector<KernelCase> ChannelsLastCases(const std::vector<KernelCase>& plain) {
   std::vector<KernelCase> cases;
   for (KernelCase test : plain) {
+    if (reference::ChannelsLastFlag(test.op) == nullptr || test.inputs[0].shape.size() != 4)
+      continue;
+    for (auto* tensors : {&test.inputs, &test.outputs}) {
+      for (TestTensor& tensor : *tensors) tensor = reference::Permuted(tensor, {0, 2, 3, 1});
+    }
+    *reference::ChannelsLastFlag(test.op) = true;
+    cases.push_back(std::move(test));
+  }
+  return cases;
+}
+
+std::vector<KernelCase> ColumnSumCases(const std::vector<KernelCase>& others) {
+  std::vector<KernelCase> cases;
+  for (KernelCase test : others) {
+    if (!test.op.Is(ops::kChain, ops::kLayerNormBackward, ops::kRmsNormBackward)) continue;
+    const Shape shape = test.outputs[0].shape;
+    const auto add = [&](TestTensor output) {
+      test.outputs.push_back(std::move(output));
+      return ops::OptionalOutput{static_cast<int>(test.outputs.size()) - 1};
+    };
+    Shape sums(shape.size(), 1);
+    sums.back() = shape.back();
+    if (test.op.Is(ops::kChain)) {
+      int count = 0;
+      for (ChainStep& step : test.op.Edit<ops::Chain>().steps) {
+        step.sums = step.output && count++ < kMostChainSums;
+        if (step.sums) add(Output(sums));
+      }
+    } else {
+      auto& norm = test.op.Edit<ops::NormBackward>();
+      norm.column_sums = add(Output(sums));
+      norm.bf16_copy = add(Output(shape, DType::kBF16));
+    }
+    cases.push_back(std::move(test));
+  }
+  return cases;
+}
+
+std::vector<KernelCase> BF16ImageCases(const std::vector<KernelCase>& wide) {
+  std::vector<KernelCase> cases;
+  for (KernelCase test : wide) {
     if (reference::ChannelsLastFlag(test.op) == nullptr) continue;
     const auto images = [](const std::vector<TestTensor>& tensors) {
       std::vector<size_t> positions;
@@ -247,15 +312,7 @@ std::vector<KernelCase> GpuImageCases(const std::vector<KernelCase>& plain) {
       }
       return positions;
     };
-    const OperandPositions operands = {images(test.inputs), images(test.outputs)};
-    cases.push_back(WithBF16(test, operands));
-    if (test.inputs[0].shape.size() != 4) continue;
-    for (auto* tensors : {&test.inputs, &test.outputs}) {
-      for (TestTensor& tensor : *tensors) tensor = reference::Permuted(tensor, {0, 2, 3, 1});
-    }
-    *reference::ChannelsLastFlag(test.op) = true;
-    cases.push_back(test);
-    cases.push_back(WithBF16(test, operands));
+    cases.push_back(WithBF16(test, {images(test.inputs), images(test.outputs)}));
   }
   return cases;
 }

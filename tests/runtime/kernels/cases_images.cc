@@ -33,6 +33,7 @@ void AddConvolutions(CaseList& cases) {
   AddConvolution(cases, {2, 6, 8, 7}, {9, 2, 3, 3}, same);
   AddConvolution(cases, {2, 32, 5, 5}, {32, 16, 3, 3}, same);
   AddConvolution(cases, {2, 19, 9, 8}, {19, 1, 3, 3}, {{2, 2}, {1, 1}});
+  AddConvolution(cases, {2, 125, 7, 6}, {125, 1, 5, 3}, {{1, 2}, {2, 0}, {1, 2}});
   AddConvolution(cases, {2, 5, 9, 8}, {10, 1, 3, 3}, same);
   // Empty shards of the samples, the outputs, the channels and the groups.
   AddConvolution(cases, {0, 3, 5, 5}, {4, 3, 3, 3}, same);
@@ -115,6 +116,7 @@ void AddImageCases(CaseList& cases) {
   AddPoolings(cases);
   AddBatchNorm(cases, cases.Floats({4, 5, 7, 9}));
   AddBatchNorm(cases, cases.Floats({19, 37}));
+  AddBatchNorm(cases, cases.Floats({2, 1030, 5, 4}));
   AddBatchNorm(cases, cases.Floats({3, 7, 2399}, 9, 11).Within({8, 7, 2399}, {5, 0, 0}));
   AddBatchNorm(cases, cases.Floats({0, 3, 2, 2}).Within({1, 3, 2, 2}, {1, 0, 0, 0}));
   AddBatchNorm(cases, cases.Floats({2, 0, 2, 2}));

@@ -7,6 +7,7 @@
 #include "job/kinds/chain.h"
 #include "job/kinds/elementwise.h"
 #include "job/kinds/images.h"
+#include "job/kinds/indexing.h"
 #include "job/kinds/layers.h"
 #include "job/kinds/losses.h"
 #include "job/kinds/movement.h"
@@ -40,8 +41,16 @@ TestTensor Step(const KernelCase& test, const ChainStep& step, std::vector<TestT
   return result;
 }
 
+void SumColumns(const TestTensor& terms, TestTensor& sums) {
+  std::ranges::fill(sums.values, 0);
+  for (size_t i = 0; i < terms.values.size(); ++i)
+    sums.values[i % sums.values.size()] += terms.values[i];
+}
+
 void Chain(KernelCase& test) {
   const TestTensor& like = test.outputs[0];
+  auto sums =
+      test.outputs.end() - std::ranges::count_if(test.op.As<ops::Chain>().steps, &ChainStep::sums);
   std::vector<TestTensor> results;
   for (const ChainStep& step : test.op.As<ops::Chain>().steps) {
     std::vector<TestTensor> arguments;
@@ -52,6 +61,7 @@ void Chain(KernelCase& test) {
     }
     results.push_back(Step(test, step, std::move(arguments)));
     if (step.output) test.outputs[step.output.index].values = results.back().values;
+    if (step.sums) SumColumns(results.back(), *sums++);
   }
 }
 
@@ -99,6 +109,39 @@ void WithAddend(KernelCase& test, bool relu = false) {
   TestTensor& y = test.outputs[0];
   if (adds) y.values = Plain(test, ops::kAdd, {y, test.inputs.back()}, y).values;
   if (relu) y.values = Plain(test, ops::kRelu, {y}, y).values;
+}
+
+template <typename Attributes>
+bool Adds(const Op& op) {
+  return HasAddend<Attributes>(op) ||
+         (op.If<Attributes>() != nullptr && op.As<Attributes>().accumulates);
+}
+
+template <typename Attributes>
+void ProductWithSum(KernelCase& test) {
+  KernelCase inner = test;
+  inner.op.Edit<Attributes>().addend = {};
+  inner.op.Edit<Attributes>().accumulates = false;
+  inner.inputs.resize(2);
+  TestTensor& y = test.outputs[0];
+  inner.outputs = {Output(y.shape).Within(y.logical_shape, y.start)};
+  const bool has_addend = HasAddend<Attributes>(test.op);
+  const TestTensor product = RunReference(inner).outputs[0];
+  y.values = has_addend || test.micro_batch > 0
+                 ? Plain(test, ops::kAdd, {product, has_addend ? test.inputs[2] : y}, y).values
+                 : product.values;
+}
+
+// The sums and the copy are the last two outputs.
+void NormGradientWithSums(KernelCase& test) {
+  KernelCase inner = test;
+  inner.op.Edit<ops::NormBackward>().column_sums = {};
+  inner.op.Edit<ops::NormBackward>().bf16_copy = {};
+  inner.outputs.resize(test.outputs.size() - 2);
+  inner.outputs[0].dtype = DType::kF32;
+  Finish(inner, test);
+  SumColumns(test.outputs[0], test.outputs.end()[-2]);
+  test.outputs.back().values = test.outputs[0].values;
 }
 
 void CrossEntropyAndGradient(KernelCase& test) {
@@ -223,6 +266,12 @@ bool RunFused(KernelCase& test) {
   } else if (const auto* matmul = op.If<ops::Matmul>();
              matmul != nullptr && (matmul->bias || matmul->activation)) {
     ProductWithEpilogue(test);
+  } else if (Adds<ops::Matmul>(op)) {
+    ProductWithSum<ops::Matmul>(test);
+  } else if (Adds<ops::Embedding>(op)) {
+    ProductWithSum<ops::Embedding>(test);
+  } else if (const auto* norm = op.If<ops::NormBackward>(); norm != nullptr && norm->column_sums) {
+    NormGradientWithSums(test);
   } else if (HasAddend<ops::Norm>(op)) {
     WithAddend<ops::Norm>(test);
   } else if (HasAddend<ops::NormBackward>(op)) {
