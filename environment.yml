@@ -5,6 +5,7 @@ channels:
 dependencies:
   - bazel=7.7.1
   - gxx_linux-64=14
+  - sysroot_linux-64=2.28  # The oldest glibc that the binaries run on.
   - libprotobuf=6.33
   - glog=0.7
   - gflags=2
@@ -22,6 +23,7 @@ dependencies:
   - xxhash=0.8
   - mimalloc=3
   - patchelf=0
+  - auditwheel=6
   - python=3.11
   - pytest=9
   - buildifier=8

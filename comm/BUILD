@@ -49,7 +49,11 @@ cc_library(
 
 cc_library(
     name = "mpi_transport",
-    srcs = ["mpi_transport.cc"],
+    srcs = [
+        "mpi_library.cc",
+        "mpi_library.h",
+        "mpi_transport.cc",
+    ],
     hdrs = ["mpi_transport.h"],
     deps = [
         ":argument_checks",

@@ -1,7 +1,5 @@
 #include "comm/mpi_transport.h"
 
-#include <mpi.h>
-
 #include <algorithm>
 #include <array>
 #include <cstdio>
@@ -11,6 +9,7 @@
 #include <string_view>
 
 #include "comm/argument_checks.h"
+#include "comm/mpi_library.h"
 #include "comm/pieces.h"
 
 namespace troupe {
@@ -26,24 +25,25 @@ constexpr int64_t kPartBytes = int64_t{16} << 20;
 constexpr int64_t kScratchBytes = int64_t{512} << 10;
 constexpr int64_t kMinScratchBytesPerPeer = int64_t{16} << 10;
 
-absl::Status Check(int code, std::string_view call) {
+absl::Status Check(const MpiLibrary& mpi, int code, std::string_view call) {
   if (code == MPI_SUCCESS) return absl::OkStatus();
   std::array<char, MPI_MAX_ERROR_STRING> text{};
   int length = 0;
-  MPI_Error_string(code, text.data(), &length);
+  mpi.Error_string(code, text.data(), &length);
   return absl::InternalError(absl::StrCat(call, ": ", std::string_view(text.data(), length)));
 }
 
-#define TROUPE_MPI(function, ...) TROUPE_RETURN_IF_ERROR(Check(function(__VA_ARGS__), #function))
+#define TROUPE_MPI(mpi, function, ...) \
+  TROUPE_RETURN_IF_ERROR(Check(mpi, (mpi).function(__VA_ARGS__), "MPI_" #function))
 
-std::optional<MPI_Datatype> SummableType(DType dtype) {
+std::optional<MPI_Datatype> SummableType(const MpiLibrary& mpi, DType dtype) {
   switch (dtype) {
     case DType::kF32:
-      return MPI_FLOAT;
+      return mpi.floats;
     case DType::kI32:  // Unsigned, so that overflow wraps.
-      return MPI_UINT32_T;
+      return mpi.uint32s;
     case DType::kI64:
-      return MPI_UINT64_T;
+      return mpi.uint64s;
     default:
       return std::nullopt;
   }
@@ -51,17 +51,18 @@ std::optional<MPI_Datatype> SummableType(DType dtype) {
 
 class MpiTransport final : public Transport {
  public:
+  explicit MpiTransport(const MpiLibrary& mpi) : mpi_(mpi) {}
   ~MpiTransport() override {
-    for (Communicator& group : groups_) MPI_Comm_free(&group.handle);
-    if (exchanges_ != MPI_COMM_NULL) MPI_Comm_free(&exchanges_);
-    MPI_Finalize();
+    for (Communicator& group : groups_) mpi_.Comm_free(&group.handle);
+    if (exchanges_ != nullptr) mpi_.Comm_free(&exchanges_);
+    mpi_.Finalize();
   }
 
   absl::Status Open() {
-    TROUPE_MPI(MPI_Comm_set_errhandler, MPI_COMM_WORLD, MPI_ERRORS_RETURN);
-    TROUPE_MPI(MPI_Comm_rank, MPI_COMM_WORLD, &rank_);
-    TROUPE_MPI(MPI_Comm_size, MPI_COMM_WORLD, &size_);
-    TROUPE_MPI(MPI_Comm_dup, MPI_COMM_WORLD, &exchanges_);
+    TROUPE_MPI(mpi_, Comm_set_errhandler, mpi_.world, mpi_.errors_return);
+    TROUPE_MPI(mpi_, Comm_rank, mpi_.world, &rank_);
+    TROUPE_MPI(mpi_, Comm_size, mpi_.world, &size_);
+    TROUPE_MPI(mpi_, Comm_dup, mpi_.world, &exchanges_);
     scratch_.resize(std::max(kScratchBytes, kMinScratchBytesPerPeer * size_));
     terms_.resize(size_);
     even_counts_.resize(size_);
@@ -94,11 +95,11 @@ class MpiTransport final : public Transport {
     TROUPE_RETURN_IF_ERROR(CheckCounts({&count, 1}, 1));
     if (count == 0) return absl::OkStatus();
     const Communicator& group = groups_[id];
-    const std::optional<MPI_Datatype> type = SummableType(dtype);
+    const std::optional<MPI_Datatype> type = SummableType(mpi_, dtype);
     if (type.has_value() && count * SizeOf(dtype) <= kSmallBytes) {
       TROUPE_RETURN_IF_ERROR(stream.Synchronize());
-      TROUPE_MPI(MPI_Allreduce, input == output ? MPI_IN_PLACE : input, output,
-                 static_cast<int>(count), *type, MPI_SUM, group.handle);
+      TROUPE_MPI(mpi_, Allreduce, input == output ? MPI_IN_PLACE : input, output,
+                 static_cast<int>(count), *type, mpi_.sum, group.handle);
       return absl::OkStatus();
     }
     const auto counts = std::span(even_counts_).first(group.members.size());
@@ -180,14 +181,14 @@ class MpiTransport final : public Transport {
   void Abort(const absl::Status& reason) override {
     const std::string line = absl::StrCat("rank ", rank_, " failed: ", reason.message(), "\n");
     std::fputs(line.c_str(), stderr);
-    MPI_Abort(MPI_COMM_WORLD, 1);
+    mpi_.Abort(mpi_.world, 1);
   }
 
  private:
   struct Communicator {
     Group members;
     int member = 0;  // This rank's index among them, and its rank in `handle`.
-    MPI_Comm handle = MPI_COMM_NULL;
+    MPI_Comm handle = nullptr;
   };
 
   // One past the last id, for a group that is not connected.
@@ -197,16 +198,16 @@ class MpiTransport final : public Transport {
   }
 
   absl::Status AddGroup(const Group& members) {
-    MPI_Group world = MPI_GROUP_NULL;
-    MPI_Group subset = MPI_GROUP_NULL;
+    MPI_Group world = nullptr;
+    MPI_Group subset = nullptr;
     Communicator group{members};
-    TROUPE_MPI(MPI_Comm_group, MPI_COMM_WORLD, &world);
-    TROUPE_MPI(MPI_Group_incl, world, static_cast<int>(members.size()), members.data(), &subset);
-    TROUPE_MPI(MPI_Comm_create_group, MPI_COMM_WORLD, subset, /*tag=*/0, &group.handle);
-    TROUPE_MPI(MPI_Group_free, &subset);
-    TROUPE_MPI(MPI_Group_free, &world);
-    TROUPE_MPI(MPI_Comm_set_errhandler, group.handle, MPI_ERRORS_RETURN);
-    TROUPE_MPI(MPI_Comm_rank, group.handle, &group.member);
+    TROUPE_MPI(mpi_, Comm_group, mpi_.world, &world);
+    TROUPE_MPI(mpi_, Group_incl, world, static_cast<int>(members.size()), members.data(), &subset);
+    TROUPE_MPI(mpi_, Comm_create_group, mpi_.world, subset, /*tag=*/0, &group.handle);
+    TROUPE_MPI(mpi_, Group_free, &subset);
+    TROUPE_MPI(mpi_, Group_free, &world);
+    TROUPE_MPI(mpi_, Comm_set_errhandler, group.handle, mpi_.errors_return);
+    TROUPE_MPI(mpi_, Comm_rank, group.handle, &group.member);
     groups_.push_back(group);
     return absl::OkStatus();
   }
@@ -225,41 +226,42 @@ class MpiTransport final : public Transport {
       byte_counts_[member] = static_cast<int>(counts[member] * SizeOf(dtype));
       offset += byte_counts_[member];
     }
-    TROUPE_MPI(MPI_Allgatherv, MPI_IN_PLACE, 0, MPI_BYTE, buffer, byte_counts_.data(),
-               byte_offsets_.data(), MPI_BYTE, group.handle);
+    TROUPE_MPI(mpi_, Allgatherv, MPI_IN_PLACE, 0, mpi_.bytes, buffer, byte_counts_.data(),
+               byte_offsets_.data(), mpi_.bytes, group.handle);
     return absl::OkStatus();
   }
 
   // Messages between two ranks do not overtake each other, so all can have the same tag.
   absl::Status StartSend(MPI_Comm among, int peer, const void* data, int64_t bytes) {
     for (int64_t done = 0; done < bytes; done += kPartBytes) {
-      TROUPE_MPI(MPI_Isend, static_cast<const std::byte*>(data) + done,
-                 static_cast<int>(std::min(kPartBytes, bytes - done)), MPI_BYTE, peer, /*tag=*/0,
-                 among, &requests_.emplace_back(MPI_REQUEST_NULL));
+      TROUPE_MPI(mpi_, Isend, static_cast<const std::byte*>(data) + done,
+                 static_cast<int>(std::min(kPartBytes, bytes - done)), mpi_.bytes, peer, /*tag=*/0,
+                 among, &requests_.emplace_back());
     }
     return absl::OkStatus();
   }
 
   absl::Status StartReceive(MPI_Comm among, int peer, void* data, int64_t bytes) {
     for (int64_t done = 0; done < bytes; done += kPartBytes) {
-      TROUPE_MPI(MPI_Irecv, static_cast<std::byte*>(data) + done,
-                 static_cast<int>(std::min(kPartBytes, bytes - done)), MPI_BYTE, peer, /*tag=*/0,
-                 among, &requests_.emplace_back(MPI_REQUEST_NULL));
+      TROUPE_MPI(mpi_, Irecv, static_cast<std::byte*>(data) + done,
+                 static_cast<int>(std::min(kPartBytes, bytes - done)), mpi_.bytes, peer, /*tag=*/0,
+                 among, &requests_.emplace_back());
     }
     return absl::OkStatus();
   }
 
   absl::Status FinishMessages() {
     const int code =
-        MPI_Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE);
+        mpi_.Waitall(static_cast<int>(requests_.size()), requests_.data(), MPI_STATUSES_IGNORE);
     requests_.clear();
-    return Check(code, "MPI_Waitall");
+    return Check(mpi_, code, "MPI_Waitall");
   }
 
+  const MpiLibrary mpi_;
   int rank_ = 0;
   int size_ = 0;
-  // Apart from MPI_COMM_WORLD, on which making a group sends messages of its own.
-  MPI_Comm exchanges_ = MPI_COMM_NULL;
+  // Apart from the world, on which making a group sends messages of its own.
+  MPI_Comm exchanges_ = nullptr;
   std::vector<Communicator> groups_;
 
   // Kept between calls, so that no step after the first allocates.
@@ -274,9 +276,11 @@ class MpiTransport final : public Transport {
 }  // namespace
 
 std::string MpiVersion() {
+  const absl::StatusOr<MpiLibrary> mpi = MpiLibrary::Load();
+  if (!mpi.ok()) return "no Open MPI";
   std::array<char, MPI_MAX_LIBRARY_VERSION_STRING> text{};
   int length = 0;
-  MPI_Get_library_version(text.data(), &length);
+  mpi->Get_library_version(text.data(), &length);
   const std::string_view all = text.data();
   return std::string(all.substr(0, all.find_first_of(",\n")));
 }
@@ -287,16 +291,17 @@ bool LaunchedByMpi() {
 }
 
 absl::StatusOr<std::unique_ptr<Transport>> NewMpiTransport() {
+  TROUPE_ASSIGN_OR_RETURN(const MpiLibrary mpi, MpiLibrary::Load());
   int initialized = 0;
-  TROUPE_MPI(MPI_Initialized, &initialized);
+  TROUPE_MPI(mpi, Initialized, &initialized);
   if (initialized != 0) {
     return absl::FailedPreconditionError("MPI has already been initialised in this process");
   }
   // MPI_THREAD_MULTIPLE would make some builds of Open MPI leave UCX out. Only Abort can overlap
   // another call, and it is worth trying at any level, as it ends the process.
   int level = 0;
-  TROUPE_MPI(MPI_Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
-  auto transport = std::make_unique<MpiTransport>();
+  TROUPE_MPI(mpi, Init_thread, nullptr, nullptr, MPI_THREAD_SERIALIZED, &level);
+  auto transport = std::make_unique<MpiTransport>(mpi);
   if (level < MPI_THREAD_SERIALIZED) {
     return absl::FailedPreconditionError("this MPI library was built without support for threads");
   }

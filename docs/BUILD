@@ -1,5 +1,9 @@
 exports_files(
-    ["python.md"],
+    [
+        "concepts.md",
+        "python.md",
+        "tutorial.md",
+    ],
     visibility = ["//tests/python:__pkg__"],
 )
 

@@ -8,6 +8,7 @@
 #include "base/nearest.h"
 #include "launcher/command.h"
 #include "launcher/log_file.h"
+#include "launcher/version.h"
 
 namespace troupe {
 namespace {
@@ -15,6 +16,10 @@ namespace {
 bool IsHelp(std::string_view argument) { return argument == "--help" || argument == "-h"; }
 
 int Dispatch(std::span<const std::string> arguments) {
+  if (!arguments.empty() && arguments[0] == "--version") {
+    std::cout << DescribeVersion();
+    return 0;
+  }
   std::string usage = "Usage: troupe COMMAND [ARGUMENT...]\n\n";
   std::vector<std::string> names;
   std::vector<Command> commands = {RunCommand(),    PlanCommand(),  GenerateCommand(),
@@ -30,7 +35,8 @@ int Dispatch(std::span<const std::string> arguments) {
     absl::StrAppendFormat(&usage, "  %-10s%s\n", command.name, command.summary);
     names.emplace_back(command.name);
   }
-  usage += "\n'troupe COMMAND --help' lists a command's flags.\n";
+  usage +=
+      "\n'troupe COMMAND --help' lists a command's flags, and 'troupe --version' the release.\n";
   if (!arguments.empty() && (arguments[0] == "help" || IsHelp(arguments[0]))) {
     std::cout << usage;
     return 0;

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
+from tools.notices import add_notices
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, source_files
 
 MAX_BYTES = 45_000_000
@@ -41,8 +42,7 @@ def add_binary(source: Path, destination: Path, environment: Path) -> None:
         patchelf("--force-rpath", "--set-rpath", "$ORIGIN/../lib", destination)
     for name in patchelf("--print-needed", source).split():
         library = environment / "lib" / name
-        # The MPI library must be the one that belongs to the host's mpirun.
-        if library.exists() and not name.startswith("libmpi.") and not (libraries / name).exists():
+        if library.exists() and not (libraries / name).exists():
             add_binary(library, libraries / name, environment)
 
 
@@ -104,6 +104,7 @@ def pack(name: str, fill: Callable[[Path], None]) -> int:
     with tempfile.TemporaryDirectory() as folder:
         package = Path(folder, name)
         fill(package)
+        add_notices(package, ENVIRONMENT)
         with tarfile.open(tarball, "w:gz", compresslevel=6) as archive:
             archive.add(package, arcname=package.name, filter=_without_owner)
     size = tarball.stat().st_size

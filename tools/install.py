@@ -9,8 +9,10 @@ import tempfile
 from pathlib import Path
 
 from tools.dist import PLUGIN, add_binary, add_schemas, add_toolkit_folders, builds_plugin, patchelf
+from tools.notices import add_notices
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
+MPI = "libmpi.so.40"
 # The API's statuses and jobs are these libraries' types, at the versions that it was built with.
 LIBRARY_HEADERS = ["absl", "google/protobuf", "utf8_range.h", "utf8_validity.h"]
 
@@ -26,9 +28,7 @@ if(NOT TARGET Troupe::troupe)
     IMPORTED_LOCATION "${_troupe_libraries}/libtroupe.so"
     INTERFACE_COMPILE_FEATURES cxx_std_20
     INTERFACE_INCLUDE_DIRECTORIES "${_troupe_prefix}/include/troupe"
-    INTERFACE_LINK_LIBRARIES "${_troupe_needed}"
-    # Only the loader has to find MPI, which is the host's.
-    INTERFACE_LINK_OPTIONS "LINKER:--allow-shlib-undefined")
+    INTERFACE_LINK_LIBRARIES "${_troupe_needed}")
 endif()
 """
 
@@ -56,9 +56,8 @@ def _add_headers(folder: Path, roots: list[Path], environment: Path) -> None:
             shutil.copyfile(source, folder / name)
 
 
-def _lacks_mpi(binary: Path) -> bool:
-    listing = subprocess.check_output(["ldd", binary], text=True)
-    return re.search(r"libmpi\.\S* => not found", listing) is not None
+def _host_has_mpi() -> bool:
+    return MPI in subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
 
 
 def install(prefix: Path, binaries: dict[str, Path], roots: list[Path], environment: Path) -> None:
@@ -74,10 +73,11 @@ def install(prefix: Path, binaries: dict[str, Path], roots: list[Path], environm
             add_binary(source, binary, environment)
             if binary.name == PLUGIN:
                 add_toolkit_folders(source, binary, environment)
-            if _lacks_mpi(binary):
+            if binary.name != PLUGIN and not _host_has_mpi():
                 rpath = f"{patchelf('--print-rpath', binary)}:{environment}/lib"
                 patchelf("--force-rpath", "--set-rpath", rpath, binary)
                 print(f"install: this host has no Open MPI, so {name} uses that in {environment}")
+        add_notices(staged / "lib/troupe", environment)
         (staged / "lib/cmake/Troupe").mkdir(parents=True)
         (staged / "lib/cmake/Troupe/TroupeConfig.cmake").write_text(CMAKE_PACKAGE)
 

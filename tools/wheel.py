@@ -11,11 +11,12 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from tools.dist import PLUGIN, add_binary, add_products, add_toolkit_folders
+from tools.dist import PLUGIN, add_products, add_toolkit_folders
+from tools.notices import add_notices
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
-TAG = "py3-none-linux_x86_64"
-MPI = "libmpi.so.40"
+PLATFORM = "manylinux_2_28_x86_64"
+TAG = f"py3-none-{PLATFORM}"
 
 
 def _metadata(project: dict[str, Any]) -> dict[str, list[str]]:
@@ -75,7 +76,7 @@ def main() -> int:
         # Pip builds a wheel on the machine that will use it.
         if (plugin := contents / "troupe_binary/lib" / PLUGIN).exists():
             add_toolkit_folders(BAZEL_BIN / "runtime/cuda" / PLUGIN, plugin, ENVIRONMENT)
-        add_binary(ENVIRONMENT / "lib" / MPI, contents / "troupe_binary/mpi/lib" / MPI, ENVIRONMENT)
+        add_notices(contents / "troupe_binary", ENVIRONMENT)
         wheel = pack(contents, project, folder)
     print(f"{wheel}: {wheel.stat().st_size / 1e6:.1f} MB")
     return 0

@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,22 +16,19 @@ def locate() -> tuple[str, dict[str, str]] | None:
     if not bundled.exists():
         found = shutil.which("troupe")
         return (found, environment) if found else None
-    if folder := _mpi_folder(bundled):
+    if folder := _mpi_folder():
         folders = [str(folder), environment.get("LD_LIBRARY_PATH", "")]
         environment["LD_LIBRARY_PATH"] = ":".join(filter(None, folders))
     return str(bundled), environment
 
 
-def _mpi_folder(binary: Path) -> Path | None:
-    """That of the host's mpirun. The wheel's own library only lets the binary load without one."""
+def _mpi_folder() -> Path | None:
+    """That of the host's mpirun, which the loader may not know of."""
     if mpirun := shutil.which("mpirun"):
         for folder in ("lib", "lib64"):
             if (library := Path(mpirun).resolve().parent.parent / folder / MPI).exists():
                 return library.parent
-    # The loader is asked about the binary, because conda's Python has a search path of its own.
-    asking = os.environ | {"LD_TRACE_LOADED_OBJECTS": "1"}
-    listing = subprocess.run([binary], env=asking, capture_output=True, check=False).stdout
-    return BUNDLE / "mpi/lib" if f"{MPI} => not found".encode() in listing else None
+    return None
 
 
 def main() -> None:

@@ -11,7 +11,11 @@ EMULATOR = ["//tests/emulator:libtroupe_emulated_cuda.so"] if CUDA_FOUND else []
     srcs = glob(["*.py"]) + ["//tests/tools:main.py"],
     args = ["tests/python/" + file for file in files],
     data = EMULATOR + [
+        "//:README.md",
+        "//docs:concepts.md",
         "//docs:python.md",
+        "//docs:tutorial.md",
+        "//examples",
         "//examples:scripts",
         "//launcher:troupe",
         "//tests/cluster:hosts.sh",

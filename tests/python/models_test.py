@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import troupe
 from comparing import ROWS, attributes, check, kinds, rows
@@ -234,3 +234,19 @@ def test_resnet(name):
             torch.nn.init.constant_(last.weight, 0.1)
     data = {"x": torch.randn(ROWS, 3, 64, 64), "target": torch.randint(10, (ROWS,))}
     check(model, data, F.cross_entropy, lr=1e-3, tolerance=1e-3)
+
+
+def test_a_buffer_on_the_meta_device_that_no_file_holds_is_refused_by_name(tmp_path):
+    class Scaled(torch.nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.register_buffer("scale", torch.rand(4), persistent=False)
+
+        def forward(self, x):
+            return (super().forward(x) * self.scale).mean()
+
+    save_file(Scaled().state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        empty = Scaled()
+    with pytest.raises(troupe.RefusedError, match=r"no file has a value for .*scale"):
+        troupe.from_torch(empty, (torch.ones(2, 4),), weights=tmp_path / "model.safetensors")

@@ -1,10 +1,15 @@
 import os
 import re
 import subprocess
+import tomllib
 from pathlib import Path
+
+import pytest
 
 import troupe_binary
 from tools.dist import PLUGIN, add_binary, add_toolkit_folders
+from tools.notices import MissingNoticeError, add_notices
+from tools.workspace import ROOT
 
 ENVIRONMENT = Path(os.environ["TROUPE_ENVIRONMENT"])
 
@@ -13,11 +18,11 @@ def pack_a_program(folder):
     (folder / "main.c").write_text("int main(void) { return 0; }\n")
     compiler = ENVIRONMENT / "bin/x86_64-conda-linux-gnu-gcc"
     linking = [f"-L{ENVIRONMENT}/lib", f"-Wl,--no-as-needed,-rpath,{ENVIRONMENT}/lib"]
-    subprocess.check_call([compiler, "main.c", *linking, "-lglog", "-lmpi"], cwd=folder)
+    subprocess.check_call([compiler, "main.c", *linking, "-lglog"], cwd=folder)
     add_binary(folder / "a.out", folder / "package/bin/troupe", ENVIRONMENT)
 
 
-def test_a_moved_package_uses_its_own_libraries_but_not_for_mpi(tmp_path: Path) -> None:
+def test_a_moved_package_uses_its_own_libraries(tmp_path: Path) -> None:
     pack_a_program(tmp_path)
     moved = (tmp_path / "package").rename(tmp_path / "moved")
 
@@ -25,7 +30,18 @@ def test_a_moved_package_uses_its_own_libraries_but_not_for_mpi(tmp_path: Path) 
     found = dict(re.findall(r"(\S+?)\.so\S* => (\S+)", listing))
     for library in ("libglog", "libgflags", "libstdc++"):
         assert found[library].startswith(str(moved))
-    assert not found["libmpi"].startswith((str(moved), f"{ENVIRONMENT}/lib/"))
+
+
+def test_a_package_has_the_licence_of_each_library_or_is_not_made(tmp_path):
+    pack_a_program(tmp_path)
+    package = tmp_path / "package"
+    add_notices(package, ENVIRONMENT)
+    assert "Redistribution and use" in (package / "licenses/glog/COPYING").read_text()
+    assert {"gflags", "libstdcxx", "nlohmann_json"} <= set(os.listdir(package / "licenses"))
+
+    (package / "lib/libunknown.so").touch()
+    with pytest.raises(MissingNoticeError, match=r"libunknown\.so"):
+        add_notices(package, ENVIRONMENT)
 
 
 def test_a_packed_plugin_takes_nvidias_libraries_from_the_host(tmp_path):
@@ -51,14 +67,26 @@ def test_a_packed_plugin_takes_nvidias_libraries_from_the_host(tmp_path):
     assert toolkit_of(packed, LD_LIBRARY_PATH=str(chosen)) == str(chosen)
 
 
-# This interpreter can load the environment's MPI, which a packed binary cannot.
-def test_the_binary_of_a_wheel_loads_without_mpirun(tmp_path, monkeypatch):
-    pack_a_program(tmp_path)
-    bundle = tmp_path / "package"
-    library = ENVIRONMENT / "lib" / troupe_binary.MPI
-    add_binary(library, bundle / "mpi/lib" / library.name, ENVIRONMENT)
-    monkeypatch.setattr(troupe_binary, "BUNDLE", bundle)
-    monkeypatch.setenv("PATH", str(tmp_path))
+def test_a_packed_troupe_needs_mpi_only_under_mpirun(tmp_path, monkeypatch):
+    binary = tmp_path / "bin/troupe"
+    add_binary(Path("launcher/troupe").resolve(), binary, ENVIRONMENT)
+    assert [path.name for path in (tmp_path / "lib").glob("*mpi*")] == []
+    job = tmp_path / "job.txtpb"
+    job.write_text("""variable { name: "w" shape: [2] } op { output: "loss" input: "w" sum {} }
+                      train { loss: "loss" steps: 1 sgd { lr: 1 } }""")
+    subprocess.run([binary, "run", job, "--ranks=2", "--device=cpu"], env={}, check=True)
 
-    binary, environment = troupe_binary.locate()
-    assert subprocess.call([binary], env=environment) == 0
+    version = subprocess.check_output([binary, "--version"], env={}, text=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert version.startswith(f"troupe {project['version']}\nbuilt with: GCC ")
+    assert "glibc 2.28" in version
+    if "no Open MPI" in version:
+        alone = subprocess.run([binary, "run", job], env={"PMIX_RANK": "0"}, capture_output=True)
+        assert alone.returncode != 0
+        assert b"cannot load Open MPI: libmpi.so.40" in alone.stderr
+
+    monkeypatch.setattr(troupe_binary, "BUNDLE", tmp_path)
+    _, variables = troupe_binary.locate()
+    assert "MPI: Open MPI v" in subprocess.check_output(
+        [binary, "--version"], env=variables, text=True
+    )

@@ -206,6 +206,10 @@ class Tracer(TorchDispatchMode):
             return self._on_complex_numbers(op, args, kwargs)
         try:
             args, kwargs = pytree.tree_map(self._prepared, (args, kwargs))
+        except CannotConvertError as reason:  # Nothing can stand for that argument.
+            self.refuse(self._describe(op, str(reason)))
+            raise StoppedError from None
+        try:
             result = self._dispatch(op, args, kwargs)
         except CannotConvertError as reason:
             result = self._stand_in(op, (args, kwargs), str(reason))
