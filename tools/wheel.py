@@ -4,6 +4,7 @@ import argparse
 import base64
 import hashlib
 import shutil
+import subprocess
 import sys
 import tempfile
 import tomllib
@@ -62,6 +63,18 @@ def pack(contents: Path, project: dict[str, Any], folder: Path) -> Path:
     return wheel
 
 
+def audit(wheel: Path) -> None:
+    """Raises if a binary needs more of the host than the wheel's tag promises."""
+    # `repair` is the command that can fail, and that can leave NVIDIA's libraries to the host.
+    rules = [f"--plat={PLATFORM}", "--only-plat", "--exclude=libcu*", "--exclude=libnccl*"]
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.check_call(["auditwheel", "repair", *rules, "-z0", "-w", folder, wheel])
+        with zipfile.ZipFile(wheel) as ours, zipfile.ZipFile(next(Path(folder).iterdir())) as whole:
+            added = [name for name in {*whole.namelist()} - {*ours.namelist()} if ".so" in name]
+    if added:
+        raise RuntimeError(f"{wheel} needs libraries that it lacks: {', '.join(sorted(added))}")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="./dev wheel", description=__doc__)
     parser.add_argument("folder", type=Path, nargs="?", default=ROOT / "dist")
@@ -78,6 +91,7 @@ def main() -> int:
             add_toolkit_folders(BAZEL_BIN / "runtime/cuda" / PLUGIN, plugin, ENVIRONMENT)
         add_notices(contents / "troupe_binary", ENVIRONMENT)
         wheel = pack(contents, project, folder)
+    audit(wheel)
     print(f"{wheel}: {wheel.stat().st_size / 1e6:.1f} MB")
     return 0
 

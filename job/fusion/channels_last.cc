@@ -70,23 +70,27 @@ class ChannelMover {
 
   ValueId TwinOf(ValueId value, const Node& reader) {
     if (twins_[value] != kNoValue) return twins_[value];
-    const ValueId image = IsImage(value) ? value : WithAllAxes(value, reader);
-    twins_[value] = NewTwin(image);
-    DefineAsMove(twins_[value], reader, image, {0, 2, 3, 1});
+    const ValueId image = WithAxes(kAxes, value, reader);
+    const ValueId twin = NewTwin(image);
+    DefineAsMove(twin, reader, image, {0, 2, 3, 1});
+    // An axis of samples would have to be split with a batch of one sample.
+    twins_[value] = IsImage(value) ? twin : WithAxes(kAxes - 1, twin, reader);
     return twins_[value];
   }
 
-  // As broadcasting would see it.
-  ValueId WithAllAxes(ValueId value, const Node& reader) {
+  // With leading axes of size 1 added or dropped, which makes no difference to broadcasting.
+  ValueId WithAxes(int axes, ValueId value, const Node& reader) {
     Shape shape = graph_.shape(value);
-    const int missing = kAxes - static_cast<int>(shape.size());
-    shape.insert(shape.begin(), missing, 1);
-    const ValueId image = rewriter_.NewValue(value, std::move(shape));
-    for (Sbp& entry : graph_.values[image].layout.sbp) {
-      if (entry.is_split()) entry.axis += missing;
+    const int added = axes - static_cast<int>(shape.size());
+    if (added == 0) return value;
+    shape.insert(shape.begin(), std::max(added, 0), 1);
+    shape.erase(shape.begin(), shape.end() - axes);
+    const ValueId result = rewriter_.NewValue(value, std::move(shape));
+    for (Sbp& entry : graph_.values[result].layout.sbp) {
+      if (entry.is_split()) entry.axis += added;
     }
-    rewriter_.DefineAsReshape(image, reader, value);
-    return image;
+    rewriter_.DefineAsReshape(result, reader, value);
+    return result;
   }
 
   ValueId NewTwin(ValueId image) {

@@ -89,18 +89,26 @@ std::vector<Node> MergedNodes(Graph& graph, const Node& loss, Node merged) {
 }
 
 void Apply(Graph& graph, const Merge& merge) {
-  std::vector<Node> before;
-  std::vector<Node> after =
+  std::vector<Node> early;
+  std::vector<Node> late =
       MergedNodes(graph, graph.nodes[merge.loss], std::move(graph.nodes[merge.gradient]));
-  for (int index = merge.normalizer + 1; index < merge.gradient; ++index) {
-    Node& node = graph.nodes[index];
-    if (index == merge.loss) continue;
-    (AnyMarked(node.inputs, merge.waits) ? after : before).push_back(std::move(node));
+  int end = merge.normalizer + 1;
+  for (; end < merge.gradient; ++end) {
+    Node& node = graph.nodes[end];
+    if (end == merge.loss) continue;
+    (AnyMarked(node.inputs, merge.waits) ? late : early).push_back(std::move(node));
   }
-  std::ranges::move(after, std::back_inserter(before));
-  const auto gap = graph.nodes.erase(graph.nodes.begin() + merge.normalizer,
-                                     graph.nodes.begin() + merge.gradient + 1);
-  graph.nodes.insert(gap, std::move_iterator(before.begin()), std::move_iterator(before.end()));
+  early.push_back(std::move(late.front()));
+  // What reads the loss would cut the backward pass into two actors, so it waits as long as it can.
+  for (++end; end < graph.nodes.size(); ++end) {
+    Node& node = graph.nodes[end];
+    if (node.role != Role::kBackward || AnyMarked(node.inputs, merge.waits)) break;
+    early.push_back(std::move(node));
+  }
+  std::move(late.begin() + 1, late.end(), std::back_inserter(early));
+  const auto gap =
+      graph.nodes.erase(graph.nodes.begin() + merge.normalizer, graph.nodes.begin() + end);
+  graph.nodes.insert(gap, std::move_iterator(early.begin()), std::move_iterator(early.end()));
 }
 
 }  // namespace

@@ -100,7 +100,19 @@ class ActorBuilder {
   void Read(int buffer) {
     History& history = histories_[buffer];
     const bool known = !history.readers.empty() && history.readers.back() == last_actor();
-    if (!known && history.writer != last_actor()) history.readers.push_back(last_actor());
+    if (known || history.writer == last_actor() || AddsInTurn(buffer)) return;
+    history.readers.push_back(last_actor());
+  }
+
+  // Two actors add to one total in each micro-batch, as the uses of a tied weight do. A register
+  // would pass it on only after the last micro-batch, and their stream's order is enough.
+  bool AddsInTurn(int buffer) const {
+    const int writer = histories_[buffer].writer;
+    const auto repeats = [&](int index) {
+      return actor(index).per_micro_batch() && actor(index).stream() == Actor::COMPUTE;
+    };
+    return writer != kNone && !plan_.buffer(buffer).per_micro_batch() && repeats(writer) &&
+           repeats(last_actor());
   }
 
   void Write(int buffer) {

@@ -145,15 +145,15 @@ __device__ void FinishBackward(const StagedSlice& in) {
     ScaleRow(in.dv + in.v_rows.At(group, key), in.value_width, 0);
   });
   if (in.score_gradients == nullptr) return;
-  ForEachStagedPacket(in, in.rows(), [&](int64_t row, int64_t first_key, const Lanes& lanes) {
+  ForEachStagedPacket(in, in.rows(), [&](int64_t row, int64_t first_key, const Lanes& /*lanes*/) {
     const int64_t query = row % in.queries;
     const int64_t end = EndOfVisited(in, row / in.queries, query);
-    Packet values = lanes.Load(in.staged_score_gradients);
+    const Lanes keys = PacketOf(first_key / kPacket, in.keys);
+    Packet values = keys.Load(in.staged_score_gradients + row * in.keys);
     ForEachLane([&](int i) {
       if (first_key + i < in.FirstKey(query) || first_key + i >= end) values.at[i] = 0;
     });
-    PacketOf(first_key / kPacket, in.keys)
-        .Store(values, {in.score_gradients + (in.first_head * in.queries + row) * in.keys});
+    keys.Store(values, {in.score_gradients + (in.first_head * in.queries + row) * in.keys});
   });
 }
 

@@ -48,7 +48,7 @@ void Describe(frontend::graph::Tensor_attributes& description, const Problem& pr
     const auto [samples, heads, queries] =
         tensor == kBias ? problem.bias.value()
                         : std::array{problem.batch, problem.heads(), problem.queries};
-    const int64_t row = problem.padded_keys();
+    const int64_t row = problem.RowOf(tensor);
     description.set_dim({samples, heads, queries, problem.keys})
         .set_stride({heads * queries * row, queries * row, row, 1});
   } else {

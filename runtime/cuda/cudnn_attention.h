@@ -17,7 +17,7 @@ namespace troupe::cuda {
 // cuDNN's fused attention on BF16, by the first engine of its heuristics.
 struct CudnnAttention {
   // The forward pass has the first five. The log-sum-exp is F32 and dense. The lengths are an I32
-  // for each sample. The last three are BF16 [batch, heads, queries, keys] with padded rows, and
+  // for each sample. The last three are BF16 [batch, heads, queries, keys], and
   // the bias may be broadcast. The dropout mask is 1 where it keeps.
   enum Tensor : uint8_t {
     kQ,
@@ -43,7 +43,10 @@ struct CudnnAttention {
     using Strides = std::array<int64_t, 3>;  // In elements: of samples, heads and rows.
 
     int64_t heads() const { return groups * heads_per_group; }
-    int64_t padded_keys() const { return RoundUp(keys, kStagedKeys); }
+    // The stride of a row of scores. cuDNN takes no padding in the bias's gradient.
+    int64_t RowOf(Tensor tensor) const {
+      return tensor == kDbias ? keys : RoundUp(keys, kStagedKeys);
+    }
     std::partial_ordering operator<=>(const Problem&) const = default;
 
     int64_t batch = 0;

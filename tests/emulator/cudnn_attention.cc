@@ -90,7 +90,7 @@ class Call {
     const auto [samples, heads, queries] =
         tensor == kBias ? problem_.bias.value()
                         : std::array{problem_.batch, problem_.heads(), problem_.queries};
-    const int64_t row = problem_.padded_keys();
+    const int64_t row = problem_.RowOf(tensor);
     Check(tensor, 2 * samples * heads * queries * row, 16);
     return {{pointers_[tensor], true},
             (sample % samples * heads + head % heads) * queries * row,

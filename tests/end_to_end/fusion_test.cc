@@ -57,8 +57,7 @@ TEST(Fusion, ReadsHeadsWhereTheProjectionsWroteThem) {
 
 TEST(Fusion, JoinsElementwiseOpsToTheirNeighbours) {
   const proto::Plan gpt = PlanOf(Trained(Gpt()), 2, "data=2");
-  const auto has_bias = [](const proto::Instruction& product) { return product.input_size() == 3; };
-  EXPECT_EQ(std::ranges::count_if(Kernels(gpt, ops::kMatmul), has_bias), 12);
+  EXPECT_EQ(Kernels(gpt, ops::kMatmul, &ops::Matmul::bias).size(), 12);
   EXPECT_EQ(Kernels(gpt, ops::kLayerNorm, &ops::Norm::addend).size(), 4);
   EXPECT_EQ(Kernels(gpt, ops::kLayerNormBackward, &ops::NormBackward::addend).size(), 4);
 

@@ -72,7 +72,7 @@ TEST(Buckets, StartBeforeTheBackwardPassEnds) {
     absl::StrAppend(&job.text, "variable { name: \"w", layer, "\" shape: [2048, 2048] }");
     x = job.Op("matmul {}", {x, absl::StrCat("w", layer)});
   }
-  job.Train(job.Op("mean {}", {x}));
+  job.Train(job.Op("mean {}", {x}), "steps: 1 sgd { lr: 1 } zero: 0");
   const proto::Plan plan = Planned(job, 2).plans[0];
   std::string backward;
   for (const proto::Actor& actor : plan.actor()) {

@@ -87,6 +87,22 @@ def test_llama_keeps_its_heads_grouped():
     assert not kinds(job)["expand"]
 
 
+@pytest.mark.parametrize("family", ["gpt2", "bert", "llama", "mistral", "vit"])
+def test_attention_with_masks_and_dropout_is_planned_on_tensor_cores(family):
+    sizes = SIZES | {"vocab_size": VOCABULARY, "attention_probs_dropout_prob": 0.1}
+    sizes |= {"num_key_value_heads": 2, "sliding_window": 4, "image_size": 32}
+    config = transformers.AutoConfig.for_model(family, **sizes)
+    if family == "vit":
+        model = transformers.AutoModelForImageClassification.from_config(config)
+        data = {"pixel_values": torch.randn(ROWS, 3, 32, 32), "labels": torch.randint(2, (ROWS,))}
+    else:
+        model, data = transformers.AutoModelForCausalLM.from_config(config), text(padded=True)
+    plan = troupe.from_torch(model.train(), data, check=False).plan(device="cuda", precision="bf16")
+    kernels = {each["kind"]: each["tensor_cores"] for each in plan.report["kernels"]}
+    assert kernels["attention"] and kernels["attention_backward"]
+    assert not any("softmax" in kind for kind in kernels)
+
+
 def test_memory_grows_in_proportion_to_the_time():
     def activations(time):
         ids = torch.zeros(2, time, dtype=torch.long)

@@ -114,6 +114,14 @@ def classify(model, batch):
     }
 
 
+@pytest.mark.parametrize("rows", [(4, 1, 3), (1, 4)])
+def test_sharded_updates_and_images_with_fewer_rows_than_ranks(rows):
+    layers = [nn.Conv2d(3, 64, 5), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    model = nn.Sequential(*layers, nn.Linear(64, 100))
+    data = [(torch.randn(count, 3, 8, 8), torch.randint(100, (count,))) for count in rows]
+    assert_trains_as_pytorch(model, data, loss=classify, ranks=2)
+
+
 def test_several_optimisers_and_a_parameter_outside_them():
     def optimize(model):
         return [

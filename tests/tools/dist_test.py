@@ -72,7 +72,8 @@ def test_a_packed_troupe_needs_mpi_only_under_mpirun(tmp_path, monkeypatch):
     add_binary(Path("launcher/troupe").resolve(), binary, ENVIRONMENT)
     assert [path.name for path in (tmp_path / "lib").glob("*mpi*")] == []
     job = tmp_path / "job.txtpb"
-    job.write_text("""variable { name: "w" shape: [2] } op { output: "loss" input: "w" sum {} }
+    job.write_text("""variable { name: "w" shape: [2] init { constant: 1 } }
+                      op { output: "loss" input: "w" sum {} }
                       train { loss: "loss" steps: 1 sgd { lr: 1 } }""")
     subprocess.run([binary, "run", job, "--ranks=2", "--device=cpu"], env={}, check=True)
 

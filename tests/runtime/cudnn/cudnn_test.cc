@@ -133,7 +133,7 @@ TEST_F(RealCudnnTest, AttendsOnTensorCoresWithEveryKindOfMask) {
            Masked(1024, 2, "causal: true segment_ids: true", ", 'segments'"),  // Packed text.
            Masked(1024, 4, "causal: true key_mask: true window_left: 255", ", 'keys'"),  // Mistral.
            Masked(197, 12, ""),                                                          // ViT.
-           Masked(300, 12, "bias: true key_mask: true", ", 'keys', 'bias'"),             // T5.
+           Masked(301, 12, "bias: true key_mask: true", ", 'keys', 'bias'"),             // T5.
        }) {
     SCOPED_TRACE(job);
     EXPECT_EQ(Check(PlanFor(job, "precision: BF16")), 1);
