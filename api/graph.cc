@@ -333,7 +333,10 @@ Tensor Graph::First(const absl::StatusOr<Tensors>& outputs) {
 
 absl::StatusOr<proto::Job> Graph::job() {
   TROUPE_ASSIGN_OR_RETURN(Recording recording, implementation_->Named(implementation_->Latest()));
-  return std::move(recording.file.job);
+  proto::Job& job = recording.file.job;
+  // An exported job shares no optimiser state with eager code, so it may take the default.
+  if (job.has_train() && job.train().zero() == 0) job.mutable_train()->clear_zero();
+  return std::move(job);
 }
 
 absl::StatusOr<std::string> Graph::job_text() {

@@ -155,11 +155,12 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
     passes.Run("recompute", Recompute);
   }
   passes.Run("prune", Prune);
-  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
+  if (train.micro_batches() > 1)
+    passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
-  passes.Run("outputs", AddOutputs);
+  if (!file.job.output().empty()) passes.Run("outputs", AddOutputs);
   if (trains) {
     passes.Run("reduce gradients", [&](Graph& graph) {
       ReduceGradients(graph, train.zero(), ShardedByDefault(file.job, target.device));

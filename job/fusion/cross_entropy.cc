@@ -92,23 +92,21 @@ void Apply(Graph& graph, const Merge& merge) {
   std::vector<Node> early;
   std::vector<Node> late =
       MergedNodes(graph, graph.nodes[merge.loss], std::move(graph.nodes[merge.gradient]));
-  int end = merge.normalizer + 1;
-  for (; end < merge.gradient; ++end) {
-    Node& node = graph.nodes[end];
-    if (end == merge.loss) continue;
+  for (int index = merge.normalizer + 1; index < merge.gradient; ++index) {
+    Node& node = graph.nodes[index];
+    if (index == merge.loss) continue;
     (AnyMarked(node.inputs, merge.waits) ? late : early).push_back(std::move(node));
   }
   early.push_back(std::move(late.front()));
+  const auto at = [&](int position) { return graph.nodes.begin() + position; };
   // What reads the loss would cut the backward pass into two actors, so it waits as long as it can.
-  for (++end; end < graph.nodes.size(); ++end) {
-    Node& node = graph.nodes[end];
-    if (node.role != Role::kBackward || AnyMarked(node.inputs, merge.waits)) break;
-    early.push_back(std::move(node));
-  }
-  std::move(late.begin() + 1, late.end(), std::back_inserter(early));
-  const auto gap =
-      graph.nodes.erase(graph.nodes.begin() + merge.normalizer, graph.nodes.begin() + end);
-  graph.nodes.insert(gap, std::move_iterator(early.begin()), std::move_iterator(early.end()));
+  const auto end = std::find_if(at(merge.gradient + 1), graph.nodes.end(), [&](const Node& node) {
+    return node.role != Role::kBackward || AnyMarked(node.inputs, merge.waits);
+  });
+  // The merged nodes are at most as many as those that they replace.
+  auto next = std::ranges::move(early, at(merge.normalizer)).out;
+  next = std::move(at(merge.gradient + 1), end, next);
+  graph.nodes.erase(std::move(late.begin() + 1, late.end(), next), end);
 }
 
 }  // namespace

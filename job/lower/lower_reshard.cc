@@ -47,7 +47,8 @@ class StepLowering {
 
   std::optional<Shard> Run() && {
     if (step_.kind == Kind::kLocal || step_.kind == Kind::kAllToAll || step_.kind == Kind::kSend) {
-      Move(MovementOf(value_.type.shape, step_, emitter_.rank()));
+      const Movement movement = MovementOf(value_.type.shape, step_, emitter_.rank());
+      source_&& CopiesBecomeTerms() ? KeepOrZero(movement) : Move(movement);
     } else if (source_) {
       RunCollective(step_.from.placement->GroupOf(emitter_.rank(), step_.mesh_axes));
     }
@@ -145,6 +146,25 @@ class StepLowering {
     views.reserve(regions.size());
     for (const Region& region : regions) views.push_back(*ViewOf(shard, region));
     return views;
+  }
+
+  bool CopiesBecomeTerms() const {
+    if (step_.kind != Kind::kLocal) return false;
+    if (step_.from.placement != step_.to.placement)
+      return std::ranges::any_of(step_.from.sbp, &Sbp::is_broadcast);
+    const int axis = step_.mesh_axes[0];
+    return step_.from.sbp[axis].is_broadcast() && step_.to.sbp[axis].is_partial();
+  }
+
+  // The first copy keeps its value and the others give zeros. A view would do for the first, but
+  // with the same operands on all, the ranks need the same memory and one forecast stands for them.
+  void KeepOrZero(const Movement& movement) {
+    AllocateResult();
+    if (movement.kept.empty()) {
+      emitter_.AddKernel(ops::kCopyBoxes({{}, true}), {&*source_, 1}, {&*result_, 1});
+    } else {
+      CopyOverlaps({&*source_, 1}, {&*result_, 1}, movement.kept[0] != ResultRegion());
+    }
   }
 
   void Move(const Movement& movement) {

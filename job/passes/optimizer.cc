@@ -1,7 +1,9 @@
 #include "job/passes/optimizer.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
+#include <ranges>
 #include <vector>
 
 #include "job/kinds/reductions.h"
@@ -45,15 +47,24 @@ struct Batch {
 std::vector<bool> ShardedByDefault(const proto::Job& job, DeviceKind device) {
   // Below this, two collectives of a variable's own take longer than its share of a bucket.
   const int64_t fewest_elements = device == DeviceKind::kCuda ? 1 << 18 : 1 << 12;
+  // Nor may a model of very many tensors spend its step on starting collectives.
+  constexpr size_t kMostVariables = 1024;
+  if (job.train().has_zero()) return {};
   const std::vector<VariableGroup> groups = GroupsOf(job.train());
-  std::vector<bool> sharded;
-  for (const proto::Variable& variable : job.variable()) {
+  std::vector<std::pair<int64_t, int>> candidates;
+  for (int index = 0; index < job.variable_size(); ++index) {
+    const proto::Variable& variable = job.variable(index);
     const size_t group = FindGroup(groups, variable.group());
     const int64_t elements = ElementCount(Shape(variable.shape().begin(), variable.shape().end()));
-    sharded.push_back(!job.train().has_zero() && elements >= fewest_elements &&
-                      group < groups.size() && groups[group].rule != nullptr &&
-                      groups[group].rule->is_elementwise());
+    if (!variable.frozen() && elements >= fewest_elements && group < groups.size() &&
+        groups[group].rule != nullptr && groups[group].rule->is_elementwise()) {
+      candidates.emplace_back(elements, index);
+    }
   }
+  std::ranges::sort(candidates, std::greater());
+  std::vector<bool> sharded(job.variable_size());
+  for (const auto& [elements, index] : candidates | std::views::take(kMostVariables))
+    sharded[index] = true;
   return sharded;
 }
 

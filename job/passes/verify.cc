@@ -1,6 +1,7 @@
 #include "job/passes/verify.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <string>
 #include <vector>
@@ -74,7 +75,9 @@ class Verifier {
   }
 
   std::string Run() {
-    for (const Node& node : graph_.nodes) {
+    for (size_t position = 0; position < graph_.nodes.size(); ++position) {
+      PrefetchAfter(position);
+      const Node& node = graph_.nodes[position];
       std::string flaw = CheckOrderAndPlacement(node);
       if (flaw.empty()) flaw = CheckOperands(node);
       if (flaw.empty()) continue;
@@ -96,6 +99,29 @@ class Verifier {
     bool per_micro_batch = false;
     bool exists = false;
   };
+
+  // In a large graph each pointer from a node to its output's shape misses the cache, and that was
+  // most of the cost. So each is followed a few nodes ahead of the next.
+  void PrefetchAfter(size_t position) const {
+    constexpr size_t kLead = 4;
+    if (position + 4 * kLead >= graph_.nodes.size()) return;
+    const auto ahead = [&](size_t hops) -> const Node& {
+      return graph_.nodes[position + hops * kLead];
+    };
+    for (const void* field : std::array<const void*, 3>{&ahead(4).op, &ahead(4).placement,
+                                                        &ahead(4).per_micro_batch})
+      __builtin_prefetch(field);
+    __builtin_prefetch(ahead(3).inputs.data());
+    __builtin_prefetch(ahead(3).outputs.data());
+    for (const ValueId output : ahead(2).outputs) {
+      __builtin_prefetch(&graph_.type(output));
+      __builtin_prefetch(&graph_.values[output].per_micro_batch);
+    }
+    for (const ValueId output : ahead(1).outputs) {
+      __builtin_prefetch(graph_.shape(output).data());
+      __builtin_prefetch(graph_.layout(output).sbp.data());
+    }
+  }
 
   bool IsDefined(ValueId value) const {
     return value >= 0 && value < defined_.size() && defined_[value].exists;

@@ -65,11 +65,9 @@ std::vector<std::vector<int>> RankClasses(const Graph& graph) {
     Shape traits;
     for (const auto& placement : graph.placements) {
       traits.push_back(placement->Contains(rank) ? 1 : 0);
-      if (!placement->Contains(rank)) continue;
-      // The first along an axis keeps a value that becomes a partial sum.
-      for (const int64_t index : placement->CoordinateOf(rank)) {
-        traits.push_back(irregular.contains(placement.get()) ? index : std::min<int64_t>(index, 1));
-      }
+      if (!placement->Contains(rank) || !irregular.contains(placement.get())) continue;
+      const Shape coordinate = placement->CoordinateOf(rank);
+      traits.insert(traits.end(), coordinate.begin(), coordinate.end());
     }
     for (const auto& [placement, sbp, shape] : cuts) {
       if (!placement->Contains(rank)) continue;

@@ -64,6 +64,27 @@ TEST(DataParallel, KeepsAnUnevenBatchSplitThroughAReshape) {
   EXPECT_EQ(KindsIn(Planned(job, 2).plans[0]), (Counts{{"all_reduce", 1}}));
 }
 
+TEST(Zero, ShardsTheUpdatesOfLargeVariablesByDefault) {
+  const auto kinds = [](int layers, int width, const std::string& settings) {
+    TestJob job;
+    job.text = absl::StrCat(R"x(input { name: "x" sbp: "S(0)" shape: [4, )x", width, "] }");
+    std::string x = "x";
+    for (int layer = 0; layer < layers; ++layer) {
+      absl::StrAppend(&job.text, "variable { name: \"w", layer, "\" shape: [", width, ", ", width,
+                      "] }");
+      x = job.Op("matmul {}", {x, absl::StrCat("w", layer)});
+    }
+    job.Train(job.Op("sum {}", {x}), "steps: 1 " + settings);
+    return KindsIn(Planned(job, 2).plans[0]);
+  };
+  const Counts whole = {{"all_reduce", 1}};
+  EXPECT_EQ(kinds(3, 64, "adamw { lr: 1 }"), (Counts{{"reduce_scatter", 3}, {"all_gather", 3}}));
+  EXPECT_EQ(kinds(3, 64, "adamw { lr: 1 } zero: 0"), whole);
+  EXPECT_EQ(kinds(3, 63, "adamw { lr: 1 }"), whole);
+  EXPECT_FALSE(kinds(3, 64, "muon { lr: 1 }").contains("reduce_scatter"));
+  EXPECT_EQ(kinds(1030, 64, "adamw { lr: 1 }")["reduce_scatter"], 1024);
+}
+
 TEST(Buckets, StartBeforeTheBackwardPassEnds) {
   TestJob job;
   job.text = R"x(input { name: "x" shape: [4, 2048] sbp: "S(0)" })x";
@@ -187,7 +208,7 @@ TEST(Memory, KeepsNoTensorForItsShapeAlone) {
 
 TEST(Forecast, StandsForEveryRank) {
   // Under ZeRO 3 the tied table reaches the last stage in pieces, and no two ranks are alike.
-  for (const auto& [zero, classes] : {std::pair(1, 16), {3, 20}}) {
+  for (const auto& [zero, classes] : {std::pair(1, 4), {3, 20}}) {
     const TestJob job = Trained(Gpt({.batch = 14}), absl::StrCat("micro_batches: 2 zero: ", zero));
     const JobFile file = *LaidOut(job, 20, {.layout = "data=5,tensor=2,pipeline=2"});
     const Forecast forecast = *MakeForecast(file, 20, {});
