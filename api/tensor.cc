@@ -22,7 +22,7 @@ absl::StatusOr<std::vector<std::byte>> ShardOnHost(const Tensor& tensor) {
 }
 
 SpecPointer BroadcastOn(const Location& location, const TensorType& type) {
-  return NewSpec(type, location, std::vector<Sbp>(location.mesh()->axes()));
+  return NewSpec(type, location, Sbps(location.mesh()->axes()));
 }
 
 absl::StatusOr<Tensor> ToLocal(const Tensor& tensor) {

@@ -3,6 +3,7 @@
 ./dev examples && ./dev exec python bench/planning.py
 """
 
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -32,7 +33,7 @@ def plan_large_cluster(folder: Path) -> list[bool]:
 
 
 def plan_long_job(folder: Path, ops: int) -> tuple[float, int]:
-    """The seconds and peak bytes for a job of at least this many ops, data parallel on 8 ranks."""
+    """The median seconds and peak bytes for this many ops or more, data parallel on 8 ranks."""
 
     def count(layers: int) -> int:
         with write_llama(folder / "long.txtpb", layers=layers, batch=16).open() as job:
@@ -40,8 +41,8 @@ def plan_long_job(folder: Path, ops: int) -> tuple[float, int]:
 
     layers = -(-ops // (count(2) - count(1)))
     print(f"{count(layers):,} ops in {layers:,} layers")
-    run = troupe("plan", folder / "long.txtpb", "--ranks=8", "--device=cpu")
-    return run.seconds, run.peak_bytes
+    runs = [troupe("plan", folder / "long.txtpb", "--ranks=8", "--device=cpu") for _ in range(5)]
+    return statistics.median(run.seconds for run in runs), max(run.peak_bytes for run in runs)
 
 
 def main() -> int:

@@ -42,18 +42,18 @@ class Passes {
   template <typename Pass, typename... Arguments>
   void Run(std::string_view name, Pass pass, const Arguments&... arguments) {
     if (!graph_.ok()) return;
-    absl::Status status;
-    bool changed = true;
+    absl::StatusOr<bool> changed = true;
     using Result = decltype(pass(*graph_, arguments...));
     if constexpr (std::is_same_v<Result, absl::Status>) {
-      status = pass(*graph_, arguments...);
-    } else if constexpr (std::is_same_v<Result, bool>) {
-      changed = pass(*graph_, arguments...);
-    } else {
+      if (absl::Status status = pass(*graph_, arguments...); !status.ok()) changed = status;
+    } else if constexpr (std::is_void_v<Result>) {
       pass(*graph_, arguments...);
+    } else {
+      changed = pass(*graph_, arguments...);
     }
+    absl::Status status = changed.status();
     if (status.ok() && observer_) observer_(name, *graph_);
-    if (status.ok() && changed) status = Verify(*graph_, name, &verified_);
+    if (status.ok() && *changed) status = Verify(*graph_, name, &verified_);
     if (!status.ok()) graph_ = status;
   }
 
@@ -114,7 +114,7 @@ void StoreVariablesAs(Graph& graph, const StoredAs& stored_as) {
   stored.reserve(graph.variables.size());
   for (const Variable& variable : graph.variables) {
     Layout& layout = stored.emplace_back(graph.layout(variable.value));
-    if (const std::vector<Sbp>* sbp = stored_as(variable.names[0])) layout.sbp = *sbp;
+    if (const Sbps* sbp = stored_as(variable.names[0])) layout.sbp = *sbp;
   }
   ShardVariables(graph, stored);
 }
@@ -155,12 +155,11 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
     passes.Run("recompute", Recompute);
   }
   passes.Run("prune", Prune);
-  if (train.micro_batches() > 1)
-    passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
+  passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("choose layouts", ChooseLayouts);
-  if (!file.job.output().empty()) passes.Run("outputs", AddOutputs);
+  passes.Run("outputs", AddOutputs);
   if (trains) {
     passes.Run("reduce gradients", [&](Graph& graph) {
       ReduceGradients(graph, train.zero(), ShardedByDefault(file.job, target.device));
@@ -194,7 +193,7 @@ absl::StatusOr<Evaluation> CompileEvaluation(const JobFile& file, const Graph& t
                                              int64_t rows, const Target& target) {
   const auto ranks = static_cast<int>(training.all_ranks->ranks().size());
   TROUPE_ASSIGN_OR_RETURN(const int64_t batch, EvaluationBatch(file));
-  std::map<std::string, const std::vector<Sbp>*> layouts;
+  std::map<std::string, const Sbps*> layouts;
   for (const Variable& variable : training.variables)
     layouts[variable.names[0]] = &training.layout(variable.value).sbp;
   const StoredAs as_in_training = [&](const std::string& name) { return layouts.at(name); };

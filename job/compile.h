@@ -24,7 +24,7 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
                                   const PassObserver& observer = nullptr);
 
 // The SBP in which a variable of this name is stored already. Null: as the job says.
-using StoredAs = std::function<const std::vector<Sbp>*(const std::string& name)>;
+using StoredAs = std::function<const Sbps*(const std::string& name)>;
 // A step that gives the job's outputs in its training precision, and trains nothing.
 absl::StatusOr<Graph> CompileForward(const JobFile& file, int ranks, const StoredAs& stored_as,
                                      const Target& target = {});

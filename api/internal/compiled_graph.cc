@@ -29,7 +29,7 @@ absl::Status CheckRanksAgree(Transport& host, const proto::Job& job) {
 
 // Each micro-batch is split over the ranks anew, so a rank may need any row of the step.
 SpecPointer WithAllRows(const TensorSpec& spec) {
-  std::vector<Sbp> sbp = spec.layout.sbp;
+  Sbps sbp = spec.layout.sbp;
   std::ranges::replace(sbp, Sbp::Split(0), Sbp::Broadcast());
   return NewSpec(spec.type, spec.location, std::move(sbp));
 }

@@ -87,7 +87,7 @@ std::vector<SpecPointer> MomentSpecs(const proto::Train& train,
   std::vector<SpecPointer> specs(MomentsOfRule(groups, parameter), spec);
   if (!train.has_average()) return specs;
   specs.push_back(spec);
-  specs.push_back(NewSpec({}, spec->location, std::vector<Sbp>(spec->layout.sbp.size())));
+  specs.push_back(NewSpec({}, spec->location, Sbps(spec->layout.sbp.size())));
   return specs;
 }
 

@@ -29,7 +29,7 @@ absl::StatusOr<ValueId> BuildOp(const Op& op, const Location& location, uint64_t
     return Refusal("takes ", definition.least_inputs, " to ", definition.most_inputs,
                    " inputs, but has ", count);
   }
-  std::vector<ValueId> inputs;
+  ValueIds inputs;
   for (const Tensor& input : op.inputs) {
     const std::string& name = input.state()->name;
     inputs.push_back(AddVariable(graph, SpecOf(input),
@@ -43,7 +43,7 @@ absl::StatusOr<ValueId> BuildOp(const Op& op, const Location& location, uint64_t
   TROUPE_ASSIGN_OR_RETURN(const SpecPointer spec,
                           ParseSpec(graph.type(result), location, op.written_sbp));
   builder.last_node().required_sbp =
-      op.written_sbp.empty() ? std::vector(op.sbp.begin(), op.sbp.end()) : spec->layout.sbp;
+      op.written_sbp.empty() ? Sbps(op.sbp.begin(), op.sbp.end()) : spec->layout.sbp;
   return result;
 }
 

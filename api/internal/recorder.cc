@@ -112,7 +112,7 @@ absl::StatusOr<Tensor> Recorder::Record(const Op& op, const Location& location) 
     TROUPE_ASSIGN_OR_RETURN(*written.add_input(), NameOf(input));
   }
   TROUPE_RETURN_IF_ERROR(
-      Place(location, op.written_sbp.empty() ? std::vector<Sbp>() : spec->layout.sbp, written));
+      Place(location, op.written_sbp.empty() ? Sbps() : spec->layout.sbp, written));
   written.add_output(blocks_.back().names.Take(context.Path(op.name())));
   written.set_recompute(!context.scopes.empty() && context.scopes.back().options.recompute);
   op.WriteKind(written);
@@ -271,8 +271,7 @@ absl::Status Recorder::Capture(Known& known) {
 
 // A job of local tensors names no layout, which leaves that to the flags of `troupe run`.
 template <typename Message>
-absl::Status Recorder::Place(const Location& location, const std::vector<Sbp>& sbp,
-                             Message& message) {
+absl::Status Recorder::Place(const Location& location, const Sbps& sbp, Message& message) {
   std::vector<Location>& locations = recording_.locations;
   if (!locations.empty() && !locations[0].SharesEngineWith(location)) {
     return Refusal("is ", location.description(), ", but the graph's first tensor is ",

@@ -71,7 +71,7 @@ class Recorder : public std::enable_shared_from_this<Recorder> {
   absl::StatusOr<std::string> JobNameOf(const Tensor& tensor);
   absl::Status Capture(Known& known);
   template <typename Message>
-  absl::Status Place(const Location& location, const std::vector<Sbp>& sbp, Message& message);
+  absl::Status Place(const Location& location, const Sbps& sbp, Message& message);
   Tensor NewLazy(SpecPointer spec, std::string name);
 
   const GraphOptions& options_;

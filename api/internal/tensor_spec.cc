@@ -135,7 +135,7 @@ void AppendSbp(std::string& key, std::span<const Sbp> sbp) {
   }
 }
 
-SpecPointer NewSpec(TensorType type, const Location& location, std::vector<Sbp> sbp) {
+SpecPointer NewSpec(TensorType type, const Location& location, Sbps sbp) {
   TensorSpec spec{std::move(type), location, {location.mesh(), std::move(sbp)}};
   AppendBytes(spec.key, spec.type.dtype);
   AppendBytes(spec.key, static_cast<uint8_t>(spec.type.shape.size()));
@@ -158,7 +158,7 @@ SpecPointer WithoutPartial(const TensorSpec& spec) {
 }
 
 SpecPointer Writable(const TensorSpec& spec) {
-  std::vector<Sbp> sbp = troupe::WithoutPartial(spec.layout).sbp;
+  Sbps sbp = troupe::WithoutPartial(spec.layout).sbp;
   for (Sbp& entry : sbp) entry.unit = 1;
   return NewSpec(spec.type, spec.location, std::move(sbp));
 }

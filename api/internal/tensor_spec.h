@@ -55,7 +55,7 @@ struct TensorSpec {
 };
 using SpecPointer = std::shared_ptr<const TensorSpec>;
 
-SpecPointer NewSpec(TensorType type, const Location& location, std::vector<Sbp> sbp);
+SpecPointer NewSpec(TensorType type, const Location& location, Sbps sbp);
 // Checks what a user wrote.
 absl::StatusOr<SpecPointer> ParseSpec(TensorType type, const Location& location,
                                       std::string_view sbp);

@@ -18,7 +18,7 @@ bool AccumulateInProducts(Graph& graph) {
   for (Node& total : graph.nodes) {
     if (!total.Is(ops::kAccumulate)) continue;
     // These share one memory: views, and a tied variable's terms, which are added in place.
-    std::vector<ValueId> terms = {total.inputs[0]};
+    ValueIds terms = {total.inputs[0]};
     Node* first = nullptr;
     while (uses[terms.back()] == 1 && graph.values[terms.back()].per_micro_batch) {
       Node& node = graph.nodes[producers[terms.back()]];

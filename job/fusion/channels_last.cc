@@ -54,7 +54,7 @@ class ChannelMover {
       const bool broadcasts = IsElementwise(node) && ElementCount(graph_.shape(input)) != 1;
       if (IsImage(input) || broadcasts) input = TwinOf(input, node);
     }
-    const std::vector<ValueId> originals = node.outputs;
+    const ValueIds originals = node.outputs;
     for (ValueId& output : node.outputs) {
       if (!IsImage(output)) continue;
       computed_as_twin_[output] = true;
@@ -117,7 +117,7 @@ class ChannelMover {
 
   Graph& graph_;
   Rewriter rewriter_;
-  std::vector<ValueId> twins_;
+  ValueIds twins_;
   std::vector<bool> computed_as_twin_;
 };
 

@@ -37,7 +37,7 @@ class HeadsRewriter {
         RewriteRotary(std::move(node));
       } else if (const std::optional<ValueId> source = SameElements(node)) {
         rewriter_.DefineAsReshape(node.outputs[0], node, *source);
-      } else if (std::vector<ValueId> parts = PaddedParts(node); !parts.empty()) {
+      } else if (ValueIds parts = PaddedParts(node); !parts.empty()) {
         DefineAsJoined(node, std::move(parts));
       } else {
         rewriter_.Append(std::move(node));
@@ -92,9 +92,8 @@ class HeadsRewriter {
     for (ValueId& input : std::span(node.inputs).first(tensors)) input = TimeMajor(input, node);
     node.op.Edit<ops::Attention>().time_major = true;
     const bool backward = first > 0;
-    const std::vector<ValueId> originals(node.outputs.begin(),
-                                         node.outputs.begin() + (backward ? 3 : 1));
-    std::vector<ValueId> results(originals.size());
+    const ValueIds originals(node.outputs.begin(), node.outputs.begin() + (backward ? 3 : 1));
+    ValueIds results(originals.size());
     std::ranges::transform(originals, results.begin(),
                            [&](ValueId original) { return NewSwapped(original); });
     std::ranges::copy(results, node.outputs.begin());
@@ -161,11 +160,11 @@ class HeadsRewriter {
 
   // The gradient of a tensor that was cut up is a sum of padded parts. These are the pads'
   // outputs in order, if `node` is such a sum and the parts fill it.
-  std::vector<ValueId> PaddedParts(const Node& node) const {
+  ValueIds PaddedParts(const Node& node) const {
     constexpr size_t kMostParts = 8;
     if (!node.Is(ops::kAdd)) return {};
     const ValueId sum = node.outputs[0];
-    std::vector<ValueId> terms = node.inputs;
+    ValueIds terms = node.inputs;
     for (size_t index = 0; index < terms.size();) {
       const ValueId term = terms[index];
       const Node& producer = rewriter_.ProducerOf(term);
@@ -189,10 +188,10 @@ class HeadsRewriter {
       if (pad(term).axis != axis || pad(term).before != covered) return {};
       covered += graph_.shape(rewriter_.ProducerOf(term).inputs[0])[axis];
     }
-    return covered == graph_.shape(sum)[axis] ? terms : std::vector<ValueId>();
+    return covered == graph_.shape(sum)[axis] ? terms : ValueIds();
   }
 
-  void DefineAsJoined(const Node& sum, std::vector<ValueId> parts) {
+  void DefineAsJoined(const Node& sum, ValueIds parts) {
     const int64_t axis = rewriter_.ProducerOf(parts[0]).op.As<ops::Pad>().axis;
     for (ValueId& part : parts) part = rewriter_.ProducerOf(part).inputs[0];
     if (const std::optional<ValueId> whole = WholeOf(parts, axis)) {

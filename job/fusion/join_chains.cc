@@ -38,8 +38,8 @@ class ChainBuilder {
   }
 
   ops::Chain chain;
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> results;  // Of each step, or kNoValue for one that was not stored.
+  ValueIds inputs;
+  ValueIds results;  // Of each step, or kNoValue for one that was not stored.
 
  private:
   ChainArgument Find(ValueId value, bool reader_jumps) {

@@ -19,7 +19,7 @@ bool OverwriteSpareInputs(Graph& graph) {
   if (std::ranges::none_of(graph.nodes, has_spare)) return false;
 
   // All three are by value, and say what happens to its memory through any view.
-  std::vector<ValueId> owners(graph.values.size());
+  ValueIds owners(graph.values.size());
   std::vector<int> last_readers(graph.values.size());
   // Registers protect memory from the actor that made it, so all else must be on that stream.
   std::vector<bool> stays(graph.values.size());

@@ -55,7 +55,7 @@ class ClassPadder {
   void Consider(const Node& loss, const std::vector<int>& uses, const std::vector<int>& producers) {
     const int64_t classes = graph_.shape(loss.inputs[1]).back();
     if (classes < kFewestClasses || classes % kAlignedClasses == 0) return;
-    std::vector<ValueId> values = {loss.inputs[1]};
+    ValueIds values = {loss.inputs[1]};
     while (uses[values.back()] == 1 && KeepsRows(graph_.nodes[producers[values.back()]])) {
       values.push_back(graph_.nodes[producers[values.back()]].inputs[0]);
     }

@@ -30,7 +30,7 @@ class Rematerializer {
     FindRecipes();
     if (recipes_.empty()) return false;
     for (waiting_ = std::exchange(graph_.nodes, {}); !waiting_.empty();) {
-      const std::vector<ValueId> inputs = waiting_.front().inputs;
+      const ValueIds inputs = waiting_.front().inputs;
       const auto copy = [&](ValueId input) {
         return LacksCopy(input) && CopyBesideGradient(input);
       };
@@ -85,7 +85,7 @@ class Rematerializer {
   // The value, and those on the way to it that have no copy yet, as far as a chain has
   // room for them.
   std::set<ValueId> StepsTo(ValueId value) const {
-    std::vector<ValueId> steps = {value};
+    ValueIds steps = {value};
     for (size_t next = 0; next < steps.size(); ++next) {
       for (const ValueId input : recipes_.at(steps[next]).inputs) {
         if (LacksCopy(input) && steps.size() < kMostChainSteps / 2) steps.push_back(input);
@@ -154,7 +154,7 @@ class Rematerializer {
   Graph& graph_;
   std::deque<Node> waiting_;
   std::map<ValueId, Node> recipes_;
-  std::vector<ValueId> copies_;
+  ValueIds copies_;
 };
 
 }  // namespace

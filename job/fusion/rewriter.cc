@@ -36,7 +36,7 @@ void Rewriter::Append(Node node) {
   graph_.nodes.push_back(std::move(node));
 }
 
-void Rewriter::Define(ValueId output, const Node& like, Op op, std::vector<ValueId> inputs) {
+void Rewriter::Define(ValueId output, const Node& like, Op op, ValueIds inputs) {
   Append({.op = std::move(op),
           .inputs = std::move(inputs),
           .outputs = {output},

@@ -49,7 +49,7 @@ class Rewriter {
 
   void Append(Node node);
   // Appends a node that runs where and when `like` does, and defines `output`.
-  void Define(ValueId output, const Node& like, Op op, std::vector<ValueId> inputs);
+  void Define(ValueId output, const Node& like, Op op, ValueIds inputs);
   // The same for a view of `input` in the shape that `output` has.
   void DefineAsReshape(ValueId output, const Node& like, ValueId input);
   // A value that is like `like` in all but its shape, and that no node defines yet.

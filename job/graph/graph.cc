@@ -87,7 +87,7 @@ void MarkAncestors(const Graph& graph, std::vector<bool>& marked) {
   }
 }
 
-bool AnyMarked(const std::vector<ValueId>& values, const std::vector<bool>& marked) {
+bool AnyMarked(const ValueIds& values, const std::vector<bool>& marked) {
   return std::ranges::any_of(values, [&](ValueId value) { return marked[value]; });
 }
 

@@ -10,6 +10,7 @@
 #include <utility>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "base/dtype.h"
 #include "base/shape.h"
 #include "job/kinds/op.h"
@@ -22,6 +23,8 @@ struct Loop;
 
 using ValueId = int;
 inline constexpr ValueId kNoValue = -1;
+// A node's operands lie in the node, which spares each pass a cache miss for each list.
+using ValueIds = absl::InlinedVector<ValueId, 4>;
 
 struct Value {
   std::string name;
@@ -42,15 +45,15 @@ struct Origin {
 
 struct Node {
   Op op;
-  std::vector<ValueId> inputs;
-  std::vector<ValueId> outputs;
+  ValueIds inputs;
+  ValueIds outputs;
   const Placement* placement = nullptr;
   int origin = 0;  // In Graph::origins.
   Role role = Role::kForward;
   std::shared_ptr<const Loop> loop;  // Of a while_loop; see loop.h.
 
   // What the job asks of the first output. Empty: nothing.
-  std::vector<Sbp> required_sbp;
+  Sbps required_sbp;
   bool recompute = false;
   // The tensor whose gradient the first output is. The gradient follows that tensor's layout where
   // this is free, and for an identity always.
@@ -108,7 +111,7 @@ struct Graph {
   // Scalars that every rank learns after each step. The loss, where there is one, is the first.
   std::vector<NamedValue> metrics;
   // The results of nodes that change a variable in place, such as a running mean.
-  std::vector<ValueId> effects;
+  ValueIds effects;
   int64_t micro_batches = 1;
   std::vector<std::string> notices;  // The slow paths that passes took, for the user.
 
@@ -151,6 +154,6 @@ std::vector<int> UseCounts(const Graph& graph);
 std::vector<bool> DependsOn(const Graph& graph, OpKind kind);
 // Extends the marked values by all that they are computed from.
 void MarkAncestors(const Graph& graph, std::vector<bool>& marked);
-bool AnyMarked(const std::vector<ValueId>& values, const std::vector<bool>& marked);
+bool AnyMarked(const ValueIds& values, const std::vector<bool>& marked);
 
 }  // namespace troupe

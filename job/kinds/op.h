@@ -92,6 +92,7 @@ struct Random {
 struct MathMode {
   bool tf32 = false;              // It may round its factors to TF32.
   bool nondeterministic = false;  // It may add in any order.
+  bool bf16 = false;              // It may round them to BF16, though they are stored in F32.
 };
 
 // The attributes of the kinds that work along one axis and need nothing else.

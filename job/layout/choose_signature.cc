@@ -27,14 +27,13 @@ struct Cost {
 
 class AxisChooser {
  public:
-  AxisChooser(const SignatureRequest& request,
-              const std::vector<std::vector<std::vector<Sbp>>>& have, int axis)
+  AxisChooser(const SignatureRequest& request, const std::vector<std::vector<Sbps>>& have, int axis)
       : request_(request), have_(have), axis_(axis), parts_(request.placement->mesh()[axis]) {}
 
   // `earlier` holds the choices for the mesh axes before this one.
   Signature Choose(const std::vector<Signature>& earlier) const {
-    if (parts_ == 1) return {std::vector<Sbp>(request_.bytes.size())};
-    std::vector<Sbp> current;
+    if (parts_ == 1) return {Sbps(request_.bytes.size())};
+    Sbps current;
     current.reserve(have_.size());
     for (const auto& versions : have_) current.push_back(versions[0][axis_]);
     std::optional<Cost> least;
@@ -112,21 +111,21 @@ class AxisChooser {
   }
 
   const SignatureRequest& request_;
-  const std::vector<std::vector<std::vector<Sbp>>>& have_;  // By input, version and mesh axis.
+  const std::vector<std::vector<Sbps>>& have_;  // By input, version and mesh axis.
   const int axis_;
   const int64_t parts_;
 };
 
 }  // namespace
 
-std::vector<Sbp> SbpOnArrival(const Layout& layout, const Placement* placement) {
+Sbps SbpOnArrival(const Layout& layout, const Placement* placement) {
   if (layout.placement->mesh() == placement->mesh()) return layout.sbp;
   if (layout.placement->axes() == placement->axes()) return WithoutPartial(layout).sbp;
-  return std::vector<Sbp>(placement->axes());
+  return Sbps(placement->axes());
 }
 
 ChosenSignature ChooseSignature(const SignatureRequest& request) {
-  std::vector<std::vector<std::vector<Sbp>>> have(request.available.size());
+  std::vector<std::vector<Sbps>> have(request.available.size());
   for (size_t input = 0; input < have.size(); ++input) {
     for (const Layout* layout : request.available[input]) {
       have[input].push_back(SbpOnArrival(*layout, request.placement));
@@ -172,7 +171,7 @@ const ChosenSignature& SignatureCache::Choose(const SignatureRequest& request) {
     key_.push_back(std::ssize(numbers));
     for (const int64_t number : numbers) key_.push_back(number);
   };
-  const auto add_sbp = [&](const std::vector<Sbp>& sbp) {
+  const auto add_sbp = [&](const Sbps& sbp) {
     key_.push_back(std::ssize(sbp));
     for (const auto& [kind, axis, unit] : sbp) {
       for (const int64_t number : {static_cast<int64_t>(kind), int64_t{axis}, unit})

@@ -19,7 +19,7 @@ struct SignatureRequest {
   // For each input, the layouts that it already exists in, the preferred one first.
   std::vector<std::vector<const Layout*>> available;
   // What the first output should be, if anything. When `required`, it is resharded to that.
-  std::vector<Sbp> wanted;
+  Sbps wanted;
   bool required = false;
   // Let a partial sum pass even into a larger tensor, as a gradient does on its way to a variable.
   bool prefers_partial = false;
@@ -44,6 +44,6 @@ class SignatureCache {
 };
 
 // The SBP that a tensor has, without further collectives, once it is sent to `placement`.
-std::vector<Sbp> SbpOnArrival(const Layout& layout, const Placement* placement);
+Sbps SbpOnArrival(const Layout& layout, const Placement* placement);
 
 }  // namespace troupe

@@ -104,9 +104,9 @@ bool IsFirstReplica(const Layout& layout, int rank) {
   return true;
 }
 
-absl::StatusOr<std::vector<Sbp>> ParseSbp(std::string_view text) {
+absl::StatusOr<Sbps> ParseSbp(std::string_view text) {
   const std::string lower = absl::AsciiStrToLower(text);
-  std::vector<Sbp> sbp;
+  Sbps sbp;
   for (std::string_view entry : absl::StrSplit(Unwrapped(lower), ',')) {
     entry = absl::StripAsciiWhitespace(entry);
     int axis = 0;
@@ -130,7 +130,7 @@ std::string ToString(const Sbp& sbp) {
   return absl::StrCat("S(", sbp.axis, sbp.unit == 1 ? "" : absl::StrCat(" by ", sbp.unit), ")");
 }
 
-std::string ToString(const std::vector<Sbp>& sbp) {
+std::string ToString(const Sbps& sbp) {
   return absl::StrJoin(sbp, ", ",
                        [](std::string* out, const Sbp& entry) { *out += ToString(entry); });
 }

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "base/shape.h"
 #include "base/status.h"
 
@@ -65,13 +66,16 @@ struct Sbp {
   auto operator<=>(const Sbp&) const = default;
 };
 
+// An entry for each mesh axis. A mesh of one axis needs no memory on the heap.
+using Sbps = absl::InlinedVector<Sbp, 1>;
+
 struct Layout {
   const Placement* placement = nullptr;
-  // One for each mesh axis. Where several split one tensor axis, the later cut the earlier's parts.
-  std::vector<Sbp> sbp;
+  // Where several entries split one tensor axis, the later cut the earlier's parts.
+  Sbps sbp;
 
   static Layout Uniform(const Placement* placement, Sbp entry) {
-    return {placement, std::vector<Sbp>(placement->axes(), entry)};
+    return {placement, Sbps(placement->axes(), entry)};
   }
   bool operator==(const Layout&) const = default;
 };
@@ -90,9 +94,9 @@ Region ShardOf(const Shape& shape, const Layout& layout, int rank);
 bool IsFirstReplica(const Layout& layout, int rank);
 
 // Reads "S(0), B", in either case, and with "split", "broadcast" and "partial" in full.
-absl::StatusOr<std::vector<Sbp>> ParseSbp(std::string_view text);
+absl::StatusOr<Sbps> ParseSbp(std::string_view text);
 
 std::string ToString(const Sbp& sbp);
-std::string ToString(const std::vector<Sbp>& sbp);
+std::string ToString(const Sbps& sbp);
 
 }  // namespace troupe

@@ -76,14 +76,14 @@ Signature SplitSignature(const ShardingRule& rule, const OperandShapes& operands
 
 std::vector<Signature> LegalSignatures(const ShardingRule& rule, const OperandShapes& operands,
                                        std::span<const Sbp> current, int64_t parts) {
-  std::vector<Signature> signatures = {{std::vector<Sbp>(operands.shapes.size())}};
+  std::vector<Signature> signatures = {{Sbps(operands.shapes.size())}};
   for (int factor = 0; factor < rule.factors.size(); ++factor) {
     for (const int64_t blocks : BlockCounts(rule.factors[factor], operands, current, parts)) {
       signatures.push_back(SplitSignature(rule, operands, factor, blocks));
     }
   }
   for (const std::vector<int>& inputs : rule.linear_in) {
-    Signature signature{std::vector<Sbp>(operands.inputs)};
+    Signature signature{Sbps(operands.inputs)};
     for (const int input : inputs) signature.operands[input] = Sbp::Partial();
     signature.operands.resize(operands.shapes.size(), Sbp::Partial());
     signatures.push_back(std::move(signature));

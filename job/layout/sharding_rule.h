@@ -40,7 +40,7 @@ std::string AxisLabels(size_t axes);
 
 // One legal way to run an op along one mesh axis.
 struct Signature {
-  std::vector<Sbp> operands;  // For each input, then each output.
+  Sbps operands;  // For each input, then each output.
   int factor = Factor::kAbsent;
   // A split factor's axes may differ in size, as in a reshape. Each is cut into this many blocks.
   int64_t blocks = 0;

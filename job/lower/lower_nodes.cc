@@ -333,7 +333,7 @@ class NodeLowering {
   proto::Plan& plan_;
   Emitter& emitter_;
   std::vector<std::optional<Shard>> shards_;  // By value. Unset where this rank has none.
-  std::vector<ValueId> optimizer_state_;
+  ValueIds optimizer_state_;
   std::vector<Node> chunked_;  // The start of a run of nodes that are lowered together.
 };
 

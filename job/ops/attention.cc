@@ -200,7 +200,7 @@ void Gradient(Backward& back) {
   const ValueId q = back.input(0);
   const ValueId k = back.input(1);
   const ValueId v = back.input(2);
-  std::vector<ValueId> inputs = {back.output_gradient(), q, k, v, back.output(0), back.output(1)};
+  ValueIds inputs = {back.output_gradient(), q, k, v, back.output(0), back.output(1)};
   ops::Attention attention = back.attributes<ops::Attention>();
   const ops::OptionalInput bias = attention.bias;
   const ops::OptionalInput sinks = std::exchange(attention.sinks, {});

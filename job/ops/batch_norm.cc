@@ -70,7 +70,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& 
 }
 
 // The statistics that it gives are those for the running averages: the variance is unbiased.
-std::vector<ValueId> Expand(Builder& builder, const Node& node) {
+ValueIds Expand(Builder& builder, const Node& node) {
   const ValueId x = node.inputs[0];
   const auto [eps, per_rank] = node.op.As<ops::TrainingBatchNorm>();
   if (per_rank) {
@@ -93,7 +93,7 @@ void Gradient(Backward& back) {
   for (int input = 0; input < 3; ++input) back.Give(input, first + input);
 }
 
-std::vector<ValueId> ExpandBackward(Builder& builder, const Node& node) {
+ValueIds ExpandBackward(Builder& builder, const Node& node) {
   const ValueId dy = node.inputs[0];
   const ValueId x = node.inputs[1];
   const ValueId weight = node.inputs[2];

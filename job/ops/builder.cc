@@ -26,7 +26,7 @@ ops::Random Builder::Random() const {
   return {RandomKeyOf(context_.seed, graph_.origins[context_.origin].name)};
 }
 
-ValueId Builder::Emit(Op op, std::vector<ValueId> inputs) {
+ValueId Builder::Emit(Op op, ValueIds inputs) {
   Inferred types = InferTypes(op, {graph_, inputs});
   if (!types) {
     // The caller goes on to use the outputs, so there is nothing sound to return.
@@ -38,14 +38,14 @@ ValueId Builder::Emit(Op op, std::vector<ValueId> inputs) {
   return Append(std::move(op), std::move(inputs), *std::move(types));
 }
 
-ValueId Builder::EmitLoop(Loop loop, std::vector<ValueId> inputs) {
+ValueId Builder::EmitLoop(Loop loop, ValueIds inputs) {
   std::vector<TensorType> types = loop.ResultTypes(graph_, inputs);
   const ValueId first = Append(ops::kWhileLoop, std::move(inputs), std::move(types));
   last_node().loop = std::make_shared<const Loop>(std::move(loop));
   return first;
 }
 
-ValueId Builder::Append(Op op, std::vector<ValueId> inputs, std::vector<TensorType> outputs) {
+ValueId Builder::Append(Op op, ValueIds inputs, std::vector<TensorType> outputs) {
   Node node{.op = std::move(op),
             .inputs = std::move(inputs),
             .placement = context_.placement,

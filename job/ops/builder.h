@@ -35,8 +35,8 @@ class Builder {
 
   // Appends a node whose output types the op infers, and returns its first output. The others are
   // numbered after it. The op must take these inputs, so check first what comes from a user.
-  ValueId Emit(Op op, std::vector<ValueId> inputs = {});
-  ValueId EmitLoop(Loop loop, std::vector<ValueId> inputs);
+  ValueId Emit(Op op, ValueIds inputs = {});
+  ValueId EmitLoop(Loop loop, ValueIds inputs);
   Node& last_node() const { return graph_.nodes.back(); }
 
   ValueId Constant(TensorType type, double value);
@@ -56,7 +56,7 @@ class Builder {
   ValueId Placed(ValueId first_output, const Layout& layout);
 
  private:
-  ValueId Append(Op op, std::vector<ValueId> inputs, std::vector<TensorType> outputs);
+  ValueId Append(Op op, ValueIds inputs, std::vector<TensorType> outputs);
 
   Graph& graph_;
   Context context_;
@@ -65,8 +65,7 @@ class Builder {
 // What an op's gradient rule is given: the forward node and the gradients of its outputs.
 class Backward : public Builder {
  public:
-  Backward(Graph& graph, const Node& forward, std::vector<ValueId> output_gradients,
-           std::vector<bool> wanted)
+  Backward(Graph& graph, const Node& forward, ValueIds output_gradients, std::vector<bool> wanted)
       : Builder(graph, forward, Role::kBackward),
         forward_(forward),
         output_gradients_(std::move(output_gradients)),
@@ -87,13 +86,13 @@ class Backward : public Builder {
   void Give(int input, ValueId gradient) {
     if (Wants(input)) gradients_[input] = gradient;
   }
-  const std::vector<ValueId>& gradients() const { return gradients_; }
+  const ValueIds& gradients() const { return gradients_; }
 
  private:
   const Node& forward_;
-  std::vector<ValueId> output_gradients_;  // kNoValue where there is none.
+  ValueIds output_gradients_;  // kNoValue where there is none.
   std::vector<bool> wanted_;
-  std::vector<ValueId> gradients_;
+  ValueIds gradients_;
 };
 
 // The Philox key of the tensor with this name. Stored runs depend on it, so it never changes.

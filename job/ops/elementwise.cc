@@ -82,7 +82,7 @@ absl::StatusOr<ValueId> BuildFloorDivide(Builder& builder, Inputs inputs, const 
                           Broadcast(builder.shape(inputs[0]), builder.shape(inputs[1])));
   TROUPE_RETURN_IF_ERROR(CheckShape(shape));
   // It works on ids and positions, which are too few to be worth a kernel that broadcasts.
-  std::vector<ValueId> whole;
+  ValueIds whole;
   for (const ValueId x : inputs)
     whole.push_back(builder.shape(x) == shape ? x : builder.Emit(ops::kExpand({shape}), {x}));
   return builder.Emit(ops::kFloorDivide, std::move(whole));

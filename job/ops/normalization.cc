@@ -94,7 +94,7 @@ struct Norm {
 
   void Gradient(Backward& back) const {
     const Node& forward = back.forward();
-    std::vector<ValueId> inputs = {back.output_gradient(), back.input(0), back.input(1)};
+    ValueIds inputs = {back.output_gradient(), back.input(0), back.input(1)};
     inputs.insert(inputs.end(), forward.outputs.begin() + 1, forward.outputs.end());
     ops::NormBackward norm;
     if (back.attributes<ops::Norm>().bias) norm.dbias = {2};

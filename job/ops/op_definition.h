@@ -84,7 +84,7 @@ struct OpDefinition {
   std::function<ShardingRule(const Graph&, const Node&)> sharding;
   // For a composition of other ops, which needs no kernel. It is one node until micro-batches are
   // cut. This then emits the others, and returns what stands for each of the node's outputs.
-  std::function<std::vector<ValueId>(Builder&, const Node&)> expand;
+  std::function<ValueIds(Builder&, const Node&)> expand;
   // Unset: no gradient flows through.
   std::function<void(Backward&)> gradient;
   // Gradients flow back from every float output, and not only from the first. Otherwise the others

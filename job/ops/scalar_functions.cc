@@ -80,7 +80,7 @@ class BackwardTerms final : public TermEmitter {
   explicit BackwardTerms(Backward& back) : back_(back) {}
 
   Term Emit(Op op, std::initializer_list<Term> arguments) override {
-    std::vector<ValueId> inputs;
+    ValueIds inputs;
     for (const Term& argument : arguments) inputs.push_back(argument.value);
     return {this, back_.Emit(std::move(op), std::move(inputs))};
   }

@@ -169,9 +169,9 @@ Inferred InferSplit(const Op& op, const InputTypes& inputs) {
   return parts;
 }
 
-std::vector<ValueId> ExpandSplit(Builder& builder, const Node& node) {
+ValueIds ExpandSplit(Builder& builder, const Node& node) {
   const auto& [axis, sizes] = node.op.As<ops::Split>();
-  std::vector<ValueId> parts;
+  ValueIds parts;
   int64_t start = 0;
   for (const int64_t size : sizes) {
     parts.push_back(builder.Slice(node.inputs[0], axis, start, size));
@@ -182,7 +182,7 @@ std::vector<ValueId> ExpandSplit(Builder& builder, const Node& node) {
 
 void SplitGradient(Backward& back) {
   const auto& [axis, sizes] = back.attributes<ops::Split>();
-  std::vector<ValueId> parts;
+  ValueIds parts;
   for (int part = 0; part < sizes.size(); ++part) parts.push_back(back.output_gradient(part));
   back.Give(0, back.Emit(ops::kConcat({axis}), std::move(parts)));
 }
@@ -246,7 +246,7 @@ absl::StatusOr<ValueId> BuildPad(Builder& builder, Inputs inputs, const proto::O
   if (value == 0 && !std::signbit(value)) {
     return builder.Emit(ops::kPad({axis, before, after}), {inputs[0]});
   }
-  std::vector<ValueId> parts;
+  ValueIds parts;
   if (before > 0) parts.push_back(builder.Constant(with_size(before), value));
   parts.push_back(inputs[0]);
   if (after > 0) parts.push_back(builder.Constant(with_size(after), value));

@@ -97,7 +97,7 @@ class Muon final : public Rule {
 
  private:
   void EmitRound(std::span<Update* const> round) const {
-    std::vector<ValueId> matrices;
+    ValueIds matrices;
     for (Update* update : round) {
       const Layout owner =
           OwnedBy(update->builder().graph(), update->layout().placement, matrices.size());

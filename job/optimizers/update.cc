@@ -41,7 +41,7 @@ ValueId Update::AddState(std::string_view name, const TensorType& type, const La
 }
 
 void Update::EmitKernel(Op op) {
-  std::vector<ValueId> inputs = {shared_.factors, shared_.settings, variable_.gradient, Weights()};
+  ValueIds inputs = {shared_.factors, shared_.settings, variable_.gradient, Weights()};
   inputs.insert(inputs.end(), state_.begin(), state_.end());
   const ValueId updated =
       builder_.Placed(builder_.Emit(std::move(op), std::move(inputs)), layout());
@@ -49,7 +49,7 @@ void Update::EmitKernel(Op op) {
   if (weights_ != variable_.value) StoreWeights(updated);
 }
 
-ValueId Update::Emit(Op op, std::vector<ValueId> inputs) {
+ValueId Update::Emit(Op op, ValueIds inputs) {
   const auto axes = [&](ValueId input) { return builder_.shape(input).size(); };
   const Layout& layout = builder_.graph().layout(std::ranges::max(inputs, {}, axes));
   return builder_.Placed(builder_.Emit(std::move(op), std::move(inputs)), layout);

@@ -40,7 +40,7 @@ class Update {
   // The rest is for a rule that is written as ordinary ops.
 
   // The result takes the layout of the first input that has the most axes.
-  ValueId Emit(Op op, std::vector<ValueId> inputs);
+  ValueId Emit(Op op, ValueIds inputs);
   // A scalar, on the placement of `beside`.
   ValueId Constant(double value, ValueId beside);
   // A scalar: one of this variable's settings in this step.
@@ -67,7 +67,7 @@ class Update {
   const Variable& variable_;
   SharedValues& shared_;
   ValueId weights_ = kNoValue;
-  std::vector<ValueId> state_;
+  ValueIds state_;
   ValueId average_ = kNoValue;
   ValueId averaged_steps_ = kNoValue;
 };

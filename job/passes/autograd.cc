@@ -120,7 +120,7 @@ class Autograd {
     std::vector<bool> wanted;
     wanted.reserve(forward.inputs.size());
     for (const ValueId input : forward.inputs) wanted.push_back(varies_[input]);
-    std::vector<ValueId> totals;
+    ValueIds totals;
     totals.reserve(forward.outputs.size());
     for (const ValueId output : forward.outputs) totals.push_back(Total(output));
     Backward back(graph_, forward, std::move(totals), std::move(wanted));
@@ -149,7 +149,7 @@ class Autograd {
     Builder builder(graph_, forward, Role::kBackward);
     for (int between = producers_[operands.dy] + 1; between < index; ++between) {
       const Node node = graph_.nodes[between];
-      std::vector<ValueId> inputs(node.inputs.size());
+      ValueIds inputs(node.inputs.size());
       std::ranges::transform(node.inputs, inputs.begin(), copy_of);
       // A mask or a slope waits for the backward pass too, where it joins the ops that read it.
       if (inputs == node.inputs && FindScalarFunction(node.op.kind()) == nullptr) continue;
@@ -172,7 +172,7 @@ class Autograd {
   absl::StatusOr<Graph> ReverseBody(const Node& forward, std::vector<int>& sources) const {
     const Loop& loop = *forward.loop;
     Graph body = loop.body;
-    std::vector<ValueId> parameters(forward.inputs.size(), kNoValue);
+    ValueIds parameters(forward.inputs.size(), kNoValue);
     std::vector<bool> varies(body.values.size());
     std::vector<bool> from_data(body.values.size());
     for (const Node& node : body.nodes) {
@@ -219,7 +219,7 @@ class Autograd {
     reverse.states = static_cast<int>(sources.size());
 
     Builder builder(graph_, forward, Role::kBackward);
-    std::vector<ValueId> inputs;
+    ValueIds inputs;
 
     for (const int source : sources) {
       const ValueId last = source < loop.states ? Total(forward.outputs[source]) : kNoValue;
@@ -261,7 +261,7 @@ class Autograd {
   const int forward_nodes_;
   std::vector<bool> varies_;
   std::vector<bool> from_data_;
-  std::vector<std::vector<ValueId>> terms_;  // Of each value's gradient: one for each placement.
+  std::vector<ValueIds> terms_;  // Of each value's gradient: one for each placement.
 };
 
 std::vector<bool> TrainedValues(const Graph& graph) {

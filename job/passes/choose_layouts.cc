@@ -164,14 +164,14 @@ class LayoutChooser {
   ValueId Convert(Builder& builder, ValueId value, const Layout& layout, const Needer& needer) {
     const auto distance = [&](ValueId version) {
       const Layout& has = graph_.layout(version);
-      const std::vector<Sbp> arrives = SbpOnArrival(has, layout.placement);
+      const Sbps arrives = SbpOnArrival(has, layout.placement);
       double traffic = 0;
       for (int axis = 0; axis < arrives.size(); ++axis) {
         traffic += Traffic(arrives[axis], layout.sbp[axis], layout.placement->mesh()[axis]);
       }
       return std::tuple(has != layout, has.placement != layout.placement, traffic);
     };
-    std::vector<ValueId>& versions = versions_[value];
+    ValueIds& versions = versions_[value];
     const ValueId source =
         versions.size() == 1 ? versions[0] : std::ranges::min(versions, {}, distance);
     const Layout& has = graph_.layout(source);
@@ -208,7 +208,7 @@ class LayoutChooser {
   SignatureCache signatures_;
   // For each value of the graph as it came, the values that now hold it, in the order they were
   // made.
-  std::vector<std::vector<ValueId>> versions_;
+  std::vector<ValueIds> versions_;
   std::vector<bool> is_plain_factor_;  // By value of the graph as it came.
 };
 

@@ -109,7 +109,7 @@ class Decoder {
     if (node.placement != where_.placement)
       return Refusal("generating needs the whole model on one placement");
     if (node.loop) return Refusal("generating cannot follow positions through a loop");
-    std::vector<Sbp> current;
+    Sbps current;
     current.reserve(node.inputs.size());
     for (const ValueId input : node.inputs)
       current.push_back(from_ids_[input] ? inside_[input].time : Sbp());
@@ -140,14 +140,14 @@ class Decoder {
     return absl::OkStatus();
   }
 
-  absl::Status Attend(const Node& node, const std::vector<Sbp>& current) {
+  absl::Status Attend(const Node& node, const Sbps& current) {
     constexpr int kTimeAxis = 2;
     const auto& attention = node.op.As<ops::Attention>();
-    if (!attention.causal || current != std::vector(3, Sbp::Split(kTimeAxis)) ||
+    if (!attention.causal || current != Sbps(3, Sbp::Split(kTimeAxis)) ||
         graph_.shape(node.inputs[0])[kTimeAxis] != context_) {
       return Refusal("generating needs causal attention over the positions, with no other mask");
     }
-    std::vector<ValueId> inputs = {inside_[node.inputs[0]].value};
+    ValueIds inputs = {inside_[node.inputs[0]].value};
     for (const ValueId input : std::span(node.inputs).subspan(1)) {
       const ValueId cache = AddState(next_cache_, outer_.Constant(graph_.type(input), 0));
       const ValueId row = inside_[input].value;
@@ -218,7 +218,7 @@ class Decoder {
   const Builder::Context where_;
 
   Loop loop_;
-  std::vector<ValueId> inputs_;  // Of the loop's node.
+  ValueIds inputs_;  // Of the loop's node.
   Builder outer_{graph_, where_};
   Builder body_{loop_.body, where_};
   std::map<ValueId, Position> inside_;

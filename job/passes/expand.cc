@@ -20,7 +20,7 @@ bool ExpandOps(Graph& graph) {
     if (!DefinitionOf(node).expand) return graph.nodes.push_back(std::move(node));
     const size_t first_new = graph.nodes.size();
     Builder builder(graph, node, node.role);
-    const std::vector<ValueId> results = DefinitionOf(node).expand(builder, node);
+    const ValueIds results = DefinitionOf(node).expand(builder, node);
     for (size_t index = 0; index < results.size(); ++index) {
       builder.Emit(ops::kIdentity, {results[index]});
       builder.last_node().outputs = {node.outputs[index]};

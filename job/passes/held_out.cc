@@ -33,7 +33,7 @@ TimeSplitter HeldOutSplit::SplitterFor(int64_t span) const {
 absl::StatusOr<TimeSplitter::SplitLoop> HeldOutSplit::Classify(const Graph& whole, const Node& node,
                                                                int64_t span) const {
   if (node.Is(ops::kInput)) return TimeSplitter::SplitLoop{{Sbp::Split(0)}};
-  std::vector<Sbp> current;
+  Sbps current;
   current.reserve(node.inputs.size());
   for (const ValueId input : node.inputs) current.push_back(times_[input]);
   if (std::ranges::none_of(current, &Sbp::is_split)) return TimeSplitter::SplitLoop{};

@@ -44,7 +44,7 @@ class HeldOutSplit {
                                                    int64_t span) const;
 
   int64_t rows_;
-  std::vector<Sbp> times_;  // By value. A sum counts as B, since only its total is ever read.
+  Sbps times_;  // By value. A sum counts as B, since only its total is ever read.
   std::vector<Sum> sums_;
   int sweeps_ = 0;
 };

@@ -91,7 +91,7 @@ absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* place
                                     const TensorType& type, bool may_be_partial) {
   const Shape& shape = type.shape;
   if (sbp.empty()) return Layout::Uniform(placement, Sbp::Broadcast());
-  TROUPE_ASSIGN_OR_RETURN(std::vector<Sbp> entries, ParseSbp(sbp));
+  TROUPE_ASSIGN_OR_RETURN(Sbps entries, ParseSbp(sbp));
   if (entries.size() != placement->axes()) {
     return Refusal("sbp \"", sbp, "\" needs one entry for each axis of mesh ",
                    ToString(placement->mesh()), " of placement '", placement->name(), "'");

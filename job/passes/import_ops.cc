@@ -42,18 +42,16 @@ absl::StatusOr<const JobOp*> CheckedKind(const proto::Op& op) {
   return definition;
 }
 
-absl::StatusOr<std::vector<ValueId>> BuildOp(const proto::Op& op,
-                                             const std::vector<ValueId>& inputs, Builder& builder) {
+absl::StatusOr<ValueIds> BuildOp(const proto::Op& op, const ValueIds& inputs, Builder& builder) {
   TROUPE_ASSIGN_OR_RETURN(const JobOp* definition, CheckedKind(op));
   TROUPE_ASSIGN_OR_RETURN(const ValueId first, definition->build(builder, inputs, op));
-  std::vector<ValueId> outputs(op.output_size());
+  ValueIds outputs(op.output_size());
   std::iota(outputs.begin(), outputs.end(), first);
   for (const ValueId output : outputs) TROUPE_RETURN_IF_ERROR(CheckType(builder.type(output)));
   return outputs;
 }
 
-absl::Status CheckBlockResults(const Loop& loop, const Builder& outer,
-                               const std::vector<ValueId>& inputs) {
+absl::Status CheckBlockResults(const Loop& loop, const Builder& outer, const ValueIds& inputs) {
   const std::vector<NamedValue>& more = loop.condition.outputs;
   if (more.size() != 1 || loop.condition.type(more[0].value).dtype != DType::kBool ||
       ElementCount(loop.condition.shape(more[0].value)) != 1) {
@@ -142,7 +140,7 @@ absl::Status Scope::Undefined(const std::string& name) const {
 }
 
 absl::StatusOr<const Placement*> Scope::PlacementOf(const proto::Op& op,
-                                                    const std::vector<ValueId>& inputs) const {
+                                                    const ValueIds& inputs) const {
   const Placement* inherited =
       inputs.empty() ? loop_placement_ : graph_.layout(inputs[0]).placement;
   TROUPE_ASSIGN_OR_RETURN(const Placement* placement,
@@ -159,7 +157,7 @@ absl::Status Scope::ImportOp(const proto::Op& op, int origin) {
     return ImportOp(resolved, origin);
   }
   if (op.has_custom_gradient() && outer_ != nullptr) return Refusal("cannot be used in a loop");
-  std::vector<ValueId> inputs;
+  ValueIds inputs;
   for (const std::string& name : op.input()) {
     TROUPE_ASSIGN_OR_RETURN(inputs.emplace_back(), Use(name));
   }
@@ -169,9 +167,9 @@ absl::Status Scope::ImportOp(const proto::Op& op, int origin) {
                            .recompute = op.recompute() && outer_ == nullptr,
                            .training = settings_.training,
                            .seed = settings_.seed});
-  TROUPE_ASSIGN_OR_RETURN(const std::vector<ValueId> outputs, op.has_while_loop()
-                                                                  ? ImportLoop(op, inputs, builder)
-                                                                  : BuildOp(op, inputs, builder));
+  TROUPE_ASSIGN_OR_RETURN(const ValueIds outputs, op.has_while_loop()
+                                                      ? ImportLoop(op, inputs, builder)
+                                                      : BuildOp(op, inputs, builder));
   if (!op.sbp().empty()) {
     TROUPE_ASSIGN_OR_RETURN(Layout layout,
                             ImportLayout(op.sbp(), placement, graph_.type(outputs[0]), true));
@@ -184,9 +182,7 @@ absl::Status Scope::ImportOp(const proto::Op& op, int origin) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::vector<ValueId>> Scope::ImportLoop(const proto::Op& op,
-                                                       std::vector<ValueId> inputs,
-                                                       Builder& builder) {
+absl::StatusOr<ValueIds> Scope::ImportLoop(const proto::Op& op, ValueIds inputs, Builder& builder) {
   const proto::While& written = op.while_loop();
   if (inputs.empty() || op.output_size() != op.input_size()) {
     return Refusal("needs an input and an output for each state, but has ", op.input_size(),
@@ -201,7 +197,7 @@ absl::StatusOr<std::vector<ValueId>> Scope::ImportLoop(const proto::Op& op,
   TROUPE_RETURN_IF_ERROR(CheckBlockResults(loop, builder, inputs));
 
   builder.EmitLoop(std::move(loop), std::move(inputs));
-  std::vector<ValueId> outputs = builder.last_node().outputs;
+  ValueIds outputs = builder.last_node().outputs;
   outputs.pop_back();
   // Carries the op's sbp.
   graph_.values[outputs[0]].name = op.output(0);
@@ -210,7 +206,7 @@ absl::StatusOr<std::vector<ValueId>> Scope::ImportLoop(const proto::Op& op,
 }
 
 absl::StatusOr<Graph> Scope::ImportBlock(const proto::Block& block, std::string_view role,
-                                         int states, std::vector<ValueId>& loop_inputs,
+                                         int states, ValueIds& loop_inputs,
                                          const Builder::Context& loop) {
   if (block.input_size() != states) {
     return Refusal("the ", role, " must have ", states, " inputs, one for each state, but has ",

@@ -46,14 +46,11 @@ class Scope {
 
  private:
   absl::Status Undefined(const std::string& name) const;
-  absl::StatusOr<const Placement*> PlacementOf(const proto::Op& op,
-                                               const std::vector<ValueId>& inputs) const;
+  absl::StatusOr<const Placement*> PlacementOf(const proto::Op& op, const ValueIds& inputs) const;
   ValueId AddParameter(int index, const std::string& name, const TensorType& type);
-  absl::StatusOr<std::vector<ValueId>> ImportLoop(const proto::Op& op, std::vector<ValueId> inputs,
-                                                  Builder& builder);
+  absl::StatusOr<ValueIds> ImportLoop(const proto::Op& op, ValueIds inputs, Builder& builder);
   absl::StatusOr<Graph> ImportBlock(const proto::Block& block, std::string_view role, int states,
-                                    std::vector<ValueId>& loop_inputs,
-                                    const Builder::Context& loop);
+                                    ValueIds& loop_inputs, const Builder::Context& loop);
 
   Graph& graph_;
   const Settings settings_;
@@ -62,7 +59,7 @@ class Scope {
   // In a block: the scope around it, and the loop node's placement and inputs.
   Scope* outer_ = nullptr;
   const Placement* loop_placement_ = nullptr;
-  std::vector<ValueId>* loop_inputs_ = nullptr;
+  ValueIds* loop_inputs_ = nullptr;
   std::string prefix_;
 };
 

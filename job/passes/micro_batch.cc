@@ -90,7 +90,7 @@ class MicroBatcher {
     }
     if (PassesTerms(node)) return Timing{TimeSignature(node.inputs.size() + 1, Sbp::Partial())};
 
-    std::vector<Sbp> current;
+    Sbps current;
     const Node* late = nullptr;
     bool repeats = false;
     for (const ValueId input : node.inputs) {
@@ -226,7 +226,7 @@ class MicroBatcher {
     splitter_.Locate(node, signature[node.inputs.size()]);
     node.loop = timing.loop;
     node.per_micro_batch = true;
-    const std::vector<ValueId> outputs = node.outputs;
+    const ValueIds outputs = node.outputs;
     for (const ValueId output : outputs) {
       if (facts_[output].per_micro_batch) Shrink(output, facts_[output].time);
     }
@@ -277,8 +277,10 @@ class MicroBatcher {
 
 }  // namespace
 
-absl::Status SplitIntoMicroBatches(Graph& graph, int64_t micro_batches, bool two_pass) {
-  return micro_batches <= 1 ? absl::OkStatus() : MicroBatcher(graph, micro_batches, two_pass).Run();
+absl::StatusOr<bool> SplitIntoMicroBatches(Graph& graph, int64_t micro_batches, bool two_pass) {
+  if (micro_batches <= 1) return false;
+  TROUPE_RETURN_IF_ERROR(MicroBatcher(graph, micro_batches, two_pass).Run());
+  return true;
 }
 
 }  // namespace troupe

@@ -11,6 +11,6 @@ namespace troupe {
 // variables B, and sums over the batch P, which accumulate. A sum over inputs alone, such as the
 // count of labels, is taken over the whole step beforehand. Refuses an op that mixes samples, and a
 // loss that is not linear in its sums over the batch.
-absl::Status SplitIntoMicroBatches(Graph& graph, int64_t micro_batches, bool two_pass);
+absl::StatusOr<bool> SplitIntoMicroBatches(Graph& graph, int64_t micro_batches, bool two_pass);
 
 }  // namespace troupe

@@ -191,7 +191,7 @@ class PrecisionChooser {
   const DeviceKind device_;
   std::vector<std::optional<double>> constants_;
   std::vector<Demand> demands_;
-  std::vector<ValueId> converted_;
+  ValueIds converted_;
 };
 
 // Tells the kernels that multiply what the job allows them.
@@ -199,7 +199,8 @@ void SetMathModes(Graph& graph, const proto::Job& job) {
   for (Node& node : graph.nodes) {
     if (const auto math_mode = DefinitionOf(node).math_mode) {
       math_mode(node.op) = {.tf32 = job.train().precision() != proto::Train::F32,
-                            .nondeterministic = job.nondeterministic()};
+                            .nondeterministic = job.nondeterministic(),
+                            .bf16 = job.train().precision() == proto::Train::BF16};
     }
   }
 }

@@ -46,14 +46,14 @@ class GraphPrinter {
     return names_[value];
   }
 
-  std::string NamesOf(const std::vector<ValueId>& values) {
+  std::string NamesOf(const ValueIds& values) {
     return absl::StrJoin(values, ", ",
                          [&](std::string* text, ValueId value) { *text += NameOf(value); });
   }
 
   std::string TypeOf(ValueId value) const {
     const auto& [dtype, shape] = graph_.type(value);
-    const std::vector<Sbp>& sbp = graph_.layout(value).sbp;
+    const Sbps& sbp = graph_.layout(value).sbp;
     return absl::StrCat(troupe::NameOf(dtype), ToString(shape),
                         sbp.empty() ? "" : " " + ToString(sbp));
   }

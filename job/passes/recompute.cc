@@ -73,7 +73,7 @@ class Recomputer {
   const std::vector<int> producers_;
   const std::deque<Node> original_;
   std::vector<bool> copied_;
-  std::vector<ValueId> copies_;
+  ValueIds copies_;
 };
 
 }  // namespace

@@ -41,7 +41,7 @@ class GradientReducer {
   void Run() {
     graph_.DrainNodes([&](Node node) {
       if (ReducesEachMicroBatch(node)) return ReduceBeforeAccumulating(std::move(node));
-      const std::vector<ValueId> outputs = node.outputs;
+      const ValueIds outputs = node.outputs;
       Builder builder(graph_, node, Role::kBackward);
       graph_.nodes.push_back(std::move(node));
       for (const ValueId output : outputs) {

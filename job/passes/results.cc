@@ -42,7 +42,7 @@ void AddAccuracy(Graph& graph) {
   const Node sum = *std::ranges::find_if(graph.nodes, IsCrossEntropy);
   const bool is_loss = graph.nodes[Producers(graph)[graph.metrics[0].value]].origin == sum.origin;
   Builder builder(graph, sum, Role::kForward);
-  const auto count = [&](ops::Kind<ops::CrossEntropy> kind, std::vector<ValueId> inputs) {
+  const auto count = [&](ops::Kind<ops::CrossEntropy> kind, ValueIds inputs) {
     return builder.Cast(builder.Emit(kind(sum.op.As<ops::CrossEntropy>()), std::move(inputs)),
                         DType::kF32);
   };
@@ -52,7 +52,8 @@ void AddAccuracy(Graph& graph) {
   if (is_loss) graph.metrics.push_back({std::string(kLossWeight), labels});
 }
 
-void AddOutputs(Graph& graph) {
+bool AddOutputs(Graph& graph) {
+  if (graph.outputs.empty()) return false;
   const std::vector<int> producers = Producers(graph);
   for (NamedValue& output : graph.outputs) {
     Builder builder(graph, graph.nodes[producers[output.value]], Role::kForward);
@@ -61,6 +62,7 @@ void AddOutputs(Graph& graph) {
                                           absl::StrCat("the output ", output.name, " is partial"));
     output.value = builder.Placed(builder.Emit(ops::kOutput, {whole}), layout);
   }
+  return true;
 }
 
 void AddGradientNorms(Graph& graph) {
@@ -76,7 +78,7 @@ void AddGradientNorms(Graph& graph) {
   }
   Builder builder = StepBuilder(graph, "gradient norms");
   for (const auto& [layout, variables] : groups) {
-    std::vector<ValueId> gradients;
+    ValueIds gradients;
     gradients.reserve(variables.size());
     for (const Variable* variable : variables) gradients.push_back(variable->gradient);
 
@@ -95,7 +97,7 @@ ValueId AddSummary(Graph& graph) {
        {std::pair("faults", ops::kReadFault), std::pair("stops", ops::kReadStop)}) {
     graph.metrics.push_back({name, builder.Placed(builder.Emit(kind), terms)});
   }
-  std::vector<ValueId> parts;
+  ValueIds parts;
   for (size_t index = 0; index < graph.metrics.size(); index += builder.shape(parts.back())[0]) {
     parts.push_back(AsTerm(builder, graph.metrics[index].value));
   }

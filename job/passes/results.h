@@ -20,7 +20,7 @@ bool IsCrossEntropy(const Node& node);
 void AddAccuracy(Graph& graph);
 
 // Copies each output, as a sum if it is partial, to memory that outlives the step.
-void AddOutputs(Graph& graph);
+bool AddOutputs(Graph& graph);
 
 // Adds a metric for each trained variable: the squared norm of its reduced gradient, to which each
 // element counts once. They follow one another, and their names start with kSquaredNormOf.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <ranges>
 #include <vector>
 
 #include "job/kinds/step.h"
@@ -102,12 +103,19 @@ void Schedule(Graph& graph) {
   } else {
     ScheduleMicroBatches(graph);
   }
-  if (std::ranges::is_sorted(graph.nodes, {}, &Node::phase)) return;
-  // Nodes are large and phases few, so dealing them out beats sorting them.
+  // Nodes are large and phases few, so dealing them out beats sorting them. A tail that is in order
+  // stays where it is.
+  auto tail = graph.nodes.begin();
+  int latest = kProloguePhase;
+  for (auto node = graph.nodes.begin(); node != graph.nodes.end(); ++node) {
+    if (node->phase < latest) tail = node + 1;
+    latest = std::max(latest, node->phase);
+  }
   std::map<int, std::deque<Node>> by_phase;
-  graph.DrainNodes([&](Node node) { by_phase[node.phase].push_back(std::move(node)); });
-  for (auto& [phase, nodes] : by_phase) {
-    for (; !nodes.empty(); nodes.pop_front()) graph.nodes.push_back(std::move(nodes.front()));
+  for (auto count = tail - graph.nodes.begin(); count > 0; --count, graph.nodes.pop_front())
+    by_phase[graph.nodes.front().phase].push_back(std::move(graph.nodes.front()));
+  for (auto& [phase, nodes] : std::views::reverse(by_phase)) {
+    for (; !nodes.empty(); nodes.pop_back()) graph.nodes.push_front(std::move(nodes.back()));
   }
 }
 

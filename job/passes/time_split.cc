@@ -17,8 +17,7 @@ absl::Status TimeSplitter::Refuse(const Graph& graph, const Node& node,
 }
 
 std::optional<TimeSignature> TimeSplitter::Match(const Graph& graph, const Node& node,
-                                                 const std::vector<Sbp>& current,
-                                                 const Sbp& output) const {
+                                                 const Sbps& current, const Sbp& output) const {
   if (!output.is_split() && std::ranges::all_of(current, &Sbp::is_broadcast)) {
     return TimeSignature(node.inputs.size() + node.outputs.size());
   }
@@ -64,11 +63,9 @@ void TimeSplitter::Locate(Node& node, const Sbp& output) const {
 
 // Returns the time SBP of the block's outputs, of which the first `states` follow the loop's inputs
 // where they can.
-absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
-                                                          const std::vector<Sbp>& inputs,
-                                                          int states) const {
+absl::StatusOr<Sbps> TimeSplitter::SplitBlock(Graph& block, const Sbps& inputs, int states) const {
   const size_t original_values = block.values.size();
-  std::vector<Sbp> times(original_values);
+  Sbps times(original_values);
   const auto adapt = [&](const Node& at, ValueId& value, const Sbp& needed) {
     if (!times[value].is_broadcast() || needed.is_broadcast()) return;
     Builder builder(block, at, at.role);
@@ -76,7 +73,7 @@ absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
     times.push_back(needed);
   };
   for (Node& node : std::exchange(block.nodes, {})) {
-    std::vector<Sbp> current;
+    Sbps current;
     current.reserve(node.inputs.size());
     for (const ValueId input : node.inputs) current.push_back(times[input]);
     std::optional<TimeSignature> signature;
@@ -101,7 +98,7 @@ absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
     Locate(node, (*signature)[current.size()]);
     block.nodes.push_back(std::move(node));
   }
-  std::vector<Sbp> results;
+  Sbps results;
   for (NamedValue& output : block.outputs) {
     if (results.size() < states)
       adapt(Node(block.nodes.back()), output.value, inputs[results.size()]);
@@ -116,9 +113,9 @@ absl::StatusOr<std::vector<Sbp>> TimeSplitter::SplitBlock(Graph& block,
 }
 
 absl::StatusOr<TimeSplitter::SplitLoop> TimeSplitter::Split(const Graph& graph, const Node& node,
-                                                            std::vector<Sbp> current) const {
+                                                            Sbps current) const {
   Loop loop;
-  std::vector<Sbp> results;
+  Sbps results;
   // A state that starts as B takes what the body makes of it, which may in turn change others.
   for (bool changed = true; changed;) {
     loop = *node.loop;
@@ -134,7 +131,7 @@ absl::StatusOr<TimeSplitter::SplitLoop> TimeSplitter::Split(const Graph& graph, 
       changed = true;
     }
   }
-  TROUPE_ASSIGN_OR_RETURN(const std::vector<Sbp> more, SplitBlock(loop.condition, current, 0));
+  TROUPE_ASSIGN_OR_RETURN(const Sbps more, SplitBlock(loop.condition, current, 0));
   if (!std::ranges::all_of(more, &Sbp::is_broadcast)) {
     return Refuse(graph, node, "its condition depends on the whole batch");
   }

@@ -15,7 +15,7 @@
 namespace troupe {
 
 // The time SBP of a node's inputs, then of its outputs.
-using TimeSignature = std::vector<Sbp>;
+using TimeSignature = Sbps;
 
 class TimeSplitter {
  public:
@@ -26,16 +26,15 @@ class TimeSplitter {
 
   // A micro-batch cannot see the others, so inputs that are not B must be taken just as they are.
   // `output`, if split, is what the first output must be.
-  std::optional<TimeSignature> Match(const Graph& graph, const Node& node,
-                                     const std::vector<Sbp>& current, const Sbp& output = {}) const;
+  std::optional<TimeSignature> Match(const Graph& graph, const Node& node, const Sbps& current,
+                                     const Sbp& output = {}) const;
 
   // The signature of a loop node, and the loop that runs one micro-batch of it.
   struct SplitLoop {
     TimeSignature signature;
     std::shared_ptr<const Loop> loop;
   };
-  absl::StatusOr<SplitLoop> Split(const Graph& graph, const Node& node,
-                                  std::vector<Sbp> current) const;
+  absl::StatusOr<SplitLoop> Split(const Graph& graph, const Node& node, Sbps current) const;
 
   // One micro-batch's rows, or its term, of a value that is B.
   ValueId Adapt(Builder& builder, ValueId value, const Sbp& needed) const;
@@ -47,8 +46,7 @@ class TimeSplitter {
   absl::Status Refuse(const Graph& graph, const Node& node, std::string_view why) const;
 
  private:
-  absl::StatusOr<std::vector<Sbp>> SplitBlock(Graph& block, const std::vector<Sbp>& inputs,
-                                              int states) const;
+  absl::StatusOr<Sbps> SplitBlock(Graph& block, const Sbps& inputs, int states) const;
 
   int64_t count_;
   int64_t span_;

@@ -1,7 +1,6 @@
 #include "job/passes/verify.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <string>
 #include <vector>
@@ -22,7 +21,7 @@ std::string ToString(const TensorType& type) {
 }
 
 // Whether the operands' SBP along one mesh axis, inputs first, is what cutting `factor` gives.
-bool Cuts(const Factor& factor, const OperandShapes& operands, const std::vector<Sbp>& entries) {
+bool Cuts(const Factor& factor, const OperandShapes& operands, const Sbps& entries) {
   int first_split = -1;
   for (int operand = 0; operand < entries.size(); ++operand) {
     const Sbp& entry = entries[operand];
@@ -43,7 +42,7 @@ bool Cuts(const Factor& factor, const OperandShapes& operands, const std::vector
 }
 
 // Whether just these inputs are partial sums, and all the outputs.
-bool PassesTerms(const std::vector<int>& linear_in, int inputs, const std::vector<Sbp>& entries) {
+bool PassesTerms(const std::vector<int>& linear_in, int inputs, const Sbps& entries) {
   for (int operand = 0; operand < entries.size(); ++operand) {
     const bool partial = operand >= inputs || std::ranges::count(linear_in, operand) > 0;
     if (partial ? !entries[operand].is_partial() : !entries[operand].is_broadcast()) return false;
@@ -104,23 +103,18 @@ class Verifier {
   // most of the cost. So each is followed a few nodes ahead of the next.
   void PrefetchAfter(size_t position) const {
     constexpr size_t kLead = 4;
-    if (position + 4 * kLead >= graph_.nodes.size()) return;
+    if (position + 3 * kLead >= graph_.nodes.size()) return;
     const auto ahead = [&](size_t hops) -> const Node& {
       return graph_.nodes[position + hops * kLead];
     };
-    for (const void* field : std::array<const void*, 3>{&ahead(4).op, &ahead(4).placement,
-                                                        &ahead(4).per_micro_batch})
-      __builtin_prefetch(field);
-    __builtin_prefetch(ahead(3).inputs.data());
-    __builtin_prefetch(ahead(3).outputs.data());
+    __builtin_prefetch(&ahead(3).op);
+    __builtin_prefetch(&ahead(3).outputs);
+    __builtin_prefetch(&ahead(3).per_micro_batch);
     for (const ValueId output : ahead(2).outputs) {
       __builtin_prefetch(&graph_.type(output));
       __builtin_prefetch(&graph_.values[output].per_micro_batch);
     }
-    for (const ValueId output : ahead(1).outputs) {
-      __builtin_prefetch(graph_.shape(output).data());
-      __builtin_prefetch(graph_.layout(output).sbp.data());
-    }
+    for (const ValueId output : ahead(1).outputs) __builtin_prefetch(graph_.shape(output).data());
   }
 
   bool IsDefined(ValueId value) const {
@@ -176,7 +170,7 @@ class Verifier {
     return flaw;
   }
 
-  std::string TypesOf(const std::vector<ValueId>& values) const {
+  std::string TypesOf(const ValueIds& values) const {
     const auto append = [&](std::string* text, ValueId value) {
       *text += ToString(graph_.type(value));
     };
@@ -274,7 +268,7 @@ class Verifier {
   // Whether a value of a block is the same as one outside it, or as a row of that.
   bool Matches(const Value& inside, ValueId outside, bool is_row) const {
     TensorType type = graph_.type(outside);
-    std::vector<Sbp> sbp = graph_.layout(outside).sbp;
+    Sbps sbp = graph_.layout(outside).sbp;
     if (is_row) {
       if (type.shape.empty()) return false;
       type.shape.erase(type.shape.begin());
@@ -314,7 +308,7 @@ class Verifier {
   VerifiedNodes* verified_;
   std::vector<Defined> defined_;
   // Of a node's operands along one mesh axis. It is kept for its memory.
-  std::vector<Sbp> entries_;
+  Sbps entries_;
 };
 
 }  // namespace

@@ -13,7 +13,7 @@
 namespace troupe {
 namespace {
 
-using Cut = std::tuple<const Placement*, std::vector<Sbp>, Shape>;
+using Cut = std::tuple<const Placement*, Sbps, Shape>;
 
 Cut CutOf(const Value& value) {
   return {value.layout.placement, value.layout.sbp, value.type.shape};

@@ -96,7 +96,7 @@ class MeshAnnotator {
   void SetSbp(Message& message, Sbp data, const Sbp& tensor) const {
     if (!message.sbp().empty()) return;
     data.unit = 1;
-    std::vector<Sbp> entries;
+    Sbps entries;
     if (has_data_axis_) entries.push_back(data);
     if (has_tensor_axis_) entries.push_back(tensor);
     message.set_sbp(ToString(entries));
@@ -177,7 +177,7 @@ class MeshAnnotator {
     TensorSplit fixed;
     ForEachAnnotated(job_, [&](const std::string& name, const std::string& text) {
       // What is wrong with an annotation is the compiler's to report.
-      const absl::StatusOr<std::vector<Sbp>> sbp = ParseSbp(text);
+      const absl::StatusOr<Sbps> sbp = ParseSbp(text);
       const auto value = by_name.find(name);
       if (!sbp.ok() || value == by_name.end()) return;
       Sbp entry = sbp->back();
@@ -199,7 +199,7 @@ class MeshAnnotator {
     // An op's SBP must name the data axis too, so find what data parallelism makes of it.
     ChooseLayouts(graph);
     for (const auto& [value, tensor] : split) {
-      const std::vector<Sbp>& data = graph.layout(value).sbp;
+      const Sbps& data = graph.layout(value).sbp;
       if (origins[value] >= job_.op_size() || data.empty()) continue;
       if (job_.op(origins[value]).sbp().empty()) file_.laid_out_ops.push_back(origins[value]);
       SetSbp(*job_.mutable_op(origins[value]), data[0], tensor);

@@ -111,7 +111,7 @@ class Search {
     const double seconds = 3 * NodeSeconds(graph_, node, hardware_);
     for (const ValueId input : node.inputs) --reads_left_[input];
     for (const auto& [state, path] : std::exchange(beam_, {})) {
-      std::vector<Sbp> current;
+      Sbps current;
       current.reserve(node.inputs.size());
       for (const ValueId input : node.inputs)
         current.push_back(SbpIn(state, input).value_or(Sbp()));

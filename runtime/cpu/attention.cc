@@ -4,9 +4,11 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
 #include <optional>
 
 #include "job/kinds/device_kind.h"
+#include "job/kinds/layers.h"
 #include "runtime/cpu/families.h"
 #include "runtime/cpu/kernel_body.h"
 #include "runtime/cpu/key_filter.h"
@@ -110,7 +112,7 @@ void Forward(const AttentionGeometry& geometry, const Launch& launch, const Quer
   HWY_ALIGN Tile dropout;
   bool started = false;
   block.ForEachTile([&](int64_t key, int64_t keys) {
-    QueryBlock::Pair(k.From(key), keys, q_transposed, weights);
+    block.Pair(k.From(key), keys, q_transposed, weights);
     if (geometry.soft_cap != 0) block.Cap(keys, weights, nullptr);
     block.Mask(key, keys, weights);
     const PerQuery corrections = softmax.Add(keys, weights);
@@ -233,7 +235,7 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
   HWY_ALIGN Tile slopes;
   bool started = false;
   const auto find_scores = [&](int64_t key, int64_t keys) {
-    QueryBlock::Pair(k.From(key), keys, q_transposed, weights);
+    block.Pair(k.From(key), keys, q_transposed, weights);
     if (caps) block.Cap(keys, weights, &slopes);
   };
   // From the gradients of the final scores, times the scale unless a bias needs them.
@@ -254,7 +256,7 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
   block.ForEachTile([&](int64_t key, int64_t keys) {
     find_scores(key, keys);
     block.Mask(key, keys, weights);
-    QueryBlock::Pair(v.From(key), keys, dy_transposed, gradients);
+    block.Pair(v.From(key), keys, dy_transposed, gradients);
     if (drops) {
       block.DrawDropout(launch, key, keys, dropout);
       MultiplyTiles(keys, dropout, gradients);
@@ -272,7 +274,7 @@ void Backward(const AttentionGeometry& geometry, const Launch& launch, const Que
       blind.Fill(weights);
       block.SumOverQueries(weights, keys, dy, dv.From(key));
       if (!geometry.blind_gradient) return;
-      QueryBlock::Pair(v.From(key), keys, dy_transposed, gradients);
+      block.Pair(v.From(key), keys, dy_transposed, gradients);
       for (int64_t i = 0; i < keys * kQueryBlock; ++i)
         gradients[i] = weights[i] * (gradients[i] - mean_gradient[i % kQueryBlock]) * early_scale;
       pass_on(key, keys);
@@ -294,7 +296,7 @@ void ParallelForEachTask(const Launch& launch, int64_t tasks, int64_t cost, Visi
   });
 }
 
-void RunForward(const AttentionGeometry& geometry, const Launch& launch) {
+void RunForward(const TiledAttention& geometry, const Launch& launch) {
   constexpr int64_t kFewQueries = 4;
   const bool is_plain = geometry.dropout.threshold == 0 && geometry.soft_cap == 0 &&
                         !geometry.bias && !geometry.sinks && !geometry.blind_mean;
@@ -314,7 +316,7 @@ void RunForward(const AttentionGeometry& geometry, const Launch& launch) {
 }
 
 // One thread takes all the heads of a group, since they add to the same dk and dv.
-void RunBackward(const AttentionGeometry& geometry, const Launch& launch) {
+void RunBackward(const TiledAttention& geometry, const Launch& launch) {
   const int64_t heads = geometry.heads_per_group;
   void* dk = launch.outputs[geometry.GradientOutput(1)];
   void* dv = launch.outputs[geometry.GradientOutput(2)];
@@ -331,18 +333,20 @@ void RunBackward(const AttentionGeometry& geometry, const Launch& launch) {
                       16 * heads * geometry.queries * geometry.keys, run_group);
 }
 
-template <void (*kRun)(const AttentionGeometry&, const Launch&)>
-KernelOrError NewAttention(const KernelSpec& spec) {
+template <void (*kRun)(const TiledAttention&, const Launch&)>
+KernelOrError NewAttention(bool multiplies_bf16, const KernelSpec& spec) {
   constexpr int64_t kMaxWidths = kThreadWorkspaceBytes / (kQueryBlock * sizeof(float));
-  const AttentionGeometry geometry = PlanAttention(spec);
+  const TiledAttention geometry = {PlanAttention(spec),
+                                   multiplies_bf16 && spec.op.As<ops::Attention>().mode.bf16};
   if (geometry.width + geometry.value_width > kMaxWidths) {
     return Refusal("on a CPU the widths of q and v may add up to at most ", kMaxWidths);
   }
   return KernelFromBody([geometry](const Launch& launch) { kRun(geometry, launch); });
 }
 
-void AddKernels(KernelTable& table) {
-  AddAttentionKinds(table, kFloats, NewAttention<RunForward>, NewAttention<RunBackward>);
+void AddKernels(KernelTable& table, bool multiplies_bf16) {
+  AddAttentionKinds(table, kFloats, std::bind_front(NewAttention<RunForward>, multiplies_bf16),
+                    std::bind_front(NewAttention<RunBackward>, multiplies_bf16));
 }
 
 }  // namespace
@@ -352,6 +356,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace troupe {
 HWY_EXPORT(AddKernels);
-void AddAttentionKernels(KernelTable& table) { HWY_DYNAMIC_DISPATCH(AddKernels)(table); }
+void AddAttentionKernels(KernelTable& table, bool multiplies_bf16) {
+  HWY_DYNAMIC_DISPATCH(AddKernels)(table, multiplies_bf16);
+}
 }  // namespace troupe
 #endif

@@ -33,10 +33,11 @@ Body Choose(const KernelSpec& spec, const Convolution& convolution, int threads)
 
 }  // namespace
 
-void AddConvolutionKernels(KernelTable& table, int threads) {
+void AddConvolutionKernels(KernelTable& table, int threads, bool multiplies_bf16) {
   const auto add = [&](OpKind kind, Convolution::Tensor result) {
     table.Add(kind, [=](const KernelSpec& spec) -> KernelOrError {
-      return KernelFromBody(Choose(spec, {PlanConvolution(spec), result}, threads));
+      const bool rounds = multiplies_bf16 && spec.op.As<ops::Convolution>().mode.bf16;
+      return KernelFromBody(Choose(spec, {PlanConvolution(spec), result, rounds}, threads));
     });
   };
   add(ops::kConv2d, kY);

@@ -15,6 +15,7 @@ struct Convolution : ImageGeometry {
   enum Tensor : uint8_t { kX, kWeight, kY };
 
   Tensor result = kY;
+  bool rounds = false;  // As in ProductShape.
 
   // The launch's operands, by `Tensor`.
   std::array<float*, 3> Operands(const Launch& launch) const {

@@ -248,17 +248,21 @@ class Unfolding {
     const MatrixLayout of_y = image_.Layout(image_.outputs, image_.pixels());
     float* weight = operands[kWeight] + block.first_column;
     float* y = operands[kY] + of_y.At(0, block.first_pixel, 0);
+    const auto multiply = [&](ProductShape shape, const float* a, const float* b, float* result) {
+      shape.rounds = image_.rounds;
+      MultiplyInBlocks(shape, a, b, result, workspace);
+    };
     if (image_.result == kY) {
-      MultiplyInBlocks({block.pixels, outputs, block.columns, of_block, of_weight.Transposed(),
-                        of_y, block.first_column > 0},
-                       block.values, weight, y, workspace);
+      multiply({block.pixels, outputs, block.columns, of_block, of_weight.Transposed(), of_y,
+                block.first_column > 0},
+               block.values, weight, y);
     } else if (image_.result == kX) {
-      MultiplyInBlocks({block.pixels, block.columns, outputs, of_y, of_weight, of_block}, y, weight,
-                       block.values, workspace);
+      multiply({block.pixels, block.columns, outputs, of_y, of_weight, of_block}, y, weight,
+               block.values);
     } else {
-      MultiplyInBlocks({outputs, block.columns, block.pixels, of_y.Transposed(), of_block,
-                        of_weight, !first || block.first_pixel > 0},
-                       y, block.values, weight, workspace);
+      multiply({outputs, block.columns, block.pixels, of_y.Transposed(), of_block, of_weight,
+                !first || block.first_pixel > 0},
+               y, block.values, weight);
     }
   }
 

@@ -187,14 +187,15 @@ void Run(const Convolution& shape, const WinogradWorkspace& sizes, const Launch&
       ForEachRow(rows, results, [&](int64_t row) {
         Transform<A, 2, 4>(tiles.SquareOf<2>(to, first + row), to.channels, results.Row(row));
       });
-      MultiplyInBlocks({to.channels, from.channels, rows, results.layout().Transposed(),
-                        sources.layout(), weights.layout(), first > 0, kWinogradTerms},
-                       results.data, sources.data, weights.data, workspace);
+      MultiplyInBlocks(
+          {to.channels, from.channels, rows, results.layout().Transposed(), sources.layout(),
+           weights.layout(), first > 0, kWinogradTerms, shape.rounds},
+          results.data, sources.data, weights.data, workspace);
       continue;
     }
     MultiplyInBlocks({rows, to.channels, from.channels, sources.layout(),
                       to_x ? weights.layout() : weights.layout().Transposed(), results.layout(),
-                      false, kWinogradTerms},
+                      false, kWinogradTerms, shape.rounds},
                      sources.data, weights.data, results.data, workspace);
     ForEachRow(rows, results, [&](int64_t row) {
       Transform<ATransposed, 4, 2>(results.Row(row), to.channels,

@@ -30,12 +30,12 @@ class CpuStream final : public HostStream {
 
 class CpuDevice final : public Device {
  public:
-  explicit CpuDevice(int threads) : threads_(threads) {
+  CpuDevice(int threads, bool multiplies_bf16) : threads_(threads) {
     AddArithmeticKernels(kernels_);
-    AddAttentionKernels(kernels_);
+    AddAttentionKernels(kernels_, multiplies_bf16);
     AddBatchNormKernels(kernels_);
     AddConversionKernels(kernels_);
-    AddConvolutionKernels(kernels_, threads);
+    AddConvolutionKernels(kernels_, threads, multiplies_bf16);
     AddCopyKernels(kernels_);
     AddEmbeddingKernels(kernels_);
     AddIndexingKernels(kernels_);
@@ -92,9 +92,12 @@ std::string CpuLibraryVersion() {
   return absl::StrCat("oneDNN ", version.major, ".", version.minor, ".", version.patch);
 }
 
-absl::StatusOr<std::unique_ptr<Device>> NewCpuDevice(int threads) {
+// Intel's processors have the instruction too, but run it at a lower rate than float32's.
+bool HasFastBF16() { return __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd"); }
+
+absl::StatusOr<std::unique_ptr<Device>> NewCpuDevice(int threads, bool multiplies_bf16) {
   if (threads < 1) return Refusal("a CPU device needs at least 1 thread, not ", threads);
-  return std::make_unique<CpuDevice>(threads);
+  return std::make_unique<CpuDevice>(threads, multiplies_bf16);
 }
 
 }  // namespace troupe

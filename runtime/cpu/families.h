@@ -13,12 +13,13 @@ KernelOrError NewIntegerLogic(const KernelSpec& spec);
 // For images whose channels are last.
 KernelOrError NewChannelsLastPooling(const KernelSpec& spec);
 
-// `threads` is the size of the team that will run the kernels.
+// `threads` is the size of the team that will run the kernels, and `multiplies_bf16` is
+// as for NewCpuDevice.
 void AddArithmeticKernels(KernelTable& table);
-void AddAttentionKernels(KernelTable& table);
+void AddAttentionKernels(KernelTable& table, bool multiplies_bf16);
 void AddBatchNormKernels(KernelTable& table);
 void AddConversionKernels(KernelTable& table);
-void AddConvolutionKernels(KernelTable& table, int threads);
+void AddConvolutionKernels(KernelTable& table, int threads, bool multiplies_bf16);
 void AddCopyKernels(KernelTable& table);
 void AddEmbeddingKernels(KernelTable& table);
 void AddIndexingKernels(KernelTable& table);

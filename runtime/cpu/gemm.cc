@@ -169,7 +169,7 @@ void PackTransposedA(const Matrix a, float* packed) {
 }
 
 // For a few rows of a, and all the panels of a block of b.
-template <int kRows>
+template <int kRows, bool kPaired>
 HWY_NOINLINE HWY_FLATTEN void MultiplyPanels(SmallMatmul product, Prefetcher& next_a,
                                              Prefetcher& next_b) {
   for (; product.columns >= kTileColumns; product.columns -= kTileColumns) {
@@ -177,37 +177,47 @@ HWY_NOINLINE HWY_FLATTEN void MultiplyPanels(SmallMatmul product, Prefetcher& ne
     next_b.Next();
     for (int row = 0; row < kRows; ++row)
       __builtin_prefetch(product.y + row * product.y_row_stride);
-    MultiplyTile<kRows, 2>(product, 0, Lanes<float, true>());
+    MultiplyTile<kRows, 2, kPaired>(product, 0, Lanes<float, true>());
     product.b += kPanelFloats;
     product.y += kTileColumns;
   }
-  ForEachVector(0, product.columns, [&](auto lanes) { MultiplyTile<kRows, 1>(product, 0, lanes); });
+  ForEachVector(0, product.columns,
+                [&](auto lanes) { MultiplyTile<kRows, 1, kPaired>(product, 0, lanes); });
 }
 
 // For a block of a, the packed block of b, and those rows of an F32 y.
+template <bool kPaired>
 void MultiplyBlock(Matrix a, const Matrix& y, bool accumulate, Scratch& scratch, Prefetcher next_a,
                    Prefetcher& next_b) {
   const bool transposed = a.column_stride != 1;
   if (transposed) {
     PackTransposedA(a, scratch.a.data());
-  } else if (a.data.is_bf16) {
-    const Matrix widened = {{scratch.a.data()}, a.rows, a.columns, kBlockDepth};
-    CopyRows(std::exchange(a, widened), widened);
+    for (int64_t row = 0; kPaired && row < a.rows; row += kTileRows) {
+      float* run = &scratch.a[row * kBlockDepth];
+      PairRows(run, kTileRows, a.columns, kLanes<float>, run, kTileRows);
+    }
+  } else if (kPaired || a.data.is_bf16) {
+    const Matrix packed = {{scratch.a.data()}, a.rows, a.columns, kBlockDepth};
+    if (!kPaired) CopyRows(a, packed);
+    for (int64_t row = 0; kPaired && row < a.rows; ++row)
+      PairNeighbours(a.data + row * a.row_stride, a.columns, &scratch.a[row * kBlockDepth]);
+    a = packed;
   }
   ForEachRunOfRows(0, a.rows, [&]<int kRows>(int64_t row) {
     const int64_t within = row % kTileRows;
-    MultiplyPanels<kRows>({.columns = y.columns,
-                           .depth = a.columns,
-                           .a = transposed ? &scratch.a[(row - within) * kBlockDepth + within]
-                                           : a.data.floats() + row * a.row_stride,
-                           .a_row_stride = transposed ? 1 : a.row_stride,
-                           .a_depth_stride = transposed ? kTileRows : 1,
-                           .b = scratch.b.data(),
-                           .b_row_stride = kTileColumns,
-                           .y = y.data.floats() + row * y.row_stride,
-                           .y_row_stride = y.row_stride,
-                           .accumulate = accumulate},
-                          next_a, next_b);
+    MultiplyPanels<kRows, kPaired>(
+        {.columns = y.columns,
+         .depth = kPaired ? DivideRoundingUp(a.columns, 2) : a.columns,
+         .a = transposed ? &scratch.a[(row - within) * kBlockDepth + within]
+                         : a.data.floats() + row * a.row_stride,
+         .a_row_stride = transposed ? 1 : a.row_stride,
+         .a_depth_stride = transposed ? kTileRows : 1,
+         .b = scratch.b.data(),
+         .b_row_stride = kTileColumns,
+         .y = y.data.floats() + row * y.row_stride,
+         .y_row_stride = y.row_stride,
+         .accumulate = accumulate},
+        next_a, next_b);
   });
 }
 
@@ -217,15 +227,21 @@ int64_t PieceOf(int64_t size, int64_t count, int64_t multiple) {
 }
 
 // On one thread, into an F32 y.
-void MultiplyAlone(const Matrix& a, const Matrix& b, const Matrix& y, bool accumulate,
+void MultiplyAlone(const Matrix& a, const Matrix& b, const Matrix& y, bool accumulate, bool rounds,
                    Scratch& scratch) {
   const int64_t depth = PieceOf(b.rows, DivideRoundingUp(b.rows, kBlockDepth), 4);
   const int64_t width =
       PieceOf(b.columns, DivideRoundingUp(b.columns, kBlockColumns), kTileColumns);
   const int64_t panels = width / kTileColumns;
+  const auto multiply = rounds ? MultiplyBlock<true> : MultiplyBlock<false>;
   for (int64_t column = 0; column < b.columns; column += width) {
     for (int64_t k = 0; k < b.rows; k += depth) {
-      PackB(b.Block(k, column, depth, width), scratch.b.data());
+      const Matrix block = b.Block(k, column, depth, width);
+      PackB(block, scratch.b.data());
+      for (int64_t first = 0; rounds && first < block.columns; first += kTileColumns) {
+        float* panel = &scratch.b[first / kTileColumns * kPanelFloats];
+        PairRows(panel, kTileColumns, block.rows, kTileColumns, panel, kTileColumns);
+      }
       const bool deeper = k + depth < b.rows;
       const int64_t next_k = deeper ? k + depth : 0;
       Prefetcher next_b(b.Block(next_k, deeper ? column : column + width, depth, width),
@@ -234,9 +250,8 @@ void MultiplyAlone(const Matrix& a, const Matrix& b, const Matrix& y, bool accum
         const Matrix next_a = row + kBlockRows < a.rows
                                   ? a.Block(row + kBlockRows, k, kBlockRows, depth)
                                   : a.Block(0, next_k, kBlockRows, depth);
-        MultiplyBlock(a.Block(row, k, kBlockRows, depth), y.Block(row, column, kBlockRows, width),
-                      accumulate || k > 0, scratch, {next_a, kBlockRows / kTileRows * panels},
-                      next_b);
+        multiply(a.Block(row, k, kBlockRows, depth), y.Block(row, column, kBlockRows, width),
+                 accumulate || k > 0, scratch, {next_a, kBlockRows / kTileRows * panels}, next_b);
       }
     }
   }
@@ -248,12 +263,12 @@ Matrix InScratch(const Matrix& y, Scratch& scratch) {
 
 // A small y, such as a narrow layer's gradient, has no tiles to share out, but a long sum.
 void MultiplyInDepthParts(const Matrix& a, const Matrix& b, const Matrix& y, bool accumulate,
-                          int parts, absl::FunctionRef<Scratch&(int)> scratch_of) {
+                          bool rounds, int parts, absl::FunctionRef<Scratch&(int)> scratch_of) {
   RunParts(parts, [&](int part) {
     const int64_t first = b.rows * part / parts;
     const int64_t depth = b.rows * (part + 1) / parts - first;
     MultiplyAlone(a.Block(0, first, a.rows, depth), b.Block(first, 0, depth, b.columns),
-                  InScratch(y, scratch_of(part)), false, scratch_of(part));
+                  InScratch(y, scratch_of(part)), false, rounds, scratch_of(part));
   });
   for (int64_t row = 0; row < y.rows; ++row) {
     const FloatPointer to = y.data + row * y.row_stride;
@@ -305,7 +320,7 @@ void MultiplyOnTeam(const ProductShape& shape, const void* a_data, const void* b
   if (parts > 1 && shape.batch == 1 && results <= kResultFloats &&
       shape.k >= parts * std::max({shape.m, shape.n, kBlockDepth})) {
     const auto [a, b, y] = matrices(0);
-    return MultiplyInDepthParts(a, b, y, shape.accumulate, parts, scratch_of);
+    return MultiplyInDepthParts(a, b, y, shape.accumulate, shape.rounds, parts, scratch_of);
   }
   const auto [rows, columns] = TileOf(shape, parts);
   const int64_t down = DivideRoundingUp(shape.m, rows);
@@ -318,7 +333,7 @@ void MultiplyOnTeam(const ProductShape& shape, const void* a_data, const void* b
     const Matrix sums = y.data.is_bf16 ? InScratch(y, scratch_of(part)) : y;
     if (y.data.is_bf16 && shape.accumulate) CopyRows(y, sums);
     MultiplyAlone(a.Block(row, 0, rows, shape.k), b.Block(0, column, shape.k, columns), sums,
-                  shape.accumulate, scratch_of(part));
+                  shape.accumulate, shape.rounds, scratch_of(part));
     if (y.data.is_bf16) CopyRows(sums, y);
   });
 }
@@ -341,7 +356,8 @@ void MultiplyInBlocks(const ProductShape& shape, const void* a, const void* b, v
                                    shape.a.Transposed(),
                                    shape.y.Transposed(),
                                    shape.accumulate,
-                                   shape.batch};
+                                   shape.batch,
+                                   shape.rounds};
   HWY_DYNAMIC_DISPATCH(MultiplyOnTeam)(transposed, b, a, y, workspace);
 }
 }  // namespace troupe

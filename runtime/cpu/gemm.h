@@ -1,4 +1,4 @@
-// Matrix products in float32 arithmetic.
+// Matrix products with float32 sums.
 #pragma once
 
 #include <cstddef>
@@ -32,6 +32,9 @@ struct ProductShape {
   MatrixLayout y;
   bool accumulate = false;
   int64_t batch = 1;
+  // Whether to round the factors to BF16 and multiply them so, which AVX-512 needs its BF16
+  // extension for.
+  bool rounds = false;
 };
 
 // Of workspace, for each thread that takes part in a product.

@@ -44,12 +44,14 @@ using WordTag = hn::RebindToUnsigned<FloatTag>;
 HWY_INLINE Floats WidenLanes(hn::Vec<HalfTag> halves) {
   return hn::BitCast(FloatTag(), hn::ShiftLeft<16>(hn::PromoteTo(WordTag(), halves)));
 }
-HWY_INLINE hn::Vec<HalfTag> NarrowLanes(Floats values) {
+HWY_INLINE hn::Vec<WordTag> RoundedBits(Floats values) {
   const auto bits = hn::BitCast(WordTag(), values);
   const auto bias = hn::Add(hn::And(hn::ShiftRight<16>(bits), Splat(1U)), Splat(0x7FFFU));
   const auto is_nan = hn::RebindMask(WordTag(), hn::IsNaN(values));
-  return hn::TruncateTo(HalfTag(), hn::IfThenElse(is_nan, Splat(uint32_t{kBF16Nan}),
-                                                  hn::ShiftRight<16>(hn::Add(bits, bias))));
+  return hn::IfThenElse(is_nan, Splat(uint32_t{kBF16Nan}), hn::ShiftRight<16>(hn::Add(bits, bias)));
+}
+HWY_INLINE hn::Vec<HalfTag> NarrowLanes(Floats values) {
+  return hn::TruncateTo(HalfTag(), RoundedBits(values));
 }
 
 // Tails are rare, and inlining these would double the kernels' code.

@@ -28,6 +28,10 @@ namespace troupe::HWY_NAMESPACE {
 inline constexpr int64_t kQueryBlock = 32;
 inline constexpr int64_t kKeyBlock = 64;
 
+struct TiledAttention : AttentionGeometry {
+  bool rounds = false;  // The products' factors, to BF16.
+};
+
 using Tile = std::array<float, kKeyBlock * kQueryBlock>;
 using PerQuery = std::array<float, kQueryBlock>;
 
@@ -58,7 +62,7 @@ struct Rows {
 class QueryBlock {
  public:
   // `head` counts through batch and heads.
-  QueryBlock(const AttentionGeometry& geometry, const Launch& launch, int64_t head, int64_t first,
+  QueryBlock(const TiledAttention& geometry, const Launch& launch, int64_t head, int64_t first,
              int64_t limit = kQueryBlock)
       : geometry_(geometry),
         head_(head),
@@ -109,21 +113,21 @@ class QueryBlock {
   }
 
   // tile[keys, queries] = rows[keys, width] transposed[width, queries].
-  static void Pair(Rows rows, int64_t keys, const float* transposed, Tile& tile) {
-    Multiply({keys, kQueryBlock, rows.width, rows.data, rows.stride, 1, transposed, kQueryBlock,
-              tile.data(), kQueryBlock, false});
+  void Pair(Rows rows, int64_t keys, const float* transposed, Tile& tile) const {
+    Run({keys, kQueryBlock, rows.width, rows.data, rows.stride, 1, transposed, kQueryBlock,
+         tile.data(), kQueryBlock, false});
   }
 
   // result[queries, width] (+)= tile^T rows[keys, width].
   void SumOverKeys(const Tile& tile, int64_t keys, Rows rows, Rows result, bool accumulate) const {
-    Multiply({size_, rows.width, keys, tile.data(), 1, kQueryBlock, rows.data, rows.stride,
-              result.data, result.stride, accumulate});
+    Run({size_, rows.width, keys, tile.data(), 1, kQueryBlock, rows.data, rows.stride, result.data,
+         result.stride, accumulate});
   }
 
   // result[keys, width] += tile rows[queries, width].
   void SumOverQueries(const Tile& tile, int64_t keys, Rows rows, Rows result) const {
-    Multiply({keys, rows.width, size_, tile.data(), kQueryBlock, 1, rows.data, rows.stride,
-              result.data, result.stride, true});
+    Run({keys, rows.width, size_, tile.data(), kQueryBlock, 1, rows.data, rows.stride, result.data,
+         result.stride, true});
   }
 
   // Applies the soft cap to scaled scores. `slopes`, unless null, gets its derivatives.
@@ -182,6 +186,11 @@ class QueryBlock {
   }
 
  private:
+  void Run(const SmallMatmul& product) const {
+    static_assert(std::max(kQueryBlock, kKeyBlock) <= kMostRoundedRows);
+    geometry_.rounds ? MultiplyRounded(product) : Multiply(product);
+  }
+
   void Filter(int64_t first_key, int64_t keys, Tile& scores) const {
     PerQuery outside = {};  // 1 for the queries that are not in `segment`.
     std::optional<int64_t> segment;
@@ -205,7 +214,7 @@ class QueryBlock {
     }
   }
 
-  const AttentionGeometry& geometry_;
+  const TiledAttention& geometry_;
   int64_t head_;
   int64_t first_;
   int64_t size_;

@@ -69,9 +69,12 @@ absl::Status ReadRegion(const InputData& input, const Split& split, const Shape&
   const auto read_run = [&](int64_t first, int64_t count) {
     while (count > 0 && status.ok()) {
       const int64_t column = first % input.row_size;
-      const int64_t length = std::min(count, input.row_size - column);
-      status = split.files.Read(split.first + row_start(first / input.row_size) + column, length,
-                                input.dtype, next);
+      const int64_t start = row_start(first / input.row_size) + column;
+      int64_t length = std::min(count, input.row_size - column);
+      // Rows that follow one another take one read, as a read costs more than a short row does.
+      while (length < count && row_start((first + length) / input.row_size) == start + length)
+        length = std::min(count, length + input.row_size);
+      status = split.files.Read(split.first + start, length, input.dtype, next);
       first += length;
       count -= length;
       next += length * SizeOf(input.dtype);

@@ -19,7 +19,7 @@ constexpr int64_t kMostOps = 100'000;
 constexpr int64_t kMostOutputBytes = int64_t{256} << 20U;
 
 // Has the plan read each trained variable's average, which the session knows as optimiser state.
-void ReadAverages(const std::map<std::string, std::vector<Sbp>>& stored, proto::Plan& plan) {
+void ReadAverages(const std::map<std::string, Sbps>& stored, proto::Plan& plan) {
   google::protobuf::RepeatedPtrField<proto::StoredTensor> variables;
   for (proto::StoredTensor& variable : *plan.mutable_variable()) {
     const std::string average = StateName(variable.name(0), kAverage);

@@ -74,7 +74,7 @@ class PlanCache {
   std::optional<Strategy> strategy_;
   int64_t first_program_ = 0;
   int64_t micro_batch_rows_ = 0;
-  std::map<std::string, std::vector<Sbp>> stored_;  // Of its variables and optimiser state.
+  std::map<std::string, Sbps> stored_;  // Of its variables and optimiser state.
 
   int64_t micro_batches_ = 1;            // That were asked for or chosen.
   std::map<int64_t, JobFile> laid_out_;  // By program.

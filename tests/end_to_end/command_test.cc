@@ -82,7 +82,7 @@ TEST_F(Command, PrintsAPlanForPeopleAndForGraphviz) {
   const std::string text = Troupe(0, "plan", {"--ranks=4", "--layout=tensor=2,pipeline=2"}).output;
   for (const char* words : {"optimizer", "h0.out is P but", "send_receive", "bubble", "GFLOP/s"})
     EXPECT_THAT(text, HasSubstr(words));
-  EXPECT_THAT(Troupe(0, "plan", {"--ranks=2", "--dot"}).output,
+  EXPECT_THAT(Troupe(0, "plan", {"--ranks=2", "--layout=pipeline=2", "--dot"}).output,
               testing::ContainsRegex("^digraph.*rank1_1 -> rank1_"));
 }
 

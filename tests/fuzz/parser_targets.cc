@@ -102,8 +102,8 @@ absl::Status Index(std::string_view file) {
 }
 
 absl::Status SbpText(std::string_view text) {
-  TROUPE_ASSIGN_OR_RETURN(const std::vector<Sbp> sbp, ParseSbp(text));
-  const absl::StatusOr<std::vector<Sbp>> again = ParseSbp(ToString(sbp));
+  TROUPE_ASSIGN_OR_RETURN(const Sbps sbp, ParseSbp(text));
+  const absl::StatusOr<Sbps> again = ParseSbp(ToString(sbp));
   return Require(again.ok() && *again == sbp, "it prints as another");
 }
 

@@ -208,7 +208,7 @@ TEST(Memory, KeepsNoTensorForItsShapeAlone) {
 
 TEST(Forecast, StandsForEveryRank) {
   // Under ZeRO 3 the tied table reaches the last stage in pieces, and no two ranks are alike.
-  for (const auto& [zero, classes] : {std::pair(1, 4), {3, 20}}) {
+  for (const auto& [zero, classes] : {std::pair(1, 7), {3, 20}}) {
     const TestJob job = Trained(Gpt({.batch = 14}), absl::StrCat("micro_batches: 2 zero: ", zero));
     const JobFile file = *LaidOut(job, 20, {.layout = "data=5,tensor=2,pipeline=2"});
     const Forecast forecast = *MakeForecast(file, 20, {});
@@ -224,7 +224,7 @@ TEST(Forecast, StandsForEveryRank) {
 }
 
 TEST(Forecast, RefusesRanksThatCommunicateInDifferentOrders) {
-  Forecast forecast = Planned(Trained(Gpt()), 2, "data=2");
+  Forecast forecast = Planned(Trained(Gpt({.batch = 13})), 2, "data=2");
   ASSERT_EQ(forecast.plans.size(), 2);
   std::vector<proto::Collective*> collectives;
   for (proto::Actor& actor : *forecast.plans[1].mutable_actor()) {

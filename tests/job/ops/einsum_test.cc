@@ -119,7 +119,7 @@ struct RandomEquation {
 std::string StepsOf(const std::string& equation, const std::vector<Shape>& shapes) {
   Graph graph;
   graph.origins.emplace_back();
-  std::vector<ValueId> inputs;
+  ValueIds inputs;
   inputs.reserve(shapes.size());
   for (const Shape& shape : shapes) inputs.push_back(graph.AddValue({"x", {DType::kF32, shape}}));
   Builder builder(graph, {});

@@ -3,10 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <set>
+#include <string_view>
 #include <thread>
 #include <utility>
 #include <vector>
 
+#include "gtest/gtest-spi.h"
 #include "gtest/gtest.h"
 #include "hwy/targets.h"
 #include "job/kinds/cpu_workspace.h"
@@ -29,18 +33,59 @@ void CheckAllKernels(int threads) {
 
 TEST(CpuKernels, MatchTheReferenceOnThreeThreads) { CheckAllKernels(3); }
 
-TEST(CpuKernels, MatchTheReferenceWithEachInstructionSet) {
-  const int64_t supported = hwy::SupportedTargets();
+void WithEachInstructionSet(int64_t among, const std::function<void()>& check) {
+  const int64_t supported = hwy::SupportedTargets() & among;
   int checked = 0;
   for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_STATIC_TARGET}) {
     if ((supported & target) == 0) continue;
     SCOPED_TRACE(hwy::TargetName(target));
     hwy::SetSupportedTargetsForTest(target);
-    CheckAllKernels(1);
+    check();
     ++checked;
   }
   hwy::SetSupportedTargetsForTest(0);
   EXPECT_GT(checked, 0);
+}
+
+TEST(CpuKernels, MatchTheReferenceWithEachInstructionSet) {
+  WithEachInstructionSet(~0, [] { CheckAllKernels(1); });
+}
+
+// The float32 cases of attention and convolutions, as a BF16 job has them.
+std::vector<KernelCase> CasesThatMayRound() {
+  std::vector<KernelCase> cases = KernelCases();
+  std::erase_if(cases, [](const KernelCase& test) {
+    // These get the log-sum-exp of exact scores, which rounded ones must stay near.
+    const auto is_large = [](double value) { return std::abs(value) > 4; };
+    if (test.op.Is(ops::kAttentionBackward) && std::ranges::any_of(test.inputs[1].values, is_large))
+      return true;
+    return test.op.Is(ops::kMatmul, ops::kContract) || DefinitionOf(test.op).math_mode == nullptr ||
+           test.inputs[0].dtype != DType::kF32;
+  });
+  for (KernelCase& test : cases) DefinitionOf(test.op).math_mode(test.op).bf16 = true;
+  return cases;
+}
+
+TEST(CpuKernels, RoundTheirFactorsToBF16OnlyWhereTheDeviceMultipliesThose) {
+  const std::vector<KernelCase> cases = CasesThatMayRound();
+  const std::unique_ptr<Device> exact = NewCpuDevice(1, false).value();
+  for (const KernelCase& test : cases) CheckKernel(*exact, test);
+
+  WithEachInstructionSet(__builtin_cpu_supports("avx512bf16") ? ~0 : ~HWY_AVX3, [&] {
+    const std::unique_ptr<Device> device = NewCpuDevice(2, true).value();
+    std::set<std::string_view> rounded;
+    for (KernelCase test : cases) {
+      if (!rounded.contains(test.op.name())) {
+        testing::TestPartResultArray failures;
+        const testing::ScopedFakeTestPartResultReporter reporter(&failures);
+        CheckKernel(*device, test);
+        if (failures.size() > 0) rounded.insert(test.op.name());
+      }
+      test.slack = 0.02;
+      CheckKernel(*device, test);
+    }
+    EXPECT_EQ(rounded.size(), 5);
+  });
 }
 
 // Hands out kernels that another thread prepared, as a rank's set-up does for its stream threads.
