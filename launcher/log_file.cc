@@ -57,7 +57,7 @@ absl::Status OpenLogFile(int rank, int processes, std::string_view command,
   LOG(INFO) << "troupe " << command << " " << Printable(absl::StrJoin(arguments, " "));
   LOG(INFO) << "process " << getpid() << " on host " << HostName() << " is number " << rank
             << " of " << processes;
-  LOG(INFO) << "libraries: " << MpiVersion() << ", " << CpuLibraryVersion();
+  LOG(INFO) << "libraries: " << CpuLibraryVersion() << (LaunchedByMpi() ? ", " + MpiVersion() : "");
   return absl::OkStatus();
 }
 

@@ -80,9 +80,6 @@ def start(
     if not (located := troupe_binary.locate()):
         raise TroupeError("cannot find the troupe binary; in a checkout, use ./dev build and exec")
     binary, environment = located
-    if not launcher:
-        # Without MPI, UCX's memory hooks are of no use, and take a third of a second to install.
-        environment.setdefault("UCX_MEM_EVENTS", "no")
     if not trains:
         # Only training has a reason to refuse tasks that MPI has not joined.
         environment = {

@@ -145,12 +145,16 @@ absl::Status AtomicFile::Reserve(int64_t size) {
 }
 
 absl::Status AtomicFile::WriteAt(int64_t offset, std::string_view bytes) {
+  constexpr ssize_t kLargeWrite = 256 << 10;
   if (!seekable_ && offset != size_) return Fail(ESPIPE);
   while (!bytes.empty()) {
     const ssize_t written = seekable_ ? pwrite(descriptor_, bytes.data(), bytes.size(), offset)
                                       : write(descriptor_, bytes.data(), bytes.size());
     if (written < 0 && errno == EINTR) continue;
     if (written < 0) return Fail(errno);
+    // The disk then works while the rest is written, and not only in Commit. It is only advice.
+    if (written >= kLargeWrite)
+      sync_file_range(descriptor_, offset, written, SYNC_FILE_RANGE_WRITE);
     bytes.remove_prefix(written);
     offset += written;
     size_ = std::max(size_, offset);

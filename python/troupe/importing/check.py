@@ -153,7 +153,7 @@ def _pytorchs(
     return Step({name: each.detach() for name, each in outputs.items()}, found, buffers)
 
 
-def _troupes(call: Call, model: Model, examples: Tensors) -> Step:
+def _troupes(call: Call, model: Model, examples: Tensors) -> Step | RunError:
     shapes = {name: list(each.shape[1:]) for name, each in examples.items()}
     inputs = [entry | {"shape": shapes[entry["name"]]} for entry in model.inputs]
     ops = list(_with_fixed_draws(model.ops))
@@ -165,7 +165,10 @@ def _troupes(call: Call, model: Model, examples: Tensors) -> Step:
         job.model.loss = "check/loss"
     else:
         names = {"loss": model.loss}
-    result, outputs = job.step(names, optimizer=SGD(LEARNING_RATE), device="cpu")
+    try:
+        result, outputs = job.step(names, optimizer=SGD(LEARNING_RATE), device="cpu")
+    except RunError as error:
+        return error  # If the model fails too, its reason is the one to give.
     step = Step(outputs, buffers=dict(call.stored.buffers))
     for name, after in result.weights.items():
         if name in call.stored.parameters:
@@ -225,25 +228,23 @@ def _difference(got: Step, wanted: Step, shaken: Step | None, tolerance: float) 
 
 def check_step(call: Call, program: Program, model: Model) -> None:
     examples = _cropped(program, model.examples)
+    # The job goes first: it needs more memory, and so should not run beside PyTorch's gradients.
+    got = _troupes(call, model, examples)
     with _as_in_the_job(call, model, 0):  # So that 16-bit weights are widened only once.
         wanted = _pytorchs(call, model, examples)
         if examples is not model.examples and not all(
             x.isfinite().all() for x in wanted.outputs.values()
         ):
             examples = model.examples  # The part may have had no label that counts.
-            wanted = _pytorchs(call, model, examples)
+            got, wanted = _troupes(call, model, examples), _pytorchs(call, model, examples)
         again = _pytorchs(call, model, examples, trains=False)
     if difference := _difference(Step(again.outputs), Step(wanted.outputs), None, TOLERANCE / 100):
         raise MismatchError(
             f"the model gives another result each time that it is called: its {difference}. A job "
             "cannot follow state or randomness outside PyTorch's tensors"
         )
-    try:
-        got = _troupes(call, model, examples)
-    except RunError as error:
-        raise MismatchError(
-            f"the job fails on the example, where the model does not: {error}"
-        ) from None
+    if isinstance(got, RunError):
+        raise MismatchError(f"the job fails on the example, where the model does not: {got}")
 
     if not all(math.isfinite(each.sum()) for each in wanted.gradients.values()):
         # No update follows from such gradients, so there is only the loss to compare.
