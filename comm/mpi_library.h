@@ -7,18 +7,13 @@
 #include "base/status.h"
 
 // The functions that Troupe calls, without their prefix.
-#define TROUPE_MPI_FUNCTIONS(X)                                                               \
-  X(Abort)                                                                                    \
-  X(Allgatherv)                                                                               \
-  X(Allreduce)                                                                                \
-  X(Comm_create_group)                                                                        \
-  X(Comm_dup)                                                                                 \
-  X(Comm_free)                                                                                \
-  X(Comm_group)                                                                               \
-  X(Comm_rank)                                                                                \
-  X(Comm_set_errhandler)                                                                      \
-  X(Comm_size) X(Error_string) X(Finalize) X(Get_library_version) X(Group_free) X(Group_incl) \
-      X(Init_thread) X(Initialized) X(Irecv) X(Isend) X(Waitall)
+// clang-format off
+#define TROUPE_MPI_FUNCTIONS(X)                                                                \
+  X(Abort) X(Allgatherv) X(Allreduce) X(Comm_create_group) X(Comm_dup) X(Comm_free)            \
+  X(Comm_group) X(Comm_rank) X(Comm_set_errhandler) X(Comm_size) X(Error_string) X(Finalize)   \
+  X(Get_library_version) X(Group_free) X(Group_incl) X(Init_thread) X(Initialized) X(Irecv)    \
+  X(Isend) X(Waitall)
+// clang-format on
 
 namespace troupe {
 
