@@ -23,6 +23,14 @@ constexpr int64_t kMostChannels = 1024;
 template <typename T>
 using PerChannel = std::array<T, kMostChannels>;
 
+// Two ways to read a value of each channel for a vector of elements.
+HWY_INLINE auto Spread(auto channels) {
+  return [=](const float* array) { return channels.Load(array); };
+}
+HWY_INLINE auto Repeat(int64_t channel) {
+  return [=](const float* array) { return Splat(array[channel]); };
+}
+
 // Some channels of tensors that have x's shape, as [outer, size, inner]. Its loops call a function
 // with the lanes of a vector in such a tensor, and with `of`, which gives the vector of those
 // lanes' channels from an array of floats.
@@ -110,12 +118,6 @@ class Channels {
   HWY_INLINE auto InRow(auto channels, int64_t row) const {
     channels.first += row * split_.size + first_;
     return channels;
-  }
-  static HWY_INLINE auto Spread(auto channels) {
-    return [=](const float* array) { return channels.Load(array); };
-  }
-  static HWY_INLINE auto Repeat(int64_t channel) {
-    return [=](const float* array) { return Splat(array[channel]); };
   }
 
   template <typename Term>
