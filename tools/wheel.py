@@ -4,7 +4,6 @@ import argparse
 import base64
 import hashlib
 import shutil
-import subprocess
 import sys
 import tempfile
 import tomllib
@@ -12,12 +11,15 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from auditwheel.wheel_abi import get_wheel_elfdata
+
 from tools.dist import PLUGIN, add_products, add_toolkit_folders
 from tools.notices import add_notices
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT
 
 PLATFORM = "manylinux_2_28_x86_64"
 TAG = f"py3-none-{PLATFORM}"
+NVIDIA_LIBRARIES = frozenset({"libcu*", "libnccl*"})
 
 
 def _metadata(project: dict[str, Any]) -> dict[str, list[str]]:
@@ -63,16 +65,24 @@ def pack(contents: Path, project: dict[str, Any], folder: Path) -> Path:
     return wheel
 
 
-def audit(wheel: Path) -> None:
-    """Raises if a binary needs more of the host than the wheel's tag promises."""
-    # `repair` is the command that can fail, and that can leave NVIDIA's libraries to the host.
-    rules = [f"--plat={PLATFORM}", "--only-plat", "--exclude=libcu*", "--exclude=libnccl*"]
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.check_call(["auditwheel", "repair", *rules, "-z0", "-w", folder, wheel])
-        with zipfile.ZipFile(wheel) as ours, zipfile.ZipFile(next(Path(folder).iterdir())) as whole:
-            added = [name for name in {*whole.namelist()} - {*ours.namelist()} if ".so" in name]
-    if added:
-        raise RuntimeError(f"{wheel} needs libraries that it lacks: {', '.join(sorted(added))}")
+def beyond_the_tag(wheel: Path) -> list[str]:
+    """What the wheel's binaries need of a host that its tag does not promise, by auditwheel.
+
+    That tool's command would also count the C++ library's versions, though the wheel has its own.
+    """
+    with zipfile.ZipFile(wheel) as archive:
+        bundled = {Path(name).name for name in archive.namelist()}
+    found = get_wheel_elfdata(None, None, wheel, NVIDIA_LIBRARIES)
+    promised = found.policies.get_policy_by_name(PLATFORM)
+    versions = {
+        f"{version} of {library}"
+        for library, needed in found.versioned_symbols.items()
+        for version in needed
+        if library not in bundled
+        and found.policies.versioned_symbols_policy({library: {version}}) < promised
+    }
+    libraries = {name for each in found.full_external_refs.values() for name in each[PLATFORM].libs}
+    return sorted(versions | libraries - bundled)
 
 
 def main() -> int:
@@ -91,7 +101,10 @@ def main() -> int:
             add_toolkit_folders(BAZEL_BIN / "runtime/cuda" / PLUGIN, plugin, ENVIRONMENT)
         add_notices(contents / "troupe_binary", ENVIRONMENT)
         wheel = pack(contents, project, folder)
-    audit(wheel)
+    if needs := beyond_the_tag(wheel):
+        wheel.unlink()
+        print(f"wheel: {PLATFORM} does not promise {', '.join(needs)}", file=sys.stderr)
+        return 1
     print(f"{wheel}: {wheel.stat().st_size / 1e6:.1f} MB")
     return 0
 

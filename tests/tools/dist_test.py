@@ -1,5 +1,6 @@
 import os
 import re
+import shutil
 import subprocess
 import tomllib
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import troupe_binary
 from tools.dist import PLUGIN, add_binary, add_toolkit_folders
 from tools.notices import MissingNoticeError, add_notices
+from tools.wheel import beyond_the_tag, pack
 from tools.workspace import ROOT
 
 ENVIRONMENT = Path(os.environ["TROUPE_ENVIRONMENT"])
@@ -42,6 +44,20 @@ def test_a_package_has_the_licence_of_each_library_or_is_not_made(tmp_path):
     (package / "lib/libunknown.so").touch()
     with pytest.raises(MissingNoticeError, match=r"libunknown\.so"):
         add_notices(package, ENVIRONMENT)
+
+
+def test_a_wheel_may_need_only_what_its_tag_promises(tmp_path):
+    pack_a_program(tmp_path)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    package = tmp_path / "package"
+    lacking = shutil.copytree(package, tmp_path / "lacking")
+    assert beyond_the_tag(pack(package, project, tmp_path / "whole")) == []
+
+    for name in ("libstdc++.so.6", "libgflags.so*"):
+        next((lacking / "lib").glob(name)).unlink()
+    needs = " ".join(beyond_the_tag(pack(lacking, project, tmp_path / "part")))
+    assert "GLIBCXX_3.4.26 of libstdc++.so.6" in needs
+    assert "libgflags" in needs
 
 
 def test_a_packed_plugin_takes_nvidias_libraries_from_the_host(tmp_path):
