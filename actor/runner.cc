@@ -14,7 +14,8 @@ namespace troupe {
 
 absl::StatusOr<std::unique_ptr<Runner>> Runner::Start(ActorProgram program,
                                                       const std::vector<Stream*>& streams,
-                                                      Callbacks callbacks) {
+                                                      Callbacks callbacks,
+                                                      const std::map<int, int>& guests) {
   TROUPE_RETURN_IF_ERROR(DryRun(program));
   std::unique_ptr<Runner> runner(new Runner());
   RunnerState& shared = *runner->shared_;
@@ -23,7 +24,7 @@ absl::StatusOr<std::unique_ptr<Runner>> Runner::Start(ActorProgram program,
   shared.program = std::move(program);
   shared.fire = std::move(callbacks.fire);
   runner->on_failure_ = std::move(callbacks.on_failure);
-  TROUPE_RETURN_IF_ERROR(runner->AssignStreams(streams));
+  TROUPE_RETURN_IF_ERROR(runner->AssignStreams(streams, guests));
   TROUPE_RETURN_IF_ERROR(runner->StartThreads());
   return runner;
 }
@@ -36,7 +37,8 @@ Runner::~Runner() {
   for (std::thread& thread : threads_) thread.join();
 }
 
-absl::Status Runner::AssignStreams(const std::vector<Stream*>& streams) {
+absl::Status Runner::AssignStreams(const std::vector<Stream*>& streams,
+                                   const std::map<int, int>& guests) {
   std::map<Stream*, StreamThread*> owners;
   for (const ActorSpec& actor : shared_->program.actors) {
     if (actor.stream < 0 || actor.stream >= std::ssize(streams) ||
@@ -44,12 +46,14 @@ absl::Status Runner::AssignStreams(const std::vector<Stream*>& streams) {
       return Refusal("actor '", actor.name, "' runs on stream ", actor.stream,
                      ", which was not given");
     }
-    Stream* stream = streams[actor.stream];
+    shared_->streams.push_back(streams[actor.stream]);
+    Stream* stream =
+        streams[guests.contains(actor.stream) ? guests.at(actor.stream) : actor.stream];
     StreamThread*& owner = owners[stream];
     if (owner == nullptr) {
       const auto first_index = std::ranges::find(streams, stream) - streams.begin();
       streams_.push_back(
-          std::make_unique<StreamThread>(*shared_, *stream, absl::StrCat("stream ", first_index)));
+          std::make_unique<StreamThread>(*shared_, absl::StrCat("stream ", first_index)));
       owner = streams_.back().get();
     }
     shared_->owners.push_back(owner);

@@ -3,6 +3,7 @@
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -35,9 +36,13 @@ class Runner {
   // streams[i] serves the actors whose stream is i, and must outlive the runner. Entries with the
   // same pointer share one thread, which follows their merged order. A stream with no actor gets no
   // thread, and may be null. Refuses a program that fails its dry run.
+  //
+  // `guests` maps a stream to another whose thread serves it too. Their work is queued in the
+  // merged order, and may overlap on the device.
   static absl::StatusOr<std::unique_ptr<Runner>> Start(ActorProgram program,
                                                        const std::vector<Stream*>& streams,
-                                                       Callbacks callbacks);
+                                                       Callbacks callbacks,
+                                                       const std::map<int, int>& guests = {});
   // Stops each thread before its next firing, and joins it. Queued device work is left to finish.
   ~Runner();
 
@@ -54,7 +59,7 @@ class Runner {
  private:
   Runner();
 
-  absl::Status AssignStreams(const std::vector<Stream*>& streams);
+  absl::Status AssignStreams(const std::vector<Stream*>& streams, const std::map<int, int>& guests);
   absl::Status StartThreads();
   void Serve(size_t index);
   void Fail(const absl::Status& status);

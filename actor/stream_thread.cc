@@ -6,13 +6,17 @@
 namespace troupe {
 
 absl::Status StreamThread::Prepare() {
-  TROUPE_RETURN_IF_ERROR(Annotate(stream_.Bind(), name_));
-  for (std::unique_ptr<Event>& event : step_ends_) {
-    TROUPE_ASSIGN_OR_RETURN(event, stream_.NewEvent());
-  }
   size_t mailbox_capacity = 0;
   for (int actor = 0; actor < std::ssize(shared_.states); ++actor) {
-    if (Owns(actor)) TROUPE_RETURN_IF_ERROR(PreparePorts(actor, mailbox_capacity));
+    if (!Owns(actor)) continue;
+    Stream& stream = *shared_.streams[actor];
+    if (!step_ends_.contains(&stream)) {
+      TROUPE_RETURN_IF_ERROR(Annotate(stream.Bind(), name_));
+      for (std::unique_ptr<Event>& event : step_ends_[&stream]) {
+        TROUPE_ASSIGN_OR_RETURN(event, stream.NewEvent());
+      }
+    }
+    TROUPE_RETURN_IF_ERROR(PreparePorts(actor, mailbox_capacity));
   }
   mailbox_.Reserve(mailbox_capacity);
 
@@ -24,15 +28,16 @@ absl::Status StreamThread::Prepare() {
 }
 
 absl::Status StreamThread::PreparePorts(int actor, size_t& mailbox_capacity) {
+  Stream* const stream = shared_.streams[actor];
   for (const PortState& port : shared_.states[actor].ports()) {
-    const auto distant_peers =
-        std::ranges::count_if(port.peers, [&](PortAddress peer) { return !Owns(peer.actor); });
+    const auto distant_peers = std::ranges::count_if(
+        port.peers, [&](PortAddress peer) { return shared_.streams[peer.actor] != stream; });
     const size_t slots = port.awaited.size();
     // A peer has at most one message in flight for each slot.
     mailbox_capacity += distant_peers * slots;
     auto& events = shared_.events[actor].emplace_back(distant_peers > 0 ? slots : 0);
     for (std::unique_ptr<Event>& event : events) {
-      TROUPE_ASSIGN_OR_RETURN(event, stream_.NewEvent());
+      TROUPE_ASSIGN_OR_RETURN(event, stream->NewEvent());
     }
   }
   return absl::OkStatus();
@@ -64,7 +69,8 @@ absl::Status StreamThread::RunStep(int64_t step) {
                       absl::StrCat("actor '", shared_.program.actors[firing.actor].name, "'"));
     }
   }
-  TROUPE_RETURN_IF_ERROR(Annotate(stream_.Record(*step_ends_[step % kStepsAhead]), name_));
+  for (const auto& [stream, ends] : step_ends_)
+    TROUPE_RETURN_IF_ERROR(Annotate(stream->Record(*ends[step % kStepsAhead]), name_));
   activity_.store({kNone, kNone}, std::memory_order_relaxed);
   queued_steps_.store(step + 1, std::memory_order_relaxed);
   return absl::OkStatus();
@@ -92,8 +98,9 @@ absl::Status StreamThread::WaitForPeers(int actor) {
     const PortState& port = ports[index];
     if (shared_.events[actor][index].empty() || !port.NextFiringTakesSlot()) continue;
     for (const PortAddress peer : port.peers) {
-      if (Owns(peer.actor)) continue;
-      TROUPE_RETURN_IF_ERROR(stream_.Wait(*shared_.events[peer.actor][peer.port][port.slot]));
+      if (shared_.streams[peer.actor] == shared_.streams[actor]) continue;
+      TROUPE_RETURN_IF_ERROR(
+          shared_.streams[actor]->Wait(*shared_.events[peer.actor][peer.port][port.slot]));
     }
   }
   return absl::OkStatus();
@@ -104,14 +111,16 @@ absl::Status StreamThread::RecordForPeers(int actor) {
   for (size_t index = 0; index < ports.size(); ++index) {
     const auto& events = shared_.events[actor][index];
     if (events.empty() || !ports[index].NextFiringLeavesSlot()) continue;
-    TROUPE_RETURN_IF_ERROR(stream_.Record(*events[ports[index].slot]));
+    TROUPE_RETURN_IF_ERROR(shared_.streams[actor]->Record(*events[ports[index].slot]));
   }
   return absl::OkStatus();
 }
 
 absl::Status StreamThread::AwaitDevice(int64_t step) {
   awaited_step_.store(step, std::memory_order_relaxed);
-  const absl::Status status = step_ends_[step % kStepsAhead]->Synchronize();
+  absl::Status status;
+  for (const auto& [stream, ends] : step_ends_)
+    status.Update(ends[step % kStepsAhead]->Synchronize());
   awaited_step_.store(kNone, std::memory_order_relaxed);
   return Annotate(status, name_);
 }

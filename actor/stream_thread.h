@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -24,6 +25,7 @@ struct RunnerState {
   ActorProgram program;
   std::function<absl::Status(const Firing&)> fire;
   std::vector<StreamThread*> owners;
+  std::vector<Stream*> streams;
   // Only an actor's owner touches its state.
   std::vector<ActorState> states;
   // By actor, port and slot: the point where the port last left the slot. Only ports with a peer
@@ -35,15 +37,14 @@ struct RunnerState {
   std::atomic<bool> stopping = false;
 };
 
-// The work of the thread that serves one stream.
+// The work of the thread that serves one stream, and any guest of it.
 class StreamThread {
  public:
   // How many steps may be in flight on the device.
   static constexpr int kStepsAhead = 2;
 
   // `name` is as "stream 0".
-  StreamThread(RunnerState& shared, Stream& stream, std::string name)
-      : shared_(shared), stream_(stream), name_(std::move(name)) {}
+  StreamThread(RunnerState& shared, std::string name) : shared_(shared), name_(std::move(name)) {}
 
   // Binds the calling thread and allocates all that steps need. Every thread of the runner must
   // have done so before any runs a step.
@@ -73,12 +74,11 @@ class StreamThread {
   bool Owns(int actor) const { return shared_.owners[actor] == this; }
 
   RunnerState& shared_;
-  Stream& stream_;
   const std::string name_;
   Mailbox mailbox_;
   // This stream's part of the order.
   std::vector<Firing> firings_;
-  std::array<std::unique_ptr<Event>, kStepsAhead> step_ends_;
+  std::map<Stream*, std::array<std::unique_ptr<Event>, kStepsAhead>> step_ends_;
 
   // For Describe. The actor is kNone between steps, and the port while the actor fires.
   std::atomic<PortAddress> activity_ = PortAddress{kNone, kNone};

@@ -1,7 +1,9 @@
 """Runs troupe, and measures it from outside."""
 
+import json
 import os
 import shlex
+import statistics
 import subprocess
 import tempfile
 import time
@@ -22,12 +24,12 @@ class Measurement:
     peak_bytes: int  # Resident.
 
 
-def troupe(*arguments: str | Path, repeats: int = 3) -> Measurement:
-    """The fastest of some runs, each confined to one core."""
-    return min((_run_once(arguments) for _ in range(repeats)), key=lambda run: run.seconds)
+def troupe(*arguments: str | Path, repeats: int = 3, status: int = 0) -> Measurement:
+    """The fastest of some runs, each confined to one core. They must end with `status`."""
+    return min((_run_once(arguments, status) for _ in range(repeats)), key=lambda run: run.seconds)
 
 
-def _run_once(arguments: tuple[str | Path, ...]) -> Measurement:
+def _run_once(arguments: tuple[str | Path, ...], expected: int) -> Measurement:
     core = min(os.sched_getaffinity(0))
     command = ["taskset", "-c", str(core), "troupe", *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as output:
@@ -36,10 +38,20 @@ def _run_once(arguments: tuple[str | Path, ...]) -> Measurement:
         _, status, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - start
         process.returncode = os.waitstatus_to_exitcode(status)
-        if process.returncode != 0:
+        if process.returncode != expected:
             raise subprocess.CalledProcessError(process.returncode, command)
         output.seek(0)
         return Measurement(output.read(), seconds, usage.ru_maxrss << 10)
+
+
+def step_seconds(job: Path, steps: int, *flags: str) -> float:
+    """The median step of a run on two ranks, without the first quarter."""
+    with tempfile.NamedTemporaryFile("r") as metrics:
+        options = ["--device=cpu", f"--steps={steps}", f"--metrics={metrics.name}", *flags]
+        subprocess.run([*MPIRUN, "troupe", "run", job, *options], check=True, capture_output=True)
+        lines = [json.loads(line) for line in Path(metrics.name).read_text().splitlines()]
+    times: list[float] = [line["step_ms"] for line in lines if "step_ms" in line]
+    return statistics.median(times[steps // 4 :]) / 1000
 
 
 def write_llama(path: Path, **sizes: int | str) -> Path:

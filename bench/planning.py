@@ -26,10 +26,18 @@ def plan_large_cluster(folder: Path) -> list[bool]:
     )
     layout = ["--layout=data=16,tensor=8,pipeline=8", "--micro_batches=64"]
     run = troupe("plan", job, "--ranks=1024", "--device=cuda", *layout)
-    return [
+    met = [
         verdict("Llama 70B on 1,024 ranks", run.seconds, 5, " s"),
         verdict("  its memory", run.peak_bytes / 1e9, 1, " GB"),
     ]
+    for limit, status in (("80GiB", 0), ("1GiB", 2)):
+        search = ["--layout=auto", f"--memory_limit={limit}"]
+        run = troupe(
+            "plan", job, "--ranks=1024", "--device=cuda", *search, repeats=1, status=status
+        )
+        met.append(verdict(f"  --layout=auto within {limit}", run.seconds, 10, " s"))
+        met.append(verdict("    its memory", run.peak_bytes / 1e9, 1, " GB"))
+    return met
 
 
 def plan_long_job(folder: Path, ops: int) -> tuple[float, int]:

@@ -34,6 +34,10 @@ class Transport {
   // order, and the peers of its exchanges. Every rank calls it, and may again for another plan.
   virtual absl::StatusOr<std::vector<GroupId>> Connect(std::span<const Group> groups,
                                                        std::span<const int> peers) = 0;
+  // The same for groups whose calls go on another stream, and must not hold up the others there.
+  virtual absl::StatusOr<std::vector<GroupId>> ConnectBackground(std::span<const Group> groups) {
+    return Connect(groups, {});
+  }
 
   // Every member gets the same bits. `output` may be `input`.
   virtual absl::Status AllReduce(GroupId group, const void* input, void* output, int64_t count,

@@ -18,6 +18,7 @@ cc_library(
     copts = ["-O1"],
     visibility = [
         "//launcher:__pkg__",
+        "//runtime/calibrate:__pkg__",
         "//runtime/observe:__pkg__",
         "//tests:__subpackages__",
     ],

@@ -35,6 +35,9 @@ class Analysis {
       report_.clock_error_ms = std::max(report_.clock_error_ms, rank.clock_error / 1000);
     }
     report_.micro_batches = timeline_[0].micro_batches;
+    report_.schedule = timeline_[0].schedule;
+    report_.chunks = timeline_[0].chunks;
+    report_.planned_bubble = timeline_[0].planned_bubble;
     if (!steps_.empty()) Measure();
     report_.findings = Judge(timeline_, report_);
     return std::move(report_);
@@ -173,7 +176,7 @@ class Analysis {
     const bool loops = std::ranges::any_of(actor.ops, &Op::in_loop);
     for (const Op& op : actor.ops) {
       if (report.ops.empty() || report.ops.back() != op.name) report.ops.push_back(op.name);
-      if (loops || actor.stream == kCommunication) continue;
+      if (loops || actor.communicates()) continue;
       report.flops_per_second += PerSecond(op.flops * report.firings, report.busy_ms);
       report.bytes_per_second +=
           PerSecond(static_cast<double>(op.bytes) * report.firings, report.busy_ms);

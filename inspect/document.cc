@@ -28,6 +28,7 @@ std::string Summarize(const Report& report) {
   if (report.stages > 1 || report.micro_batches > 1) {
     absl::StrAppend(&text, ", ", Counted(report.micro_batches, "micro-batch", "micro-batches"));
   }
+  if (!report.schedule.empty()) absl::StrAppend(&text, ", schedule ", report.schedule);
   absl::StrAppend(&text, ". Figures are for one step",
                   report.steps == 1 ? absl::StrCat(": step ", report.first_step)
                                     : absl::StrCat(", as the mean of steps ", report.first_step,

@@ -29,9 +29,9 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(PathEntry, rank, actor, stream
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Finding, kind, ranks, cost_ms, text, advice)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Report, first_step, last_step, steps, step_ms,
                                                   between_steps_ms, clock_error_ms, stages,
-                                                  micro_batches, findings, ranks, actors, ops,
-                                                  collectives, gradients, critical_step,
-                                                  critical_path)
+                                                  micro_batches, schedule, chunks, findings, ranks,
+                                                  actors, ops, collectives, gradients,
+                                                  critical_step, critical_path)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Change, name, before, after)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE_ONLY_SERIALIZE(Comparison, step_ms, actor_ms, op_ms,
                                                   collective_bytes)

@@ -110,6 +110,9 @@ struct Report {
   double clock_error_ms = 0;
   int stages = 1;
   int64_t micro_batches = 1;
+  std::string schedule;  // These three are as in a RankTimeline.
+  int chunks = 1;
+  double planned_bubble = 0;
 
   std::vector<Finding> findings;  // The costliest first, as in the lists below.
   std::vector<RankReport> ranks;

@@ -14,8 +14,9 @@ inline constexpr int kNone = -1;
 // The streams, numbered as in a Plan.
 inline constexpr int kCompute = 0;
 inline constexpr int kCommunication = 1;
-inline constexpr std::array<std::string_view, 4> kStreamNames = {"compute", "communication",
-                                                                 "loader", "upload"};
+inline constexpr int kBackground = 4;
+inline constexpr std::array<std::string_view, 5> kStreamNames = {"compute", "communication",
+                                                                 "loader", "upload", "background"};
 
 struct Op {
   std::string name;
@@ -45,7 +46,8 @@ struct Actor {
   std::vector<int> outputs;
   std::vector<Op> ops;
 
-  bool loads() const { return stream > kCommunication; }
+  bool communicates() const { return stream == kCommunication || stream == kBackground; }
+  bool loads() const { return stream != kCompute && !communicates(); }
 };
 
 struct Register {
@@ -75,12 +77,16 @@ struct RankTimeline {
   int stage = 0;
   int64_t micro_batches = 1;
   std::string device;
+  // Of a pipeline, as its plan has them. A trace without them is of 1F1B with one chunk on a stage.
+  std::string schedule;
+  int chunks = 1;
+  double planned_bubble = 0;
   bool failed = false;     // These are only the last firings of a run that stalled or failed.
   std::string failure;     // The reason, if this rank knew it.
   bool queued = false;     // The times are when work was queued for a GPU, not when it ran.
   double clock_error = 0;  // The most by which times may be off rank 0's clock.
   // For each stream, the first stream that the same thread serves.
-  std::array<int, kStreamNames.size()> threads = {0, 1, 2, 3};
+  std::vector<int> threads = {0, 1, 2, 3, 4};
   std::vector<Actor> actors;
   std::vector<Register> registers;
 

@@ -43,7 +43,12 @@ class EventWriter {
   }
 
   std::string Write() && {
-    AddMetadata(kDescription, 0, {{"version", kVersion}, {"rank", rank_}});
+    AddMetadata(kDescription, 0,
+                {{"version", kVersion},
+                 {"rank", rank_},
+                 {"schedule", rank_.schedule},
+                 {"chunks", rank_.chunks},
+                 {"planned_bubble", rank_.planned_bubble}});
     AddMetadata("process_name", 0, {{"name", absl::StrCat("rank ", rank_.rank)}});
     std::set<int> streams;
     for (const Actor& actor : rank_.actors) streams.insert(actor.stream);
@@ -180,10 +185,12 @@ bool IsSound(const RankTimeline& rank) {
   const auto has_slots = [](const Register& entry) { return entry.slots >= 1; };
   return std::ranges::all_of(rank.registers, has_slots) && Within(rank.ranks, kMostRanks) &&
          Within(rank.rank, rank.ranks) && Within(rank.stage, rank.ranks) &&
-         rank.micro_batches >= 1 && rank.micro_batches <= kMostMicroBatches &&
+         rank.micro_batches >= 1 && rank.micro_batches <= kMostMicroBatches && rank.chunks >= 1 &&
+         rank.planned_bubble >= 0 && rank.planned_bubble <= 1 &&
          std::ranges::all_of(rank.threads, is_stream) &&
          std::ranges::all_of(rank.actors, [&](const Actor& actor) {
-           return is_stream(actor.stream) && std::ranges::all_of(actor.inputs, is_register) &&
+           return is_stream(actor.stream) && actor.stream < rank.threads.size() &&
+                  std::ranges::all_of(actor.inputs, is_register) &&
                   std::ranges::all_of(actor.outputs, is_register);
          });
 }
@@ -248,6 +255,9 @@ class EventReader {
       return Refusal("the trace has format ", version, ", but this Troupe reads ", kVersion);
     }
     auto rank = description.at("rank").get<RankTimeline>();
+    rank.schedule = description.value("schedule", "");
+    rank.chunks = description.value("chunks", 1);
+    rank.planned_bubble = description.value("planned_bubble", 0.0);
     if (!IsSound(rank)) return Refusal("the trace is damaged: a rank's description is invalid");
     const int index = rank.rank;
     if (ranks_.emplace(index, std::move(rank)).second) return absl::OkStatus();

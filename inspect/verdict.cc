@@ -51,7 +51,7 @@ Finding DescribeFailure(const Timeline& timeline) {
   for (const RankTimeline& rank : timeline) {
     absl::StrAppend(&finding.text, " Rank ", rank.rank, " ", LastDeed(rank), ".");
     const auto is_stuck = [&](const Span& firing) {
-      return firing.unfinished && rank.ActorOf(firing).stream != kCommunication;
+      return firing.unfinished && !rank.ActorOf(firing).communicates();
     };
     if (std::ranges::any_of(rank.firings, is_stuck)) finding.ranks.push_back(rank.rank);
   }
@@ -137,7 +137,9 @@ class Judgement {
         report_.ranks, {}, [](const RankReport& rank) { return rank.median.data_ms; });
     if (starved.median.data_ms < kNotable * step_ms_) return;
     const auto loads = [](const ActorReport& actor) {
-      return actor.stream != kStreamNames[kCompute] && actor.stream != kStreamNames[kCommunication];
+      return actor.stream != kStreamNames[kCompute] &&
+             actor.stream != kStreamNames[kCommunication] &&
+             actor.stream != kStreamNames[kBackground];
     };
     const auto loader = std::ranges::find_if(report_.actors, loads);
     if (loader == report_.actors.end()) return;
@@ -183,8 +185,11 @@ class Judgement {
   // Even with equal stages, each idles while the pipeline fills and drains.
   void FindFewMicroBatches() {
     const auto stages = static_cast<int64_t>(stages_.size());
-    const double idle_share =
-        static_cast<double>(stages - 1) / static_cast<double>(report_.micro_batches + stages - 1);
+    // Chunks and waiting weight gradients shorten that time, by as much as the plan has worked out.
+    const bool is_plain = report_.schedule.empty() || report_.schedule == "1f1b";
+    const double idle_share = is_plain ? static_cast<double>(stages - 1) /
+                                             static_cast<double>(report_.micro_batches + stages - 1)
+                                       : report_.planned_bubble;
     double measured = 0;
     for (const RankReport& rank : report_.ranks) {
       measured += rank.median.bubble_ms / static_cast<double>(report_.ranks.size());
@@ -200,9 +205,12 @@ class Judgement {
                       FormatShare(idle_share, 1), " of a step. The measured bubble is ",
                       ShareOfStep(measured), "."),
          absl::StrCat(
-             "Raise micro_batches to ", 4 * stages, ", which leaves ",
+             "Raise micro_batches to ", 4 * stages, ", which leaves ", is_plain ? "" : "at most ",
              FormatShare(static_cast<double>(stages - 1), static_cast<double>(5 * stages - 1)),
-             ", or use fewer stages.")});
+             ", or use fewer stages.",
+             report_.schedule == "zero_bubble"
+                 ? ""
+                 : " --schedule=zero_bubble fills idle time with weight gradients.")});
   }
 
   // Judged on the rank that suffers least: the others may only be waiting for it.
@@ -222,7 +230,10 @@ class Judgement {
          absl::StrCat("Exposed communication: transfers that no compute hides take ",
                       ShareOfStep(exposed), " of each step. The longest is the ", worst.kind, " (",
                       worst.cause, ")."),
-         absl::StrCat(repeats ? "Gradients are reduced more than once a step: use fewer "
+         absl::StrCat(worst.kind == "all_to_all" ? "A split of the sequence or the batch changes "
+                                                   "in every layer: keep those ranks on one host. "
+                                                 : "",
+                      repeats ? "Gradients are reduced more than once a step: use fewer "
                                 "micro-batches, or a lower ZeRO stage. "
                               : "",
                       "Give each rank a larger batch, compare layouts with 'troupe plan', and see "

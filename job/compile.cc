@@ -16,22 +16,27 @@
 #include "job/passes/expand.h"
 #include "job/passes/held_out.h"
 #include "job/passes/import.h"
+#include "job/passes/joint_products.h"
 #include "job/passes/micro_batch.h"
 #include "job/passes/optimizer.h"
+#include "job/passes/own_rows.h"
 #include "job/passes/precision.h"
 #include "job/passes/prune.h"
 #include "job/passes/recompute.h"
 #include "job/passes/reduce_gradients.h"
 #include "job/passes/results.h"
-#include "job/passes/schedule.h"
 #include "job/passes/shard_variables.h"
+#include "job/passes/unflatten_losses.h"
 #include "job/passes/verify.h"
+#include "job/schedule/chunks.h"
+#include "job/schedule/phases.h"
+#include "job/schedule/timetable.h"
 
 namespace troupe {
 namespace {
 
 // Runs passes, each followed by the verifier, until one fails. A pass returns nothing, a status, or
-// whether it changed the graph.
+// whether it changed the graph, which may come in a StatusOr. The verifier skips one that did not.
 class Passes {
  public:
   explicit Passes(absl::StatusOr<Graph> imported, PassObserver observer = nullptr)
@@ -81,8 +86,20 @@ bool InAllBlocks(Graph& graph, bool (*pass)(Graph&)) {
 
 bool ExpandAllBlocks(Graph& graph) { return InAllBlocks(graph, ExpandOps); }
 
+// Rewrites the model so that the splits which its annotations ask for can pass through it.
+void MakeWayForSplits(Passes& passes) {
+  passes.Run("joint products", SeparateSplitProducts);
+  passes.Run("unflatten losses", UnflattenLosses);
+}
+
+void LayOut(Passes& passes) {
+  passes.Run("choose layouts", ChooseLayouts);
+  passes.Run("own rows", KeepOwnRows);
+}
+
 absl::StatusOr<Graph> ImportEvaluation(const JobFile& file, int ranks, int64_t rows) {
   Passes passes(ImportForward(file, ranks, rows));
+  MakeWayForSplits(passes);
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
   passes.Run("accuracy", AddAccuracy);
@@ -100,23 +117,29 @@ absl::StatusOr<int64_t> EvaluationBatch(const JobFile& file) {
                            first.shape(0) / std::max<int64_t>(1, file.job.train().micro_batches()));
 }
 
-void StoreVariablesAsUpdated(Graph& graph) {
+bool StoreVariablesAsUpdated(Graph& graph, Gathering gathering) {
   std::vector<Layout> stored;
   stored.reserve(graph.variables.size());
   for (const Variable& variable : graph.variables) {
     stored.push_back(graph.layout(variable.trained ? variable.gradient : variable.value));
   }
-  ShardVariables(graph, stored);
+  return ShardVariables(graph, stored, gathering);
 }
 
-void StoreVariablesAs(Graph& graph, const StoredAs& stored_as) {
+bool StoreVariablesAs(Graph& graph, const StoredAs& stored_as) {
   std::vector<Layout> stored;
   stored.reserve(graph.variables.size());
   for (const Variable& variable : graph.variables) {
     Layout& layout = stored.emplace_back(graph.layout(variable.value));
     if (const Sbps* sbp = stored_as(variable.names[0])) layout.sbp = *sbp;
   }
-  ShardVariables(graph, stored);
+  return ShardVariables(graph, stored, Gathering::kEachPass);
+}
+
+// Whether ZeRO's collectives go in buckets, and its gathers overlap the next forward pass. A CPU's
+// cores do the copying that both take, so what it shards unasked is gathered in place instead.
+bool OverlapsZero(const proto::Job& job, const Target& target) {
+  return job.train().zero() > 0 || target.device == DeviceKind::kCuda;
 }
 
 // What every kind of step ends with, once its layouts and results are in place.
@@ -134,13 +157,16 @@ void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) 
   passes.Run("precision", ChoosePrecision, job, target.device);
   // On a CPU the arithmetic would cost more than the memory that it saves.
   if (on_gpu) fuse("rematerialise", Rematerialize);
-  passes.Run("schedule", Schedule);
+  passes.Run("phases", AssignPhases);
   fuse("neighbours", FuseNeighbours);
   if (on_gpu) fuse("column sums", FuseColumnSums);
   fuse("chunk heads", ChunkHeads);
   fuse("overwrite", OverwriteSpareInputs);
   fuse("accumulate", AccumulateInProducts);
   if (job.train().precision() == proto::Train::BF16) fuse("BF16 copies", UpdateBF16Copies);
+  passes.Run("buckets", FillBuckets, OverlapsZero(job, target));
+  if (on_gpu) passes.Run("background", MoveToBackground);
+  passes.Run("timetable", MakeTimetable, job, target.device);
 }
 
 }  // namespace
@@ -150,7 +176,9 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   const proto::Train& train = file.job.train();
   const bool trains = file.job.has_train();
   Passes passes(Import(file, {.ranks = ranks}), observer);
+  MakeWayForSplits(passes);
   if (trains) {
+    if (train.micro_batches() > 1) passes.Run("chunks", AssignChunks);
     passes.Run("autograd", AddGradients);
     passes.Run("recompute", Recompute);
   }
@@ -158,13 +186,17 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
   passes.Run("micro-batch", SplitIntoMicroBatches, train.micro_batches(), train.two_pass());
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
-  passes.Run("choose layouts", ChooseLayouts);
+  LayOut(passes);
   passes.Run("outputs", AddOutputs);
   if (trains) {
     passes.Run("reduce gradients", [&](Graph& graph) {
       ReduceGradients(graph, train.zero(), ShardedByDefault(file.job, target.device));
     });
-    if (train.zero() == 3) passes.Run("shard variables", StoreVariablesAsUpdated);
+    if (train.zero() == 3) {
+      passes.Run("shard variables", StoreVariablesAsUpdated, Gathering::kEachPass);
+    } else if (OverlapsZero(file.job, target) && !target.shares_variables) {
+      passes.Run("shard variables", StoreVariablesAsUpdated, Gathering::kOnceAStep);
+    }
     passes.Run("gradient norms", AddGradientNorms);
   }
   passes.Run("summary and updates", [&](Graph& graph) {
@@ -172,16 +204,16 @@ absl::StatusOr<Graph> CompileStep(const JobFile& file, int ranks, const Target& 
     return trains ? AddUpdates(graph, file.job, summary) : absl::OkStatus();
   });
   ChooseKernels(passes, file.job, target);
-  passes.Run("buckets", BucketGradients, kBucketBytes);
   return std::move(passes).Finish();
 }
 
 absl::StatusOr<Graph> CompileForward(const JobFile& file, int ranks, const StoredAs& stored_as,
                                      const Target& target) {
   Passes passes(Import(file, {.ranks = ranks, .forward_only = true}));
+  MakeWayForSplits(passes);
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("prune", Prune);
-  passes.Run("choose layouts", ChooseLayouts);
+  LayOut(passes);
   passes.Run("outputs", AddOutputs);
   passes.Run("shard variables", StoreVariablesAs, stored_as);
   passes.Run("summary", AddSummary);
@@ -199,7 +231,7 @@ absl::StatusOr<Evaluation> CompileEvaluation(const JobFile& file, const Graph& t
   const StoredAs as_in_training = [&](const std::string& name) { return layouts.at(name); };
   Evaluation evaluation;
   const auto add = [&](Passes passes, Evaluation::Part part) {
-    passes.Run("choose layouts", ChooseLayouts);
+    LayOut(passes);
     passes.Run("shard variables", StoreVariablesAs, as_in_training);
     passes.Run("summary", AddSummary);
     ChooseKernels(passes, file.job, target);
@@ -253,10 +285,11 @@ absl::StatusOr<Evaluation> CompileEvaluation(const JobFile& file, const Graph& t
 absl::StatusOr<Graph> CompileDecoder(const JobFile& file, int ranks, const Sampling& sampling,
                                      const Target& target, const PassObserver& observer) {
   Passes passes(ImportForward(file, ranks, 1), observer);
+  MakeWayForSplits(passes);
   passes.Run("expand", ExpandAllBlocks);
   passes.Run("decode", MakeDecoder, sampling);
   passes.Run("prune", Prune);
-  passes.Run("choose layouts", ChooseLayouts);
+  LayOut(passes);
   passes.Run("outputs", AddOutputs);
   passes.Run("summary", AddSummary);
   ChooseKernels(passes, file.job, target);

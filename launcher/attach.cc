@@ -64,8 +64,11 @@ absl::StatusOr<RankMain> PrepareScript(Launched& launched, std::string token) {
   return [&launched, invitation = std::move(invitation)](Transport& host) {
     const auto choose = [&](const JobFile& file, Strategy given) {
       std::string notice;
-      absl::StatusOr<Strategy> strategy = StrategyFromFlags(
-          file, launched.ranks, DefaultLayout::kDataParallel, launched.target, given, notice);
+      SearchObserver observer = ObserverOf(launched.process);
+      if (host.rank() != 0) observer.progress = nullptr;
+      absl::StatusOr<Strategy> strategy =
+          StrategyFromFlags(file, launched.ranks, DefaultLayout::kDataParallel, launched.target,
+                            std::move(given), observer, notice);
       if (host.rank() == 0) launched.process.Notify(notice);
       return strategy;
     };

@@ -23,6 +23,7 @@ struct Command {
 Command RunCommand();
 Command AttachCommand();
 Command PlanCommand();
+Command CalibrateCommand();
 Command GenerateCommand();
 Command ExportCommand();
 Command TraceCommand();

@@ -22,8 +22,9 @@ int Dispatch(std::span<const std::string> arguments) {
   }
   std::string usage = "Usage: troupe COMMAND [ARGUMENT...]\n\n";
   std::vector<std::string> names;
-  std::vector<Command> commands = {RunCommand(),    PlanCommand(),  GenerateCommand(),
-                                   ExportCommand(), TraceCommand(), AttachCommand()};
+  std::vector<Command> commands = {RunCommand(),      PlanCommand(),   CalibrateCommand(),
+                                   GenerateCommand(), ExportCommand(), TraceCommand(),
+                                   AttachCommand()};
   for (const Command& command : ServeCommands()) commands.push_back(command);
   for (const Command& command : commands) {
     if (!arguments.empty() && arguments[0] == command.name) {
@@ -32,7 +33,7 @@ int Dispatch(std::span<const std::string> arguments) {
       std::cout << HelpOf(command);
       return 0;
     }
-    absl::StrAppendFormat(&usage, "  %-10s%s\n", command.name, command.summary);
+    absl::StrAppendFormat(&usage, "  %-11s%s\n", command.name, command.summary);
     names.emplace_back(command.name);
   }
   usage +=

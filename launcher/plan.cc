@@ -55,10 +55,14 @@ absl::Status Plan(const Command& command, std::span<const std::string> arguments
   TROUPE_ASSIGN_OR_RETURN(const int ranks, RanksFlag());
   TROUPE_ASSIGN_OR_RETURN(JobFile written, ReadJob(operands[0]));
   TROUPE_ASSIGN_OR_RETURN(std::optional<DeviceKind> device, WantedDevice(written));
+  TROUPE_ASSIGN_OR_RETURN(const std::optional<proto::Hardware> hardware, HardwareFlag());
+  if (!device && hardware)
+    device = hardware->device() == "cuda" ? DeviceKind::kCuda : DeviceKind::kCpu;
   if (!device) device = LoadCudaBackend().ok() ? DeviceKind::kCuda : DeviceKind::kCpu;
   TROUPE_ASSIGN_OR_RETURN(const Target target, TargetOn(*device));
-  TROUPE_ASSIGN_OR_RETURN(JobFile file, LayOut(std::move(written), ranks,
-                                               DefaultLayout::kDataParallel, target, &std::cerr));
+  TROUPE_ASSIGN_OR_RETURN(JobFile file,
+                          LayOut(std::move(written), ranks, DefaultLayout::kDataParallel, target,
+                                 {.notices = &std::cerr}));
   if (!FLAGS_dump_passes.empty())
     TROUPE_RETURN_IF_ERROR(DumpPasses(file, ranks, target, FLAGS_dump_passes));
   TROUPE_ASSIGN_OR_RETURN(

@@ -43,7 +43,7 @@ absl::Status Launcher::ApplyFlags(std::optional<JobFile> written, DefaultLayout 
                           TargetOn(process.cuda != nullptr ? DeviceKind::kCuda : DeviceKind::kCpu));
   if (written) {
     TROUPE_ASSIGN_OR_RETURN(launched.file, LayOut(*std::move(written), launched.ranks, layout,
-                                                  launched.target, process.notices));
+                                                  launched.target, process));
   }
   launched.options.set_data_dir(FLAGS_data_dir);
   launched.options.set_load(FLAGS_load);
@@ -71,10 +71,14 @@ absl::Status Launcher::Run(absl::StatusOr<std::optional<JobFile>> written, Defau
 }
 
 int LaunchRanks(const Command& command, std::span<const std::string> arguments,
-                DefaultLayout layout, const PrepareRanks& prepare) {
+                DefaultLayout layout, const PrepareRanks& prepare, const std::atomic<bool>* stop) {
   return LaunchWorld(command, arguments, [&](const World& world, auto operands) {
-    const Process process{.progress = &std::cout, .notices = world.leads() ? &std::cerr : nullptr};
-    return Launcher(world).Run(ReadJob(operands[0]), layout, process, prepare);
+    const Process process{
+        .progress = &std::cout, .notices = world.leads() ? &std::cerr : nullptr, .stop = stop};
+    absl::Status status = Launcher(world).Run(ReadJob(operands[0]), layout, process, prepare);
+    if (!absl::IsCancelled(status)) return status;
+    process.Notify(std::string(status.message()));
+    return absl::OkStatus();
   });
 }
 

@@ -1,6 +1,7 @@
 // Takes a job from its file and the flags to running ranks.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <optional>
@@ -47,8 +48,10 @@ class Launcher {
   std::optional<absl::StatusOr<std::unique_ptr<CudaBackend>>> cuda_;  // Loaded at first use.
 };
 
-// Runs the one job that the arguments name. Returns the exit status, as LaunchWorld does.
+// Runs the one job that the arguments name. Returns the exit status, as LaunchWorld does. A stop
+// while the layout is being chosen is no failure.
 int LaunchRanks(const Command& command, std::span<const std::string> arguments,
-                DefaultLayout layout, const PrepareRanks& prepare);
+                DefaultLayout layout, const PrepareRanks& prepare,
+                const std::atomic<bool>* stop = nullptr);
 
 }  // namespace troupe

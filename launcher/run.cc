@@ -41,7 +41,6 @@ namespace {
 int Main(const Command& command, std::span<const std::string> arguments) {
   const StopSignals signals(OnBrokenPipe::kStop);
   const auto prepare = [&](Launched& launched) -> absl::StatusOr<RankMain> {
-    launched.process.stop = &signals.stop();
     TROUPE_ASSIGN_OR_RETURN(const RankMain main, PrepareRun(launched));
     // A run that stops when it is asked to has succeeded.
     return [main, &launched](Transport& host) {
@@ -52,7 +51,7 @@ int Main(const Command& command, std::span<const std::string> arguments) {
       return absl::OkStatus();
     };
   };
-  return LaunchRanks(command, arguments, DefaultLayout::kDataParallel, prepare);
+  return LaunchRanks(command, arguments, DefaultLayout::kDataParallel, prepare, &signals.stop());
 }
 
 }  // namespace

@@ -18,6 +18,7 @@
 #include "absl/strings/str_format.h"
 #include "base/utf8.h"
 #include "job/format/job_file.h"
+#include "job/report/presets.h"
 #include "launcher/attach.h"
 #include "launcher/run.h"
 #include "launcher/serve/protocol.h"
@@ -124,6 +125,7 @@ void AddFlags(const std::vector<std::string>& names, proto::Submission& submissi
     if (!IsGiven(name.c_str())) continue;
     std::string value = gflags::GetCommandLineFlagInfoOrDie(name.c_str()).current_value;
     if (std::ranges::count(kPathFlags, name) > 0 && !value.empty()) value = Absolute(value);
+    if (name == "hardware" && !value.empty() && !FindPreset(value)) value = Absolute(value);
     submission.add_flag(absl::StrCat("--", name, "=", value));
   }
 }

@@ -59,7 +59,8 @@ absl::Status CompiledGraph::Compile() {
   Rank& rank = engine_.rank();
   const JobFile& file = recording_.file;
   TROUPE_RETURN_IF_ERROR(CheckRanksAgree(*rank.host, file.job));
-  const Target& target = rank.target;
+  Target target = rank.target;
+  target.shares_variables = true;
   TROUPE_ASSIGN_OR_RETURN(const troupe::Graph graph, CompileStep(file, rank.host->size(), target));
   absl::StatusOr<proto::Plan> plan = Lower(graph, file.job, target);
   TROUPE_RETURN_IF_ERROR(AgreeOn(*rank.host, plan.status()));

@@ -14,7 +14,10 @@ void SetUnlessPresent(const char* name, const char* value) { setenv(name, value,
 
 }  // namespace
 
-void MakeNcclConnectEarly() { SetUnlessPresent("NCCL_RUNTIME_CONNECT", "0"); }
+void ConfigureNccl() {
+  SetUnlessPresent("NCCL_RUNTIME_CONNECT", "0");
+  SetUnlessPresent("NCCL_LAUNCH_ORDER_IMPLICIT", "1");
+}
 
 absl::Status LetNcclShareGpus(Transport& host, bool shares_gpu) {
   TROUPE_ASSIGN_OR_RETURN(const auto answers, AllGatherStrings(host, shares_gpu ? "yes" : "no"));

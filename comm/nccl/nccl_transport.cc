@@ -89,8 +89,7 @@ class NcclTransport final : public Transport {
 
     std::set<Group> missing(groups.begin(), groups.end());
     if (exchanges) missing.insert(everyone);
-    std::erase_if(missing, [&](const Group& group) { return ids_.contains(group); });
-    TROUPE_RETURN_IF_ERROR(Join(missing));
+    TROUPE_RETURN_IF_ERROR(Join(std::move(missing), ids_));
     if (exchanges) {
       world_ = joined_[ids_[everyone]].communicator;
       TROUPE_RETURN_IF_ERROR(GreetPeers(rows));
@@ -98,6 +97,16 @@ class NcclTransport final : public Transport {
 
     std::vector<GroupId> ids;
     for (const Group& group : groups) ids.push_back(ids_[group]);
+    return ids;
+  }
+
+  // NCCL runs the calls on one communicator one after another, so these get their own.
+  absl::StatusOr<std::vector<GroupId>> ConnectBackground(std::span<const Group> groups) override {
+    TROUPE_RETURN_IF_ERROR(communicators_->abort_status());
+    TROUPE_RETURN_IF_ERROR(CheckConnect(*this, groups, {}));
+    TROUPE_RETURN_IF_ERROR(Join({groups.begin(), groups.end()}, background_ids_));
+    std::vector<GroupId> ids;
+    for (const Group& group : groups) ids.push_back(background_ids_[group]);
     return ids;
   }
 
@@ -195,7 +204,8 @@ class NcclTransport final : public Transport {
 
   // Joining blocks until all members arrive. Every rank goes through its groups in the set's order,
   // so the first group that is still open anywhere has all its members waiting for it.
-  absl::Status Join(const std::set<Group>& groups) {
+  absl::Status Join(std::set<Group> groups, std::map<Group, GroupId>& ids) {
+    std::erase_if(groups, [&](const Group& group) { return ids.contains(group); });
     TROUPE_RETURN_IF_ERROR(stream_->Bind());
     ncclUniqueId id;
     std::string led;
@@ -219,7 +229,7 @@ class NcclTransport final : public Transport {
                               communicators_->Join(id, static_cast<int>(group.size()), member));
       const auto group_id = static_cast<GroupId>(joined_.size());
       joined_.push_back({communicator, group.size()});
-      ids_[group] = group_id;
+      ids[group] = group_id;
       watch_->Add(communicator,
                   absl::StrCat("keep ranks ", absl::StrJoin(group, ", "), " connected"));
       // A link that does not work should fail here, and not in step 1.
@@ -248,6 +258,7 @@ class NcclTransport final : public Transport {
   std::unique_ptr<Stream> stream_;
   Buffer scratch_;
   std::map<Group, GroupId> ids_;
+  std::map<Group, GroupId> background_ids_;
   std::vector<Joined> joined_;  // By GroupId, which is an order that all ranks share.
   ncclComm_t world_ = nullptr;
   std::optional<LinkWatch> watch_;

@@ -29,7 +29,8 @@ function readRank(rank, data) {
       const firing = {
         start, end: start + length, late, subject: actor, row, step, microBatch, unfinished,
         released,
-        kind: actor.stream === 0 ? actor.role : actor.stream === 1 ? "communication" : "data",
+        kind: actor.stream === 0 ? actor.role :
+          actor.stream === 1 || actor.stream === 4 ? "communication" : "data",
         sender: firings[sender], register: rank.registers[register], previous: row.spans.at(-1),
       };
       firing.firing = firing;

@@ -137,13 +137,16 @@ std::string JobFile::Where(const std::vector<int>& lines, int index) const {
   return index < lines.size() ? absl::StrCat(name, ":", lines[index]) : name;
 }
 
-absl::StatusOr<JobFile> ParseJob(std::string_view contents, std::string name) {
+absl::StatusOr<JobFile> ParseJob(std::string_view contents, std::string name,
+                                 std::string_view field) {
   JobFile file{.name = std::move(name)};
   if (contents.size() > kLargestJobFile) return TooLarge(file.name);
   if (contents.starts_with("\xFF\xFE") || contents.starts_with("\xFE\xFF")) {
     return Refusal(file.name, ": the text is UTF-16; save it as UTF-8");
   }
   absl::ConsumePrefix(&contents, "\xEF\xBB\xBF");
+  const std::string wrapped = field.empty() ? "" : absl::StrCat(field, " { ", contents, "\n}");
+  if (!field.empty()) contents = wrapped;
   // Binary protobuf always has control bytes, because most of its tags and lengths are.
   const auto control = std::ranges::find_if(
       contents, [](char byte) { return absl::ascii_iscntrl(byte) && !absl::ascii_isspace(byte); });
@@ -156,7 +159,7 @@ absl::StatusOr<JobFile> ParseJob(std::string_view contents, std::string name) {
   return file;
 }
 
-absl::StatusOr<JobFile> ReadJob(const std::filesystem::path& path) {
+absl::StatusOr<JobFile> ReadJob(const std::filesystem::path& path, std::string_view field) {
   std::error_code no_size;
   if (const uintmax_t size = std::filesystem::file_size(path, no_size);
       !no_size && size > kLargestJobFile) {
@@ -170,10 +173,10 @@ absl::StatusOr<JobFile> ReadJob(const std::filesystem::path& path) {
     contents.append(block, 0, stream.gcount());
   }
   if (!stream && !stream.eof()) {
-    return Refusal("cannot read the job ", path.string(), ": ",
+    return Refusal("cannot read the ", field.empty() ? "job" : field, " ", path.string(), ": ",
                    std::generic_category().message(errno));
   }
-  return ParseJob(contents, path.string());
+  return ParseJob(contents, path.string(), field);
 }
 
 }  // namespace troupe

@@ -26,7 +26,9 @@ struct JobFile {
 };
 
 // Reads text, JSON or binary protobuf, told apart by content. `name` is for messages.
-absl::StatusOr<JobFile> ParseJob(std::string_view contents, std::string name);
-absl::StatusOr<JobFile> ReadJob(const std::filesystem::path& path);
+// With `field`, the contents are only that field of a job, as text.
+absl::StatusOr<JobFile> ParseJob(std::string_view contents, std::string name,
+                                 std::string_view field = "");
+absl::StatusOr<JobFile> ReadJob(const std::filesystem::path& path, std::string_view field = "");
 
 }  // namespace troupe

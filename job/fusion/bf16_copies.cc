@@ -7,6 +7,7 @@
 #include "job/fusion/fusion.h"
 #include "job/fusion/join_chains.h"
 #include "job/fusion/rewriter.h"
+#include "job/kinds/step.h"
 #include "job/kinds/training.h"
 #include "job/ops/registry.h"
 
@@ -19,7 +20,8 @@ bool UpdateBF16Copies(Graph& graph) {
   for (Node& node : std::views::reverse(graph.nodes)) {
     if (node.Is(ops::kSgdUpdate, ops::kAdamWUpdate))
       updates[node.inputs[ops::kUpdatedInput]] = &node;
-    if (!DefinitionOf(node).flops && !(IsView(node) && multiplied[node.outputs[0]])) continue;
+    const bool passes_on = (IsView(node) || node.Is(ops::kReshard)) && multiplied[node.outputs[0]];
+    if (!DefinitionOf(node).flops && !passes_on) continue;
     for (const ValueId input : node.inputs) multiplied[input] = true;
   }
   for (Node& node : graph.nodes) {

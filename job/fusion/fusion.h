@@ -19,12 +19,12 @@ bool PadClasses(Graph& graph);
 // Stores the images around convolutions with their channels last.
 bool StoreChannelsLast(Graph& graph);
 
-// This comes before Schedule.
+// This comes before AssignPhases.
 
 // Has an elementwise gradient compute again the activations that follow from what it reads anyway.
 bool Rematerialize(Graph& graph);
 
-// These come after Schedule, and keep the order of its phases.
+// These come after AssignPhases, and keep the order of its phases.
 
 // Joins elementwise ops to one another, and to the products and norms beside them.
 bool FuseNeighbours(Graph& graph);

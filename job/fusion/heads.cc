@@ -11,6 +11,7 @@
 #include "job/kinds/elementwise.h"
 #include "job/kinds/layers.h"
 #include "job/kinds/movement.h"
+#include "job/kinds/step.h"
 
 namespace troupe {
 namespace {
@@ -33,8 +34,8 @@ class HeadsRewriter {
         RewriteAttention(std::move(node), 0, 3);
       } else if (node.Is(ops::kAttentionBackward)) {
         RewriteAttention(std::move(node), 1, 5);
-      } else if (node.Is(ops::kRotary) && IsSwapped(node.inputs[0])) {
-        RewriteRotary(std::move(node));
+      } else if (KeepsHeads(node) && IsSwapped(node.inputs[0])) {
+        MoveBeforeSwap(std::move(node));
       } else if (const std::optional<ValueId> source = SameElements(node)) {
         rewriter_.DefineAsReshape(node.outputs[0], node, *source);
       } else if (ValueIds parts = PaddedParts(node); !parts.empty()) {
@@ -73,11 +74,17 @@ class HeadsRewriter {
     return swapped;
   }
 
-  void RewriteRotary(Node node) {
+  // A reshard is how attention gets its operands under context parallelism.
+  bool KeepsHeads(const Node& node) const {
+    return node.Is(ops::kRotary) || (node.Is(ops::kReshard) && node.gradients.empty() &&
+                                     graph_.layout(node.inputs[0]).placement == node.placement);
+  }
+
+  void MoveBeforeSwap(Node node) {
     const ValueId output = node.outputs[0];
     node.inputs[0] = TimeMajor(node.inputs[0], node);
     node.outputs[0] = NewSwapped(output);
-    node.op.Edit<ops::Rotary>().time_major = true;
+    if (node.Is(ops::kRotary)) node.op.Edit<ops::Rotary>().time_major = true;
     rewriter_.Append(node);
     DefineAsSwap(output, node, node.outputs[0]);
   }

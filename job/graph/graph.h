@@ -41,6 +41,7 @@ struct Origin {
   std::string description;  // As in "gpt.txtpb:41: matmul 'h0.up'".
   std::string name;
   bool has_own_sbp = true;  // If it has an SBP, the user wrote it, and no layout flag did.
+  int chunk = 0;            // Of the pipeline; see job/schedule/chunks.h.
 };
 
 struct Node {
@@ -60,7 +61,8 @@ struct Node {
   ValueId gradient_of = kNoValue;
 
   bool per_micro_batch = false;
-  int phase = 0;  // See passes/schedule.h.
+  bool background = false;  // It communicates on that stream of job/plan/plan.proto.
+  int phase = 0;            // See job/schedule/phases.h.
 
   // For nodes that communicate: why, and the variables whose gradients they reduce.
   std::string cause;
@@ -98,6 +100,24 @@ struct NamedValue {
 // Starts the name of a metric that the job asks for, which its tensor's name follows.
 inline constexpr std::string_view kJobMetric = "metric ";
 
+// Runs once, before all others.
+inline constexpr int kProloguePhase = -1;
+
+// The one order in which all ranks run the other phases; see job/schedule/timetable.h.
+struct Timetable {
+  // A phase's nodes that run once a step run with the last micro-batch.
+  struct Turn {
+    int phase = 0;
+    int64_t micro_batch = 0;
+  };
+  std::vector<Turn> turns = {{}};
+  std::vector<bool> transfers = {false};  // By phase: whether it sends between stages.
+  // For reports, as PlannedPipeline in job/plan/plan.proto. No name: there is no pipeline.
+  std::string schedule;
+  int chunks = 1;
+  double bubble = 0;
+};
+
 struct Graph {
   std::vector<std::shared_ptr<const Placement>> placements;
   const Placement* all_ranks = nullptr;
@@ -113,6 +133,7 @@ struct Graph {
   // The results of nodes that change a variable in place, such as a running mean.
   ValueIds effects;
   int64_t micro_batches = 1;
+  Timetable timetable;
   std::vector<std::string> notices;  // The slow paths that passes took, for the user.
 
   const TensorType& type(ValueId value) const { return values[value].type; }

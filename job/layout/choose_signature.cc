@@ -15,6 +15,7 @@ constexpr double kNever = std::numeric_limits<double>::infinity();
 
 // Lower is better, field by field.
 struct Cost {
+  bool disobeys = false;  // It does not split the factor that the request dictates.
   // A signature that takes its inputs as they are always wins: it is what the job's annotations
   // meant, however small the tensors happen to be.
   bool moves_inputs = false;
@@ -42,7 +43,7 @@ class AxisChooser {
          LegalSignatures(request_.rule, request_.operands, current, parts_)) {
       const auto clashes = [&](const Signature& other) { return Clash(signature, other); };
       if (std::ranges::any_of(earlier, clashes)) continue;
-      if (const Cost cost = CostOf(signature); !least || cost < *least) {
+      if (const Cost cost = CostOf(signature, earlier); !least || cost < *least) {
         least = cost;
         best = std::move(signature);
       }
@@ -88,7 +89,18 @@ class AxisChooser {
     cost.local_changes += least.second;
   }
 
-  Cost CostOf(const Signature& signature) const {
+  // How many times its fair share the fullest rank gets. A batch of 1 all goes to one rank.
+  double Imbalance(const Signature& signature, const std::vector<Signature>& earlier) const {
+    if (signature.factor == Factor::kAbsent) return 1;
+    int64_t blocks = signature.blocks;
+    for (int axis = 0; axis < earlier.size(); ++axis) {
+      if (earlier[axis].factor == signature.factor)
+        blocks = DivideRoundingUp(blocks, request_.placement->mesh()[axis]);
+    }
+    return static_cast<double>(RoundUp(blocks, parts_)) / static_cast<double>(blocks);
+  }
+
+  Cost CostOf(const Signature& signature, const std::vector<Signature>& earlier) const {
     const int output = request_.operands.inputs;
     const Sbp& result = signature.operands[output];
     Cost cost;
@@ -100,13 +112,16 @@ class AxisChooser {
     const bool grows_partial = result.is_partial() && signature.factor == Factor::kAbsent &&
                                !request_.prefers_partial && request_.bytes[output] > partial_bytes;
     cost.moves_inputs = cost.traffic > 0 || grows_partial;
-    if (request_.required) {
+    cost.traffic *= Imbalance(signature, earlier);
+    const bool wants = !request_.wanted.empty() && !request_.wanted[axis_].is_any();
+    if (wants && request_.required) {
       cost.traffic += Sent(output, result, request_.wanted[axis_]);
     } else if (cost.moves_inputs && result.is_partial()) {
       cost.traffic += Sent(output, result, Sbp::Broadcast());
     }
-    cost.misses_wanted =
-        !request_.wanted.empty() && Even(result, output) != Even(request_.wanted[axis_], output);
+    cost.misses_wanted = wants && Even(result, output) != Even(request_.wanted[axis_], output);
+    const int dictated = request_.dictated.empty() ? Factor::kAbsent : request_.dictated[axis_];
+    cost.disobeys = dictated != Factor::kAbsent && dictated != signature.factor;
     return cost;
   }
 
@@ -164,8 +179,8 @@ ChosenSignature ChooseSignature(const SignatureRequest& request) {
 
 const ChosenSignature& SignatureCache::Choose(const SignatureRequest& request) {
   // These bindings stop compiling when a struct gains a field that the key would leave out.
-  const auto& [placement, rule, operands, bytes, available, wanted, required, prefers_partial] =
-      request;
+  const auto& [placement, rule, operands, bytes, available, wanted, required, prefers_partial,
+               dictated] = request;
   const auto& [factors, linear_in] = rule;
   const auto add_list = [&](const auto& numbers) {
     key_.push_back(std::ssize(numbers));
@@ -186,10 +201,12 @@ const ChosenSignature& SignatureCache::Choose(const SignatureRequest& request) {
           std::ssize(linear_in)};
   add_list(bytes);
   add_sbp(wanted);
+  add_list(dictated);
   for (const Shape* shape : operands.shapes) add_list(*shape);
-  for (const auto& [axes, reduces_twice] : factors) {
+  for (const auto& [axes, reduces_twice, only_on_request] : factors) {
     add_list(axes);
     key_.push_back(reduces_twice);
+    key_.push_back(only_on_request);
   }
   for (const std::vector<int>& inputs : linear_in) add_list(inputs);
   for (const std::vector<const Layout*>& layouts : available) {

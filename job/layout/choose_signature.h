@@ -23,6 +23,8 @@ struct SignatureRequest {
   bool required = false;
   // Let a partial sum pass even into a larger tensor, as a gradient does on its way to a variable.
   bool prefers_partial = false;
+  // For each mesh axis, the factor to split whatever that costs, or Factor::kAbsent. May be empty.
+  std::vector<int> dictated;
 };
 
 struct ChosenSignature {

@@ -112,6 +112,8 @@ absl::StatusOr<Sbps> ParseSbp(std::string_view text) {
     int axis = 0;
     if (entry == "b" || entry == "broadcast") {
       sbp.push_back(Sbp::Broadcast());
+    } else if (entry == "*") {
+      sbp.push_back(Sbp::Any());
     } else if (entry == "p" || entry == "partial" || entry == "partial_sum") {
       sbp.push_back(Sbp::Partial());
     } else if ((absl::ConsumePrefix(&entry, "split") || absl::ConsumePrefix(&entry, "s")) &&
@@ -126,6 +128,7 @@ absl::StatusOr<Sbps> ParseSbp(std::string_view text) {
 }
 
 std::string ToString(const Sbp& sbp) {
+  if (sbp.is_any()) return "*";
   if (!sbp.is_split()) return sbp.is_partial() ? "P" : "B";
   return absl::StrCat("S(", sbp.axis, sbp.unit == 1 ? "" : absl::StrCat(" by ", sbp.unit), ")");
 }

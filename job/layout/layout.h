@@ -15,6 +15,9 @@
 namespace troupe {
 
 inline constexpr int kMaxMeshAxes = 6;
+// The names of mesh axes that the compiler acts on; see Placement in job/job.proto.
+inline constexpr std::string_view kReplicaAxis = "replica";
+inline constexpr std::string_view kContextAxis = "context";
 
 // Distinct ranks in a row-major mesh. A graph holds each placement once, so pointers compare.
 class Placement {
@@ -26,7 +29,7 @@ class Placement {
   const std::vector<int>& ranks() const { return ranks_; }
   const Shape& mesh() const { return mesh_; }
   int axes() const { return static_cast<int>(mesh_.size()); }
-  // For reports: the job's name for the axis, or "axis 0".
+  // The job's name for the axis, or "axis 0".
   std::string AxisName(int axis) const;
 
   bool Contains(int rank) const {
@@ -47,7 +50,8 @@ class Placement {
 
 // How a tensor is spread along one mesh axis.
 struct Sbp {
-  enum class Kind : uint8_t { kBroadcast, kSplit, kPartial };
+  // No tensor has the last. In what a job asks of an op, it leaves a mesh axis to the compiler.
+  enum class Kind : uint8_t { kBroadcast, kSplit, kPartial, kAny };
 
   Kind kind = Kind::kBroadcast;
   int axis = 0;
@@ -58,10 +62,12 @@ struct Sbp {
   static Sbp Broadcast() { return {}; }
   static Sbp Split(int axis, int64_t unit = 1) { return {Kind::kSplit, axis, unit}; }
   static Sbp Partial() { return {Kind::kPartial}; }
+  static Sbp Any() { return {Kind::kAny}; }
 
   bool is_broadcast() const { return kind == Kind::kBroadcast; }
   bool is_split() const { return kind == Kind::kSplit; }
   bool is_partial() const { return kind == Kind::kPartial; }
+  bool is_any() const { return kind == Kind::kAny; }
   bool Splits(int tensor_axis) const { return is_split() && axis == tensor_axis; }
   auto operator<=>(const Sbp&) const = default;
 };
@@ -93,7 +99,7 @@ Region ShardOf(const Shape& shape, const Layout& layout, int rank);
 // Whether `rank` is the first of the ranks that hold copies of its shard.
 bool IsFirstReplica(const Layout& layout, int rank);
 
-// Reads "S(0), B", in either case, and with "split", "broadcast" and "partial" in full.
+// Reads "S(0), B, *", in either case, and with "split", "broadcast" and "partial" in full.
 absl::StatusOr<Sbps> ParseSbp(std::string_view text);
 
 std::string ToString(const Sbp& sbp);

@@ -34,9 +34,11 @@ void ChangeAxis(Layout& layout, int mesh_axis, const Sbp& to, std::vector<Reshar
   ReshardStep step{KindOf(layout.sbp[mesh_axis], to), layout, layout, {mesh_axis}};
   layout.sbp[mesh_axis] = to;
   step.to = layout;
-  if (step.kind == Kind::kAllReduce && !steps.empty() && steps.back().kind == Kind::kAllReduce) {
+  const bool spans_axes = step.kind != Kind::kLocal && step.kind != Kind::kAllToAll;
+  if (spans_axes && !steps.empty() && steps.back().kind == step.kind) {
     steps.back().to = layout;
     steps.back().mesh_axes.push_back(mesh_axis);
+    std::ranges::sort(steps.back().mesh_axes);
   } else {
     steps.push_back(std::move(step));
   }

@@ -22,7 +22,7 @@ struct ReshardStep {
   Kind kind = Kind::kLocal;
   Layout from;
   Layout to;
-  std::vector<int> mesh_axes;  // What a collective's group spans. Several only in an all-reduce.
+  std::vector<int> mesh_axes;  // What a collective's group spans. Only one in an all-to-all.
 };
 
 // No steps when the layouts, which must be canonical, are equal.

@@ -78,6 +78,7 @@ std::vector<Signature> LegalSignatures(const ShardingRule& rule, const OperandSh
                                        std::span<const Sbp> current, int64_t parts) {
   std::vector<Signature> signatures = {{Sbps(operands.shapes.size())}};
   for (int factor = 0; factor < rule.factors.size(); ++factor) {
+    if (rule.factors[factor].only_on_request) continue;
     for (const int64_t blocks : BlockCounts(rule.factors[factor], operands, current, parts)) {
       signatures.push_back(SplitSignature(rule, operands, factor, blocks));
     }

@@ -20,6 +20,9 @@ struct Factor {
   // For a reduction that is not a sum, such as max. The output's axis gets a row for each shard,
   // and the op then runs again over those rows.
   bool reduces_twice = false;
+  // LegalSignatures leaves it out. Its kernels go by where their shard starts, which a micro-batch
+  // does not know, and it pays only where job/passes/dictated_splits.h asks for it.
+  bool only_on_request = false;
 };
 
 struct ShardingRule {

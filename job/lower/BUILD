@@ -8,7 +8,8 @@ cc_library(
     hdrs = ["actors.h"],
     deps = [
         ":emitter",
-        "//job/passes:schedule",
+        "//job/graph",
+        "//job/plan",
         "//job/plan:plan_proto",
     ],
 )
@@ -81,6 +82,8 @@ cc_library(
     hdrs = ["lower_nodes.h"],
     deps = [
         ":emitter",
+        ":lower_attention",
+        ":lower_bucket",
         ":lower_chunks",
         ":lower_loop",
         ":lower_reshard",
@@ -100,6 +103,7 @@ cc_library(
     hdrs = ["lower_reshard.h"],
     deps = [
         ":emitter",
+        ":regions",
         "//job/layout:reshard",
     ],
 )
@@ -114,5 +118,41 @@ cc_library(
         "//job/kinds",
         "//job/plan:plan_proto",
         "//job/plan:target",
+    ],
+)
+
+cc_library(
+    name = "lower_bucket",
+    srcs = ["lower_bucket.cc"],
+    hdrs = ["lower_bucket.h"],
+    deps = [
+        ":emitter",
+        ":lower_reshard",
+        ":regions",
+        "//job/layout:reshard",
+    ],
+)
+
+cc_library(
+    name = "lower_attention",
+    srcs = ["lower_attention.cc"],
+    hdrs = ["lower_attention.h"],
+    deps = [
+        ":emitter",
+        ":lower_chunks",
+        ":lower_reshard",
+        ":regions",
+        "//job/kinds",
+        "//job/passes:dictated_splits",
+    ],
+)
+
+cc_library(
+    name = "regions",
+    srcs = ["regions.cc"],
+    hdrs = ["regions.h"],
+    deps = [
+        ":emitter",
+        "//job/kinds",
     ],
 )

@@ -7,7 +7,7 @@
 #include <tuple>
 #include <utility>
 
-#include "job/passes/schedule.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 namespace {
@@ -17,11 +17,14 @@ constexpr int kNone = -1;
 
 class ActorBuilder {
  public:
-  ActorBuilder(bool one_op_per_actor, proto::Plan& plan)
-      : one_op_per_actor_(one_op_per_actor), plan_(plan), histories_(plan.buffer_size()) {}
+  ActorBuilder(const Timetable& timetable, bool one_op_per_actor, proto::Plan& plan)
+      : timetable_(timetable),
+        one_op_per_actor_(one_op_per_actor),
+        plan_(plan),
+        histories_(plan.buffer_size()) {}
 
   void Run(std::deque<Task> tasks) {
-    const bool communicates = std::ranges::count(tasks, Actor::COMMUNICATION, &Task::stream) > 0;
+    const bool communicates = std::ranges::any_of(tasks, Communicates, &Task::stream);
     if (communicates) AddMarker("begin step", Actor::FORWARD, kProloguePhase);
     for (; !tasks.empty(); tasks.pop_front()) Append(tasks.front());
     if (communicates) AddMarker("end step", Actor::UPDATE, actor(last_actor()).phase());
@@ -38,6 +41,8 @@ class ActorBuilder {
     int writer = kNone;
     std::vector<int> readers;
   };
+  // By stream of communication, its latest actor.
+  using Awaited = std::array<int, Actor::Stream_ARRAYSIZE>;
   // Producer, consumers, and whether it passes a piece for each micro-batch.
   using RegisterKey = std::tuple<int, std::vector<int>, bool>;
 
@@ -54,13 +59,13 @@ class ActorBuilder {
     last_position_ = kNone;
   }
 
-  // The latest communication that `task` must wait for.
-  int CommunicationBefore(const Task& task) const {
-    int latest = kNone;
+  // What the compute stream has waited for, once it has also waited for the inputs of `task`.
+  Awaited AwaitedWith(const Task& task) const {
+    Awaited latest = awaited_;
     const auto consider = [&](int index) {
-      if (index != kNone && actor(index).stream() == Actor::COMMUNICATION) {
-        latest = std::max(latest, index);
-      }
+      if (index == kNone || !Communicates(actor(index).stream())) return;
+      int& of_stream = latest[actor(index).stream()];
+      of_stream = std::max(of_stream, index);
     };
     for (const proto::Operand& input : task.instruction.input()) {
       consider(histories_[input.buffer()].writer);
@@ -79,7 +84,7 @@ class ActorBuilder {
     // An actor waits for all its inputs before it starts, so a new wait starts a new actor.
     return task.stream == Actor::COMPUTE && !one_op_per_actor_ && task.phase == last.phase() &&
            static_cast<Actor::Role>(task.role) == last.role() &&
-           task.per_micro_batch == last.per_micro_batch() && CommunicationBefore(task) <= awaited_;
+           task.per_micro_batch == last.per_micro_batch() && AwaitedWith(task) == awaited_;
   }
 
   void Append(Task& task) {
@@ -91,7 +96,7 @@ class ActorBuilder {
       added.set_per_micro_batch(task.per_micro_batch);
     }
     last_position_ = task.position;
-    if (task.stream == Actor::COMPUTE) awaited_ = std::max(awaited_, CommunicationBefore(task));
+    if (task.stream == Actor::COMPUTE) awaited_ = AwaitedWith(task);
     for (const proto::Operand& input : task.instruction.input()) Read(input.buffer());
     for (const proto::Operand& output : task.instruction.output()) Write(output.buffer());
     *plan_.mutable_actor(last_actor())->add_instruction() = std::move(task.instruction);
@@ -144,35 +149,42 @@ class ActorBuilder {
       if (named.instruction().empty()) continue;
       const std::string& first = named.instruction().begin()->name();
       const std::string& last = named.instruction().rbegin()->name();
-      constexpr std::array kVerbs = {"", "move ", "load ", "upload "};
+      constexpr std::array kVerbs = {"", "move ", "load ", "upload ", "move "};
       named.set_name(
           absl::StrCat(kVerbs[named.stream()], first, first == last ? "" : " .. " + last));
     }
   }
 
   void Order() {
-    std::vector<std::pair<int64_t, int>> firings;
-    const int64_t count = plan_.micro_batches();
+    std::vector<std::vector<int>> by_phase(timetable_.transfers.size());
     for (int index = 0; index < plan_.actor_size(); ++index) {
-      const int64_t first = actor(index).per_micro_batch() ? 0 : count - 1;
-      for (int64_t micro_batch = first; micro_batch < count; ++micro_batch) {
-        firings.emplace_back(TimeOf(actor(index).phase(), micro_batch), index);
+      if (actor(index).phase() == kProloguePhase) {
+        plan_.add_order(index);
+      } else {
+        by_phase[actor(index).phase()].push_back(index);
       }
     }
-    std::ranges::sort(firings);
-    for (const auto& [time, index] : firings) plan_.add_order(index);
+    turns_.resize(by_phase.size());
+    for (int turn = 0; turn < timetable_.turns.size(); ++turn) {
+      const auto [phase, micro_batch] = timetable_.turns[turn];
+      if (!by_phase[phase].empty()) turns_[phase].push_back(turn);
+      for (const int index : by_phase[phase]) {
+        if (actor(index).per_micro_batch() || micro_batch == plan_.micro_batches() - 1)
+          plan_.add_order(index);
+      }
+    }
   }
 
   void HoldBackCommunication() {
     int compute = 0;
     int repeated_compute = 0;
-    int communication = kNone;
+    std::map<Actor::Stream, int> last_to_communicate;
     for (int index = 1; index < last_actor(); ++index) {
       if (actor(index).stream() == Actor::COMPUTE) {
         compute = index;
         if (actor(index).per_micro_batch()) repeated_compute = index;
-      } else if (actor(index).stream() == Actor::COMMUNICATION) {
-        communication = index;
+      } else if (Communicates(actor(index).stream())) {
+        last_to_communicate[actor(index).stream()] = index;
         // What precedes the head of a phase differs from one micro-batch to the next. Only its
         // slots hold such an actor back.
         const bool same_phase = actor(repeated_compute).phase() == actor(index).phase();
@@ -182,19 +194,32 @@ class ActorBuilder {
         orderings_.emplace(before, index);
       }
     }
-    orderings_.emplace(communication, last_actor());
+    for (const auto& [stream, index] : last_to_communicate) orderings_.emplace(index, last_actor());
   }
 
-  int SlotsOf(const RegisterKey& key) const {
+  // The most micro-batches that the first phase has begun and the second has not finished.
+  int InFlight(int from, int to) {
+    const auto [known, added] = in_flight_.try_emplace({from, to}, 1);
+    for (size_t done = 0; added && done < turns_[to].size(); ++done) {
+      const auto begun = std::ranges::upper_bound(turns_[from], turns_[to][done]);
+      known->second =
+          std::max(known->second, static_cast<int>(begun - turns_[from].begin() - done));
+    }
+    return known->second;
+  }
+
+  int SlotsOf(const RegisterKey& key) {
     const auto& [producer, consumers, per_micro_batch] = key;
     const Actor& source = actor(producer);
-    const int span = actor(consumers.back()).phase() - source.phase();
-    const int in_flight = static_cast<int>(std::min<int64_t>(
-        per_micro_batch ? span / kPhasesPerMicroBatch + 1 : 1, plan_.micro_batches()));
-    // One more lets the next batch load, or the next transfer proceed, while this one is in use.
-    if (source.stream() == Actor::LOADER || source.stream() == Actor::UPLOAD) return in_flight + 1;
-    const bool transfers = source.phase() % 2 != 0 || actor(consumers.back()).phase() % 2 != 0;
-    return per_micro_batch && transfers ? std::max(in_flight, 2) : in_flight;
+    int slots = 1;
+    for (const int consumer : per_micro_batch ? std::span(consumers) : std::span<const int>()) {
+      slots = std::max(slots, InFlight(source.phase(), actor(consumer).phase()));
+      // A second one lets the next transfer proceed while this one is in use.
+      if (timetable_.transfers[source.phase()] || timetable_.transfers[actor(consumer).phase()])
+        slots = std::max(slots, 2);
+    }
+    // One more lets the next batch load.
+    return source.stream() == Actor::LOADER || source.stream() == Actor::UPLOAD ? slots + 1 : slots;
   }
 
   void AddRegisters() {
@@ -226,19 +251,23 @@ class ActorBuilder {
     }
   }
 
+  const Timetable& timetable_;
   const bool one_op_per_actor_;
   proto::Plan& plan_;
   std::vector<History> histories_;
   int last_position_ = kNone;
-  int awaited_ = kNone;  // The latest communication that the compute stream has waited for.
+  Awaited awaited_ = {};                 // By the compute stream. Actor 0 never communicates.
+  std::vector<std::vector<int>> turns_;  // By phase, its places in the timetable.
+  std::map<std::pair<int, int>, int> in_flight_;
   std::map<RegisterKey, std::vector<int>> registers_;
   std::set<std::pair<int, int>> orderings_;
 };
 
 }  // namespace
 
-void BuildActors(std::deque<Task> tasks, bool one_op_per_actor, proto::Plan& plan) {
-  ActorBuilder(one_op_per_actor, plan).Run(std::move(tasks));
+void BuildActors(std::deque<Task> tasks, const Timetable& timetable, bool one_op_per_actor,
+                 proto::Plan& plan) {
+  ActorBuilder(timetable, one_op_per_actor, plan).Run(std::move(tasks));
 }
 
 }  // namespace troupe

@@ -12,6 +12,7 @@ namespace troupe {
 // A register carries the buffers that one actor writes for one set of readers. Registers with no
 // buffer order the rest: a write after another stream's read, and each collective after the compute
 // that precedes it, so that none starts, or takes its memory, before its place in the order.
-void BuildActors(std::deque<Task> tasks, bool one_op_per_actor, proto::Plan& plan);
+void BuildActors(std::deque<Task> tasks, const Timetable& timetable, bool one_op_per_actor,
+                 proto::Plan& plan);
 
 }  // namespace troupe

@@ -131,8 +131,7 @@ proto::Copy& Emitter::AddCopy(const Shard& from, const Shard& to, proto::Actor::
 proto::Collective& Emitter::AddCollective(proto::Collective::Kind kind, int step,
                                           std::span<const Shard> inputs,
                                           std::span<const Shard> outputs) {
-  proto::Collective& collective =
-      *Add(inputs, outputs, proto::Actor::COMMUNICATION).mutable_collective();
+  proto::Collective& collective = *Add(inputs, outputs, CollectiveStream()).mutable_collective();
   collective.set_kind(kind);
   collective.set_id(static_cast<int64_t>(IdOf(step)));
   collective.set_cause(node_->cause);
@@ -142,11 +141,24 @@ proto::Collective& Emitter::AddCollective(proto::Collective::Kind kind, int step
   return collective;
 }
 
+void Emitter::GiveToCollectiveStream(size_t first_task) {
+  for (size_t index = first_task; index < tasks_.size(); ++index)
+    tasks_[index].stream = CollectiveStream();
+}
+
+proto::Actor::Stream Emitter::CollectiveStream() const {
+  return node_->background ? proto::Actor::BACKGROUND : proto::Actor::COMMUNICATION;
+}
+
 int Emitter::GroupIndex(const std::vector<int>& ranks) {
   for (int index = 0; index < plan_.group_size(); ++index) {
-    if (std::ranges::equal(plan_.group(index).rank(), ranks)) return index;
+    const proto::Group& known = plan_.group(index);
+    if (known.background() == node_->background && std::ranges::equal(known.rank(), ranks))
+      return index;
   }
-  plan_.add_group()->mutable_rank()->Assign(ranks.begin(), ranks.end());
+  proto::Group& group = *plan_.add_group();
+  group.mutable_rank()->Assign(ranks.begin(), ranks.end());
+  group.set_background(node_->background);
   return plan_.group_size() - 1;
 }
 

@@ -90,6 +90,9 @@ class Emitter {
   proto::Collective& AddCollective(proto::Collective::Kind kind, int step,
                                    std::span<const Shard> inputs, std::span<const Shard> outputs);
   int GroupIndex(const std::vector<int>& ranks);
+  // For the tasks from this one on. Packing goes with its collective, so that the compute stream
+  // waits only where it needs the result.
+  void GiveToCollectiveStream(size_t first_task);
 
  private:
   // The keys are the bytes of what a part was asked for by.
@@ -100,6 +103,7 @@ class Emitter {
   };
 
   uint64_t IdOf(int step) const;
+  proto::Actor::Stream CollectiveStream() const;
 
   const Graph& graph_;
   proto::Plan& plan_;

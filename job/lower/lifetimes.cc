@@ -46,7 +46,11 @@ class Timeline {
       times_[plan.order(time)].push_back(time);
       if (time > 0 && plan.order(time) <= plan.order(time - 1)) turns_.push_back(time);
     }
-    FindWindows();
+    const std::vector<PlannedFiring> firings = FiringsOf(plan);
+    for (const Actor::Stream stream : {Actor::COMMUNICATION, Actor::BACKGROUND}) {
+      if (std::ranges::count(plan.actor(), stream, &Actor::stream) > 0)
+        FindWindows(firings, stream);
+    }
   }
 
   Lifetime Whole() const { return {0, first_position_.back()}; }
@@ -107,17 +111,18 @@ class Timeline {
   // A collective cannot start before the compute that it, or any earlier collective, waits for. It
   // has finished when a compute starts that waits for it or for any later collective. Both follow
   // because each stream runs in order.
-  void FindWindows() {
-    const std::vector<PlannedFiring> firings = FiringsOf(plan_);
+  void FindWindows(const std::vector<PlannedFiring>& firings, Actor::Stream stream) {
     int earliest = 0;
     int unfinished = 0;
     for (int time = 0; time < firings.size(); ++time) {
-      if (StreamAt(time) == Actor::COMMUNICATION) {
+      if (StreamAt(time) == stream) {
         earliest = std::max(earliest, LatestAwaited(firings[time], Actor::COMPUTE) + 1);
         windows_[time] = {earliest, plan_.order_size() - 1};
       } else if (IsCompute(time)) {
-        const int finished = LatestAwaited(firings[time], Actor::COMMUNICATION);
-        for (; unfinished <= finished; ++unfinished) windows_[unfinished].second = time - 1;
+        const int finished = LatestAwaited(firings[time], stream);
+        for (; unfinished <= finished; ++unfinished) {
+          if (StreamAt(unfinished) == stream) windows_[unfinished].second = time - 1;
+        }
       }
     }
   }
@@ -128,7 +133,7 @@ class Timeline {
   std::vector<int> producers_;
   std::vector<std::vector<int>> consumers_;
   std::vector<int> turns_;  // The times at which the order goes back to an earlier actor.
-  // For a firing of the communication stream, the first and last times that it may overlap.
+  // For a firing that communicates, the first and last times that it may overlap.
   std::vector<std::pair<int, int>> windows_;
 };
 

@@ -18,7 +18,13 @@ absl::StatusOr<proto::Plan> MakePlan(GraphReference&& graph, const proto::Job& j
   plan.set_rank(target.rank);
   plan.set_micro_batches(graph.micro_batches);
   plan.mutable_notice()->Assign(graph.notices.begin(), graph.notices.end());
-  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target, plan),
+  const Timetable timetable = graph.timetable;
+  if (!timetable.schedule.empty()) {
+    plan.mutable_pipeline()->set_schedule(timetable.schedule);
+    plan.mutable_pipeline()->set_chunks(timetable.chunks);
+    plan.mutable_pipeline()->set_bubble(timetable.bubble);
+  }
+  BuildActors(LowerNodes(std::forward<GraphReference>(graph), job, target, plan), timetable,
               target.one_op_per_actor, plan);
   TROUPE_RETURN_IF_ERROR(Annotate(DryRun(ProgramOf(plan)),
                                   absl::StrCat("the plan of rank ", target.rank, " could stall")));

@@ -12,6 +12,8 @@
 #include "job/kinds/step.h"
 #include "job/kinds/training.h"
 #include "job/layout/reshard.h"
+#include "job/lower/lower_attention.h"
+#include "job/lower/lower_bucket.h"
 #include "job/lower/lower_chunks.h"
 #include "job/lower/lower_loop.h"
 #include "job/lower/lower_reshard.h"
@@ -138,12 +140,20 @@ class NodeLowering {
     return overwrites ? node.inputs[definition.spare_input(node.op).index] : output;
   }
 
+  // Unset for a bucket of ZeRO's.
+  std::optional<ReshardStep> AllReduceOf(const Node& bucket) const {
+    ReshardStep step = PlanReshard(graph_.shape(bucket.inputs[0]), graph_.layout(bucket.inputs[0]),
+                                   graph_.layout(bucket.outputs[0]))[0];
+    if (step.kind != ReshardStep::Kind::kAllReduce) return std::nullopt;
+    return step;
+  }
+
   // A gradient that nothing else reads is computed straight into its bucket.
   void LayOutBuckets() {
     const std::vector<int> producers = Producers(graph_);
     const std::vector<int> uses = UseCounts(graph_);
     for (const Node& node : graph_.nodes) {
-      if (!node.Is(ops::kBucket) || !Holds(node.outputs[0])) continue;
+      if (!node.Is(ops::kBucket) || !Holds(node.outputs[0]) || !AllReduceOf(node)) continue;
       const int buffer = emitter_.NewBuffer("gradient bucket", 0, false);
       int64_t bytes = 0;
       for (size_t member = 0; member < node.inputs.size(); ++member) {
@@ -231,11 +241,9 @@ class NodeLowering {
   void LowerWhile(const Node& node) {
     // The host counts the iterations.
     Allocate(node.outputs[node.loop->states], Planned::HOST);
-    std::vector<Shard> inputs;
+    const std::vector<Shard> inputs = InputsOf(node);
     std::vector<Shard> outputs;
-    inputs.reserve(node.inputs.size());
     outputs.reserve(node.outputs.size());
-    for (const ValueId input : node.inputs) inputs.push_back(At(input));
     for (const ValueId output : node.outputs) outputs.push_back(Allocate(output));
     LowerLoop(emitter_, inputs, outputs,
               [&](Emitter& inner, const std::map<ValueId, Shard>& placed) {
@@ -243,7 +251,21 @@ class NodeLowering {
               });
   }
 
+  std::vector<Shard> InputsOf(const Node& node) const {
+    std::vector<Shard> inputs;
+    inputs.reserve(node.inputs.size());
+    for (const ValueId input : node.inputs) inputs.push_back(At(input));
+    return inputs;
+  }
+
   void LowerBucket(const Node& node) {
+    const std::optional<ReshardStep> step = AllReduceOf(node);
+    if (!step) {
+      const std::vector<Shard> outputs = packer_.Lower(InputsOf(node));
+      for (size_t member = 0; member < outputs.size(); ++member)
+        shards_[node.outputs[member]] = outputs[member];
+      return;
+    }
     for (size_t member = 0; member < node.inputs.size(); ++member) {
       const Shard& gradient = At(node.inputs[member]);
       const Shard& place = At(node.outputs[member]);
@@ -252,10 +274,8 @@ class NodeLowering {
     const Shard& last = At(node.outputs.back());
     const Shape flat = {(last.offset + last.bytes()) / SizeOf(last.dtype())};
     const Shard whole{last.buffer, 0, emitter_.PartOf({last.dtype(), flat}, Region::Whole(flat))};
-    const ReshardStep step =
-        PlanReshard(graph_.shape(node.inputs[0]), graph_.layout(node.inputs[0]),
-                    graph_.layout(node.outputs[0]))[0];
-    EmitAllReduce(emitter_, 0, node.placement->GroupOf(plan_.rank(), step.mesh_axes), whole, whole);
+    EmitAllReduce(emitter_, 0, node.placement->GroupOf(plan_.rank(), step->mesh_axes), whole,
+                  whole);
   }
 
   void LowerReport(ValueId summary) {
@@ -267,10 +287,8 @@ class NodeLowering {
   }
 
   void LowerKernel(const Node& node) {
-    std::vector<Shard> inputs;
+    std::vector<Shard> inputs = InputsOf(node);
     std::vector<Shard> outputs;
-    inputs.reserve(node.inputs.size());
-    for (const ValueId input : node.inputs) inputs.push_back(At(input));
     if (DefinitionOf(node).storage == Storage::kInPlace) {
       const size_t read_only = inputs.size() - node.outputs.size();
       for (size_t index = 0; index < node.outputs.size(); ++index) {
@@ -280,7 +298,12 @@ class NodeLowering {
     }
     outputs.reserve(node.outputs.size());
     for (const ValueId output : node.outputs) outputs.push_back(OperandOf(node, output));
-    EmitKernel(node, node.op, inputs, outputs);
+    if (TradesQueries(graph_, node)) {
+      LowerTradingQueries(emitter_, inputs, outputs,
+                          std::bind_front(&NodeLowering::EmitKernel, this));
+    } else {
+      EmitKernel(node, node.op, inputs, outputs);
+    }
   }
 
   // An output that already has its place keeps it, and the kernel then copies its spare input.
@@ -333,6 +356,7 @@ class NodeLowering {
   proto::Plan& plan_;
   Emitter& emitter_;
   std::vector<std::optional<Shard>> shards_;  // By value. Unset where this rank has none.
+  BucketPacker packer_{emitter_};
   ValueIds optimizer_state_;
   std::vector<Node> chunked_;  // The start of a run of nodes that are lowered together.
 };

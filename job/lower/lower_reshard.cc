@@ -6,33 +6,14 @@
 
 #include "job/kinds/movement.h"
 #include "job/layout/reshard.h"
+#include "job/lower/regions.h"
+#include "job/plan/plan.h"
 
 namespace troupe {
 namespace {
 
 using Kind = ReshardStep::Kind;
 using Collective = proto::Collective;
-
-Region Within(const Region& part, const Region& whole) {
-  Region relative = part;
-  for (size_t axis = 0; axis < part.start.size(); ++axis) relative.start[axis] -= whole.start[axis];
-  return relative;
-}
-
-// The elements from the start of a shard to `part` of it, if that lies in one run.
-std::optional<int64_t> StartOfRun(const Shard& shard, const Region& part) {
-  if (ElementCount(part.shape) == 0) return 0;
-  const Region relative = Within(part, shard.region());
-  const Shape strides = RowMajorStrides(shard.region().shape);
-  int64_t first = 0;
-  int64_t span = 1;
-  for (size_t axis = 0; axis < strides.size(); ++axis) {
-    first += relative.start[axis] * strides[axis];
-    span += (relative.shape[axis] - 1) * strides[axis];
-  }
-  if (span != ElementCount(part.shape)) return std::nullopt;
-  return first;
-}
 
 class StepLowering {
  public:
@@ -48,7 +29,11 @@ class StepLowering {
   std::optional<Shard> Run() && {
     if (step_.kind == Kind::kLocal || step_.kind == Kind::kAllToAll || step_.kind == Kind::kSend) {
       const Movement movement = MovementOf(value_.type.shape, step_, emitter_.rank());
-      source_&& CopiesBecomeTerms() ? KeepOrZero(movement) : Move(movement);
+      if (source_ && CopiesBecomeTerms()) {
+        KeepOrZero(movement);
+      } else {
+        Move(movement);
+      }
     } else if (source_) {
       RunCollective(step_.from.placement->GroupOf(emitter_.rank(), step_.mesh_axes));
     }
@@ -70,19 +55,8 @@ class StepLowering {
     if (!result_) result_ = emitter_.NewShard(value_, emitter_.PartOf(value_.type, ResultRegion()));
   }
 
-  // Copies the parts of `from` and `to` that overlap.
   void CopyOverlaps(std::span<const Shard> from, std::span<const Shard> to, bool zero = false) {
-    std::vector<ops::Box> boxes;
-    for (int input = 0; input < from.size(); ++input) {
-      for (int output = 0; output < to.size(); ++output) {
-        const Region common = Intersect(from[input].region(), to[output].region());
-        if (ElementCount(common.shape) == 0) continue;
-        boxes.push_back({input, output, Within(common, from[input].region()).start,
-                         Within(common, to[output].region()).start, common.shape});
-      }
-    }
-    if (boxes.empty() && !zero) return;
-    emitter_.AddKernel(ops::kCopyBoxes({std::move(boxes), zero}), from, to);
+    EmitCopyOfOverlaps(emitter_, from, to, zero);
   }
 
   // A new buffer that holds the regions one after another.
@@ -119,7 +93,7 @@ class StepLowering {
     const Shard& own = gathers ? *source_ : *result_;
     Shard whole = gathers ? *result_ : *source_;
     std::vector<Shard> staged;
-    if (!AllAreRuns(whole, regions)) {
+    if (!LieInOrder(whole, regions)) {
       staged = NewStagingBuffer(regions);
       whole.buffer = staged[0].buffer;
       whole.offset = 0;
@@ -240,12 +214,9 @@ std::optional<Shard> LowerReshard(Emitter& emitter, std::optional<Shard> source,
     source =
         StepLowering(emitter, steps[index], index, source, last ? destination : std::nullopt).Run();
   }
-  // Packing goes with its collective, so that the compute stream waits only where it needs the
-  // result.
   const auto tasks = emitter.tasks() | std::views::drop(first_task);
-  if (std::ranges::count(tasks, proto::Actor::COMMUNICATION, &Task::stream) > 0) {
-    for (Task& task : tasks) task.stream = proto::Actor::COMMUNICATION;
-  }
+  if (std::ranges::any_of(tasks, Communicates, &Task::stream))
+    emitter.GiveToCollectiveStream(first_task);
   return source;
 }
 

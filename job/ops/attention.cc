@@ -1,5 +1,6 @@
 // Scaled dot-product attention. Samples and heads can be split; with grouped queries the heads
-// split in whole groups, because a factor's axes are cut into equally many blocks.
+// split in whole groups, because a factor's axes are cut into equally many blocks. Queries can
+// be split too, and every rank then reads all keys and values.
 
 #include <algorithm>
 #include <cmath>
@@ -172,17 +173,24 @@ Inferred InferBackward(const Op& op, const InputTypes& inputs) {
 
 ShardingRule Sharding(const Graph& graph, const Node& node) {
   const auto& attention = node.op.As<ops::Attention>();
+  const bool backward = node.Is(ops::kAttentionBackward);
   std::vector<std::string> labels;
   for (const Shape* shape : graph.ShapesOf(node).shapes) {
     const bool is_mask = shape->size() == 2;
-    labels.push_back(is_mask ? "b_" : std::string("bh__").substr(0, shape->size()));
+    labels.push_back(is_mask ? "b_" : std::string("bhq_").substr(0, shape->size()));
+  }
+  for (const size_t key_or_value : {1, 2}) {
+    labels[key_or_value + (backward ? 1 : 0)] = "bh__";
+    if (backward) labels[node.inputs.size() + key_or_value] = "bh__";
   }
   if (attention.sinks) labels[attention.sinks.index] = "h";
-  for (int axis = 0; attention.bias && axis < 2; ++axis) {
+  for (int axis = 0; attention.bias && axis < 3; ++axis) {
     const int64_t size = graph.shape(node.inputs[attention.bias.index])[axis];
     if (size != graph.shape(node.inputs[0])[axis]) labels[attention.bias.index][axis] = '_';
   }
-  return {FactorsOf(labels)};
+  ShardingRule rule = {FactorsOf(labels)};
+  rule.factors.back().only_on_request = true;
+  return rule;
 }
 
 // A sink takes the share `exp(sink - log-sum-exp)` from the keys, and gives nothing back.

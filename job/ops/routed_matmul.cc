@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "job/kinds/cpu_workspace.h"
+#include "job/kinds/experts.h"
 #include "job/kinds/products.h"
 #include "job/ops/builder.h"
 #include "job/ops/checks.h"
@@ -134,6 +135,9 @@ void DefineRoutedMatmulOps(OpTable& table) {
                                                   .flops = Flops(3),
                                                   .workspace = Workspace(3),
                                                   .precisions = {{kBF16OnGpu}, {kF32}}});
+  table.Define(ops::kOwnRows, {.infer = InferSame,
+                               .storage = OpDefinition::Storage::kView,
+                               .precisions = {{kSame}, {kSame}}});
 }
 
 }  // namespace troupe

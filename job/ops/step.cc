@@ -81,7 +81,8 @@ void DefineStepOps(OpTable& table) {
                                   .reads_step = Always});
   table.Define(ops::kReshard, {.infer = InferSame, .precisions = {{kSame}, {kSame}}});
   table.Define(ops::kReshardInto, {.inputs = 2, .infer = InferSame, .storage = kInPlace});
-  table.Define(ops::kBucket, {.variadic = true, .infer = InferBucket});
+  table.Define(ops::kBucket,
+               {.variadic = true, .infer = InferBucket, .precisions = {{kSame}, {kSame}}});
 
   for (const auto kind : {ops::kReadFault, ops::kReadStop}) {
     table.Define(kind,

@@ -34,6 +34,7 @@ cc_library(
         "//job:job_proto",
         "//job/ops",
         "//job/optimizers",
+        "//job/report:hardware",
     ],
 )
 
@@ -42,6 +43,7 @@ cc_library(
     srcs = ["choose_layouts.cc"],
     hdrs = ["choose_layouts.h"],
     deps = [
+        ":dictated_splits",
         ":loop_layouts",
         "//job/graph",
         "//job/layout:choose_signature",
@@ -237,13 +239,6 @@ cc_library(
 )
 
 cc_library(
-    name = "schedule",
-    srcs = ["schedule.cc"],
-    hdrs = ["schedule.h"],
-    deps = ["//job/graph"],
-)
-
-cc_library(
     name = "shard_variables",
     srcs = ["shard_variables.cc"],
     hdrs = ["shard_variables.h"],
@@ -270,6 +265,49 @@ cc_library(
     hdrs = ["verify.h"],
     deps = [
         "//base",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "dictated_splits",
+    srcs = ["dictated_splits.cc"],
+    hdrs = ["dictated_splits.h"],
+    deps = [
+        "//job/graph",
+        "//job/kinds",
+        "//job/layout:choose_signature",
+    ],
+)
+
+cc_library(
+    name = "joint_products",
+    srcs = ["joint_products.cc"],
+    hdrs = ["joint_products.h"],
+    deps = [
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "own_rows",
+    srcs = ["own_rows.cc"],
+    hdrs = ["own_rows.h"],
+    deps = [
+        "//job/graph",
+        "//job/layout:reshard",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "unflatten_losses",
+    srcs = ["unflatten_losses.cc"],
+    hdrs = ["unflatten_losses.h"],
+    deps = [
+        ":results",
         "//job/graph",
         "//job/ops",
     ],

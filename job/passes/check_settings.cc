@@ -6,6 +6,7 @@
 #include "job/ops/checks.h"
 #include "job/optimizers/groups.h"
 #include "job/optimizers/require.h"
+#include "job/report/hardware.h"
 
 namespace troupe {
 namespace {
@@ -68,6 +69,10 @@ absl::Status CheckTrain(const proto::Job& job) {
   if (train.zero() < 0 || train.zero() > 3) {
     return Refusal("zero must be 0, 1, 2 or 3, not ", train.zero());
   }
+  TROUPE_RETURN_IF_ERROR(RequireNonNegative("the pipeline's memory_limit",
+                                            static_cast<double>(train.pipeline().memory_limit())));
+  if (train.bf16_on_the_wire() && train.precision() != proto::Train::BF16)
+    return Refusal("bf16_on_the_wire needs `precision: BF16`");
   TROUPE_RETURN_IF_ERROR(CheckGroups(job));
   return Annotate(RequireRate("decay", train.average().decay()), "average");
 }
@@ -83,6 +88,8 @@ absl::Status CheckEvaluation(const proto::Job& job) {
 }  // namespace
 
 absl::Status CheckSettings(const proto::Job& job) {
+  if (job.has_hardware())
+    TROUPE_RETURN_IF_ERROR(Annotate(CheckHardware(job.hardware()), "hardware"));
   if (job.has_train()) TROUPE_RETURN_IF_ERROR(Annotate(CheckTrain(job), "train"));
   return job.has_evaluation() ? Annotate(CheckEvaluation(job), "evaluation") : absl::OkStatus();
 }

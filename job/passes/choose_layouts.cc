@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "job/kinds/elementwise.h"
+#include "job/kinds/layers.h"
 #include "job/kinds/losses.h"
 #include "job/kinds/movement.h"
 #include "job/layout/choose_signature.h"
@@ -14,15 +15,32 @@
 #include "job/ops/builder.h"
 #include "job/ops/op_definition.h"
 #include "job/ops/registry.h"
+#include "job/passes/dictated_splits.h"
 #include "job/passes/loop_layouts.h"
 
 namespace troupe {
 namespace {
 
+// What a request asks for, with the chosen entries along the mesh axes that it leaves open.
+Layout Completed(const SignatureRequest& request, const Layout& chosen) {
+  Layout layout = {request.placement, request.wanted};
+  for (size_t axis = 0; axis < layout.sbp.size(); ++axis) {
+    if (!layout.sbp[axis].is_any()) continue;
+    Sbp& entry = layout.sbp[axis] = chosen.sbp[axis];
+    // Mesh axes that cut one axis must deal out the same blocks.
+    const auto cuts_too = [&](const Sbp& asked) { return asked.Splits(entry.axis); };
+    if (std::ranges::any_of(request.wanted, cuts_too)) entry.unit = 1;
+  }
+  return layout;
+}
+
 class LayoutChooser {
  public:
   explicit LayoutChooser(Graph& graph)
-      : graph_(graph), versions_(graph.values.size()), is_plain_factor_(graph.values.size()) {}
+      : graph_(graph),
+        versions_(graph.values.size()),
+        is_plain_factor_(graph.values.size()),
+        is_expansion_(graph.values.size()) {}
 
   void Run() {
     graph_.DrainNodes([&](Node node) { Place(std::move(node)); });
@@ -35,6 +53,7 @@ class LayoutChooser {
 
   void Place(Node node) {
     if (GivesPlainFactor(node)) is_plain_factor_[node.outputs[0]] = true;
+    if (node.Is(ops::kExpand)) is_expansion_[node.outputs[0]] = true;
     if (node.loop || DefinitionOf(node).storage == OpDefinition::Storage::kInPlace) {
       PlaceAsDictated(std::move(node));
       return;
@@ -51,18 +70,27 @@ class LayoutChooser {
 
     if (node.Is(ops::kIdentity)) {
       const Layout layout =
-          request.required ? Layout{node.placement, request.wanted} : chosen.operands[0];
+          request.required ? Completed(request, chosen.operands[0]) : chosen.operands[0];
       versions_[result] = {Convert(builder, node.inputs[0], layout, NameOf(node))};
       return;
     }
+    const ValueIds originals = node.Is(ops::kAttention) ? node.inputs : ValueIds();
     Apply(node, chosen.operands);
+    if (node.role == Role::kForward && !AxesSplittingQueries(graph_, node).empty())
+      ForgetGathered({originals[1], originals[2]});
     if (!chosen.twice_axes.empty()) ReduceShardsFirst(builder, node, chosen.twice_axes);
+    const bool is_own = graph_.origins[node.origin].has_own_sbp && !node.required_sbp.empty();
     graph_.nodes.push_back(std::move(node));
     if (request.required) {
-      const bool is_own = graph_.origins[builder.context().origin].has_own_sbp;
       const auto needer = [&] { return is_own ? "its sbp in the job" : "the layout"; };
-      versions_[result] = {Convert(builder, result, {request.placement, request.wanted}, needer)};
+      versions_[result] = {
+          Convert(builder, result, Completed(request, graph_.layout(result)), needer)};
     }
+  }
+
+  // The backward pass then gathers them again, so that no rank keeps all keys of every layer.
+  void ForgetGathered(const ValueIds& values) {
+    for (const ValueId value : values) versions_[value].resize(1);
   }
 
   // Whether the node's result is known to be finite and not 0.
@@ -77,8 +105,13 @@ class LayoutChooser {
   // A sum times infinity, or divided by 0, is infinite, but its terms would give NaN: one of them
   // may be 0, and two may differ in sign. So in the forward pass terms are added up before they
   // meet a float that could be either. In a gradient, NaN and infinity both skip the update.
+  // Only expert parallelism asks for terms all the same, and its factors are a router's weights.
   void KeepInfinitiesRight(const Node& node, ShardingRule& rule) const {
     if (node.role == Role::kBackward && !node.recompute) return;
+    if (!graph_.origins[node.origin].has_own_sbp &&
+        std::ranges::any_of(node.required_sbp, &Sbp::is_partial)) {
+      return;
+    }
     std::erase_if(rule.linear_in, [&](const std::vector<int>& terms) {
       for (int index = 0; index < node.inputs.size(); ++index) {
         const ValueId input = node.inputs[index];
@@ -153,11 +186,28 @@ class LayoutChooser {
     for (const ValueId output : node.outputs) request.bytes.push_back(graph_.type(output).bytes());
     // A reverse loop's body may not compute again the value that a gradient is of.
     if (node.gradient_of != kNoValue && !versions_[node.gradient_of].empty()) {
-      const Layout& forward = graph_.layout(versions_[node.gradient_of][0]);
-      request.wanted = SbpOnArrival(WithoutPartial(forward), node.placement);
+      request.wanted = GradientSbp(node);
       request.required = node.Is(ops::kIdentity);
     }
+    if (node.placement->ranks().size() > 1) DictateSplits(node, request);
     return request;
+  }
+
+  // A gradient lies as its tensor was computed, before any reshard that the job asked for. That
+  // mirrors the forward pass: a gather there is a reduce-scatter here, and the other way round.
+  Sbps GradientSbp(const Node& node) const {
+    const ValueId tensor = node.gradient_of;
+    const bool was_computed = !graph_.layout(tensor).sbp.empty();
+    Sbps sbp =
+        SbpOnArrival(WithoutPartial(graph_.layout(was_computed ? tensor : versions_[tensor][0])),
+                     node.placement);
+    if (!is_expansion_[tensor] || !node.Is(ops::kIdentity)) return sbp;
+    // The sum that follows makes it smaller, so its terms are added up after that.
+    const Sbps has = SbpOnArrival(graph_.layout(versions_[node.inputs[0]][0]), node.placement);
+    for (size_t axis = 0; axis < sbp.size(); ++axis) {
+      if (sbp[axis].is_broadcast() && has[axis].is_partial()) sbp[axis] = Sbp::Partial();
+    }
+    return sbp;
   }
 
   // The version of `value` in `layout`, made from the nearest one if it is new.
@@ -209,7 +259,9 @@ class LayoutChooser {
   // For each value of the graph as it came, the values that now hold it, in the order they were
   // made.
   std::vector<ValueIds> versions_;
-  std::vector<bool> is_plain_factor_;  // By value of the graph as it came.
+  // Both by value of the graph as it came.
+  std::vector<bool> is_plain_factor_;
+  std::vector<bool> is_expansion_;
 };
 
 }  // namespace

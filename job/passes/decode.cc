@@ -135,6 +135,8 @@ class Decoder {
       const ValueId added = loop_.body.AddValue(std::move(value));
       inside_[std::exchange(node.outputs[index], added)] = {added, time};
     }
+    // One position cannot be split, as the sequence is between blocks under tensor parallelism.
+    std::ranges::replace(node.required_sbp, (*signature)[node.inputs.size()], Sbp::Broadcast());
     Resize(loop_.body, node);
     loop_.body.nodes.push_back(std::move(node));
     return absl::OkStatus();

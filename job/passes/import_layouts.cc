@@ -88,7 +88,7 @@ absl::StatusOr<const Placement*> PlacementTable::Find(const std::string& name,
 }
 
 absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* placement,
-                                    const TensorType& type, bool may_be_partial) {
+                                    const TensorType& type, bool may_be_partial, bool may_be_any) {
   const Shape& shape = type.shape;
   if (sbp.empty()) return Layout::Uniform(placement, Sbp::Broadcast());
   TROUPE_ASSIGN_OR_RETURN(Sbps entries, ParseSbp(sbp));
@@ -100,6 +100,8 @@ absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* place
     if (entry.is_partial() && (!may_be_partial || type.dtype == DType::kBool)) {
       return Refusal("sbp \"", sbp, "\": a variable or a BOOL tensor cannot be P");
     }
+    if (entry.is_any() && !may_be_any)
+      return Refusal("sbp \"", sbp, "\": only an op's output can leave a mesh axis open with *");
     if (!entry.is_split()) continue;
     const absl::StatusOr<int64_t> axis = ResolveAxis(entry.axis, shape);
     if (!axis.ok()) return Annotate(axis.status(), absl::StrCat("sbp \"", sbp, "\""));

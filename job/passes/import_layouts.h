@@ -28,6 +28,7 @@ class PlacementTable {
 
 // The canonical layout that `sbp` names for a tensor of this type. With no text, broadcast.
 absl::StatusOr<Layout> ImportLayout(std::string_view sbp, const Placement* placement,
-                                    const TensorType& type, bool may_be_partial);
+                                    const TensorType& type, bool may_be_partial,
+                                    bool may_be_any = false);
 
 }  // namespace troupe

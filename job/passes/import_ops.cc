@@ -172,7 +172,7 @@ absl::Status Scope::ImportOp(const proto::Op& op, int origin) {
                                                       : BuildOp(op, inputs, builder));
   if (!op.sbp().empty()) {
     TROUPE_ASSIGN_OR_RETURN(Layout layout,
-                            ImportLayout(op.sbp(), placement, graph_.type(outputs[0]), true));
+                            ImportLayout(op.sbp(), placement, graph_.type(outputs[0]), true, true));
     builder.last_node().required_sbp = std::move(layout.sbp);
   }
   for (int index = 0; index < outputs.size(); ++index) {

@@ -172,11 +172,14 @@ class MicroBatcher {
   }
 
   // Terms of a sum over time are added or viewed before they accumulate, which saves accumulators.
+  // But a term from another chunk of the pipeline would be held for each micro-batch in flight.
   bool PassesTerms(const Node& node) const {
     return (node.Is(ops::kAdd, ops::kReshape)) &&
            std::ranges::all_of(node.inputs, [&](ValueId input) {
              return facts_[input].time.is_partial() &&
-                    graph_.layout(input).placement == node.placement;
+                    graph_.layout(input).placement == node.placement &&
+                    graph_.origins[facts_[input].late->origin].chunk ==
+                        graph_.origins[node.origin].chunk;
            });
   }
 

@@ -4,9 +4,13 @@
 #include <functional>
 #include <map>
 #include <ranges>
+#include <set>
+#include <unordered_map>
 #include <vector>
 
+#include "job/kinds/indexing.h"
 #include "job/kinds/reductions.h"
+#include "job/kinds/sources.h"
 #include "job/kinds/training.h"
 #include "job/optimizers/groups.h"
 #include "job/optimizers/update.h"
@@ -14,6 +18,30 @@
 
 namespace troupe {
 namespace {
+
+// The gradients' squared norms come grouped by placement. Their sum must not depend on where a
+// pipeline is cut, so they are put back in the order of the variables.
+ValueId InOrderOfVariables(Builder& builder, ValueId norms) {
+  const Graph& graph = builder.graph();
+  std::unordered_map<std::string_view, int64_t> positions;
+  for (const NamedValue& metric : graph.metrics) {
+    if (!metric.name.starts_with(kSquaredNormOf)) continue;
+    positions.emplace(std::string_view(metric.name).substr(kSquaredNormOf.size()),
+                      positions.size());
+  }
+  ops::Literal order = {{DType::kI64, builder.shape(norms)}};
+  std::set<const Placement*> placements;
+  for (const Variable& variable : graph.variables) {
+    if (!variable.trained) continue;
+    order.words.push_back(positions.at(variable.names[0]));
+    placements.insert(graph.layout(variable.value).placement);
+  }
+  if (placements.size() < 2) return norms;
+  const Layout& everywhere = graph.layout(norms);
+  const ValueId indices = builder.Placed(builder.Emit(ops::kLiteral(std::move(order))), everywhere);
+  return builder.Placed(builder.Emit(ops::kGather({0, builder.shape(norms)[0]}), {norms, indices}),
+                        everywhere);
+}
 
 // On all ranks.
 SharedValues AddFactorsAndSettings(Graph& graph, const proto::Job& job, ValueId summary) {
@@ -28,8 +56,8 @@ SharedValues AddFactorsAndSettings(Graph& graph, const proto::Job& job, ValueId 
         builder.Slice(summary, 0, first, std::ranges::count_if(graph.metrics, matches)),
         everywhere);
   };
-  const ValueId squared_norm =
-      builder.Placed(builder.Emit(ops::kSum({{0}}), {metrics(kSquaredNormOf)}), everywhere);
+  const ValueId norms = InOrderOfVariables(builder, metrics(kSquaredNormOf));
+  const ValueId squared_norm = builder.Placed(builder.Emit(ops::kSum({{0}}), {norms}), everywhere);
   const ValueId factors = builder.Emit(ops::kUpdateFactors({job.train().clip_norm()}),
                                        {squared_norm, metrics("faults")});
   return {builder.Placed(factors, everywhere), settings};
@@ -45,10 +73,11 @@ struct Batch {
 }  // namespace
 
 std::vector<bool> ShardedByDefault(const proto::Job& job, DeviceKind device) {
-  // Below this, two collectives of a variable's own take longer than its share of a bucket.
+  // Below this, sharing out the update saves less time than it takes.
   const int64_t fewest_elements = device == DeviceKind::kCuda ? 1 << 18 : 1 << 12;
-  // Nor may a model of very many tensors spend its step on starting collectives.
-  constexpr size_t kMostVariables = 1024;
+  // On a CPU they stay out of buckets, and a model of very many tensors must not spend its step on
+  // starting collectives.
+  const int64_t most_variables = device == DeviceKind::kCuda ? job.variable_size() : 1024;
   if (job.train().has_zero()) return {};
   const std::vector<VariableGroup> groups = GroupsOf(job.train());
   std::vector<std::pair<int64_t, int>> candidates;
@@ -63,7 +92,7 @@ std::vector<bool> ShardedByDefault(const proto::Job& job, DeviceKind device) {
   }
   std::ranges::sort(candidates, std::greater());
   std::vector<bool> sharded(job.variable_size());
-  for (const auto& [elements, index] : candidates | std::views::take(kMostVariables))
+  for (const auto& [elements, index] : candidates | std::views::take(most_variables))
     sharded[index] = true;
   return sharded;
 }

@@ -21,9 +21,10 @@ namespace {
 
 class PrecisionChooser {
  public:
-  PrecisionChooser(Graph& graph, bool mixed, DeviceKind device)
+  PrecisionChooser(Graph& graph, bool mixed, bool sums_in_bf16, DeviceKind device)
       : graph_(graph),
         mixed_(mixed),
+        sums_in_bf16_(sums_in_bf16),
         device_(device),
         constants_(graph.values.size()),
         demands_(graph.values.size()),
@@ -88,7 +89,8 @@ class PrecisionChooser {
 
   // What a definition's precision comes to on this device and in this job: one of the first four.
   Precision Resolve(const Node& node, Precision precision) const {
-    if (node.Is(ops::kReshard) && (IsPartial(node.inputs[0]) || IsPartial(node.outputs[0]))) {
+    if (node.Is(ops::kReshard) && !sums_in_bf16_ &&
+        (IsPartial(node.inputs[0]) || IsPartial(node.outputs[0]))) {
       return Precision::kF32;
     }
     if (precision == Precision::kEitherOnGpu) {
@@ -188,6 +190,7 @@ class PrecisionChooser {
 
   Graph& graph_;
   const bool mixed_;
+  const bool sums_in_bf16_;  // Across ranks. A variable's gradient is F32 all the same.
   const DeviceKind device_;
   std::vector<std::optional<double>> constants_;
   std::vector<Demand> demands_;
@@ -219,7 +222,7 @@ bool ChoosePrecision(Graph& graph, const proto::Job& job, DeviceKind device) {
         std::ranges::any_of(block.nodes, [](const Node& node) { return node.Is(ops::kAttention); });
     SetMathModes(block, job);
     if (mixed || std::ranges::any_of(block.variables, &Variable::stored_as_bf16)) {
-      PrecisionChooser(block, mixed, device).Run();
+      PrecisionChooser(block, mixed, mixed && job.train().bf16_on_the_wire(), device).Run();
     }
   });
   if (attends && device == DeviceKind::kCuda && job.train().precision() == proto::Train::TF32) {

@@ -16,7 +16,10 @@ Layout ZeroLayout(const Graph& graph, const Variable& variable) {
   const Layout& gradient = graph.layout(variable.gradient);
   const Shape& shape = graph.shape(variable.value);
   for (int mesh_axis = 0; mesh_axis < layout.sbp.size(); ++mesh_axis) {
-    if (!layout.sbp[mesh_axis].is_broadcast() || !gradient.sbp[mesh_axis].is_partial()) continue;
+    if (!layout.sbp[mesh_axis].is_broadcast() || !gradient.sbp[mesh_axis].is_partial() ||
+        layout.placement->AxisName(mesh_axis) == kReplicaAxis) {
+      continue;
+    }
     // An axis that a later mesh axis cuts could not be scattered and gathered by one collective.
     for (int axis = 0; axis < shape.size(); ++axis) {
       const bool cut_later = std::any_of(layout.sbp.begin() + mesh_axis, layout.sbp.end(),
@@ -62,17 +65,26 @@ class GradientReducer {
   }
 
  private:
+  struct Waiting {
+    Node accumulate;
+    Layout updated_as;
+  };
+
   Layout UpdateLayout(const Variable& variable) const {
     const bool shards = zero_stage_ > 0 || (!sharded_.empty() && sharded_[variable.job_index]);
     return shards ? ZeroLayout(graph_, variable) : graph_.layout(variable.value);
   }
 
   ValueId Reduce(Builder& builder, const Variable& variable, ValueId gradient) {
-    const Layout layout = UpdateLayout(variable);
+    return Reduce(builder, variable, gradient, UpdateLayout(variable));
+  }
+
+  static ValueId Reduce(Builder& builder, const Variable& variable, ValueId gradient,
+                        const Layout& layout) {
     const ValueId reduced =
         builder.Reshard(gradient, layout,
                         absl::StrCat("the gradient of ", variable.names[0], " is ",
-                                     ToString(graph_.layout(gradient).sbp),
+                                     ToString(builder.graph().layout(gradient).sbp),
                                      " but its update needs ", ToString(layout.sbp)));
     if (reduced != gradient) builder.last_node().gradients = {variable.names[0]};
     return reduced;
@@ -92,14 +104,27 @@ class GradientReducer {
     AppendWaiting(accumulate.placement);
     Builder builder(graph_, accumulate, Role::kBackward);
     const ValueId total = accumulate.outputs[0];
-    accumulate.inputs[0] = Reduce(builder, *owners_.find(total)->second, accumulate.inputs[0]);
-    graph_.values[total].layout = graph_.layout(accumulate.inputs[0]);
+    const Variable& variable = *owners_.find(total)->second;
+    // Only what makes the accumulator smaller is worth doing each time. Copies agree once a step.
+    const Layout updated_as = UpdateLayout(variable);
+    Layout layout = updated_as;
+    for (size_t axis = 0; axis < layout.sbp.size(); ++axis) {
+      if (layout.sbp[axis].is_broadcast() && graph_.layout(total).sbp[axis].is_partial())
+        layout.sbp[axis] = Sbp::Partial();
+    }
+    accumulate.inputs[0] = Reduce(builder, variable, accumulate.inputs[0], layout);
+    graph_.values[total].layout = layout;
     const Placement* placement = accumulate.placement;
-    waiting_.emplace(placement, std::move(accumulate));
+    waiting_.emplace(placement, Waiting{std::move(accumulate), updated_as});
   }
 
   void AppendWaiting(const Placement* placement) {
-    if (auto entry = waiting_.extract(placement)) graph_.nodes.push_back(std::move(entry.mapped()));
+    auto entry = waiting_.extract(placement);
+    if (!entry) return;
+    const Node& accumulate = graph_.nodes.emplace_back(std::move(entry.mapped().accumulate));
+    Builder builder(graph_, accumulate, Role::kBackward);
+    Variable& variable = *owners_.find(accumulate.outputs[0])->second;
+    variable.gradient = Reduce(builder, variable, variable.gradient, entry.mapped().updated_as);
   }
 
   Graph& graph_;
@@ -107,7 +132,7 @@ class GradientReducer {
   const std::vector<bool>& sharded_;
   const std::vector<int> uses_;
   std::multimap<ValueId, Variable*> owners_;  // One value can be the gradient of several.
-  std::map<const Placement*, Node> waiting_;
+  std::map<const Placement*, Waiting> waiting_;
 };
 
 }  // namespace

@@ -19,7 +19,8 @@ bool IsCrossEntropy(const Node& node);
 // samples.
 void AddAccuracy(Graph& graph);
 
-// Copies each output, as a sum if it is partial, to memory that outlives the step.
+// Copies each output, as a sum if it is partial, to memory that outlives the step. Returns whether
+// there are any.
 bool AddOutputs(Graph& graph);
 
 // Adds a metric for each trained variable: the squared norm of its reduced gradient, to which each

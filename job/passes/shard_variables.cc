@@ -19,9 +19,8 @@ struct Gather {
   ValueId gathered = kNoValue;
 };
 
-// Gathers are made for one pass on one placement.
-using Pass = std::tuple<const Placement*, Role, bool>;
-Pass PassOf(const Node& node) { return {node.placement, node.role, node.per_micro_batch}; }
+// Gathers are made for one pass of one chunk on one placement.
+using Pass = std::tuple<const Placement*, int, Role, bool>;
 
 // Moves each gather ahead of earlier gathers' uses, while what is waiting stays within twice the
 // largest variable: enough to hide a layer's gather behind the layer before.
@@ -39,18 +38,24 @@ void Prefetch(const Graph& graph, const std::vector<Gather*>& gathers) {
 
 }  // namespace
 
-void ShardVariables(Graph& graph, std::span<const Layout> stored) {
+bool ShardVariables(Graph& graph, std::span<const Layout> stored, Gathering gathering) {
   std::map<ValueId, Layout> used_as;
   for (size_t index = 0; index < graph.variables.size(); ++index) {
     const ValueId value = graph.variables[index].value;
     if (graph.layout(value) == stored[index]) continue;
     used_as[value] = std::exchange(graph.values[value].layout, stored[index]);
   }
-  if (used_as.empty()) return;
+  if (used_as.empty()) return false;
 
-  // A reshard can start from the stored layout as well as from any other.
+  const bool each_pass = gathering == Gathering::kEachPass;
+  // A reshard can start from the stored layout, unless the gathered one will be there anyway.
   const auto gathers_first = [&](const Node& node, ValueId input) {
-    return used_as.contains(input) && !node.Is(ops::kReshard);
+    return used_as.contains(input) && !(each_pass && node.Is(ops::kReshard));
+  };
+  const auto pass_of = [&](const Node& node, ValueId input) {
+    const Placement* placement = graph.layout(input).placement;
+    if (!each_pass) return Pass(placement, 0, Role::kForward, false);
+    return Pass(placement, graph.origins[node.origin].chunk, node.role, node.per_micro_batch);
   };
   std::map<std::pair<Pass, ValueId>, Gather> gathers;
   std::vector<Gather*> in_order;
@@ -59,10 +64,10 @@ void ShardVariables(Graph& graph, std::span<const Layout> stored) {
     const Node& node = graph.nodes[index];
     for (const ValueId input : node.inputs) {
       if (!gathers_first(node, input)) continue;
-      const auto [entry, added] = gathers.insert({{PassOf(node), input}, {input, index}});
+      const auto [entry, added] = gathers.insert({{pass_of(node, input), input}, {input, index}});
       if (!added) continue;
       in_order.push_back(&entry->second);
-      by_pass[PassOf(node)].push_back(&entry->second);
+      by_pass[pass_of(node, input)].push_back(&entry->second);
     }
   }
   for (const auto& [pass, members] : by_pass) Prefetch(graph, members);
@@ -75,19 +80,20 @@ void ShardVariables(Graph& graph, std::span<const Layout> stored) {
       Gather& gather = **next;
       const Node& user = nodes[gather.first_use];
       Builder builder(graph, user, user.role);
-      gather.gathered =
-          builder.Reshard(gather.variable, used_as[gather.variable],
-                          absl::StrCat("ZeRO 3 stores ", graph.values[gather.variable].name, " as ",
-                                       ToString(graph.layout(gather.variable).sbp)));
-      builder.last_node().per_micro_batch = user.per_micro_batch;
-      graph.values[gather.gathered].per_micro_batch = user.per_micro_batch;
+      gather.gathered = builder.Reshard(gather.variable, used_as[gather.variable],
+                                        absl::StrCat(each_pass ? "ZeRO 3" : "ZeRO", " stores ",
+                                                     graph.values[gather.variable].name, " as ",
+                                                     ToString(graph.layout(gather.variable).sbp)));
+      builder.last_node().per_micro_batch = each_pass && user.per_micro_batch;
+      graph.values[gather.gathered].per_micro_batch = each_pass && user.per_micro_batch;
     }
     Node& node = nodes[index];
     for (ValueId& input : node.inputs) {
-      if (gathers_first(node, input)) input = gathers[{PassOf(node), input}].gathered;
+      if (gathers_first(node, input)) input = gathers[{pass_of(node, input), input}].gathered;
     }
     graph.nodes.push_back(std::move(node));
   }
+  return true;
 }
 
 }  // namespace troupe

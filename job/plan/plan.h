@@ -15,6 +15,10 @@ namespace troupe {
 
 ActorProgram ProgramOf(const proto::Plan& plan);
 
+inline bool Communicates(proto::Actor::Stream stream) {
+  return stream == proto::Actor::COMMUNICATION || stream == proto::Actor::BACKGROUND;
+}
+
 // A firing in a plan's order. An actor that fires once a step has micro-batch 0.
 struct PlannedFiring {
   int actor = 0;

@@ -35,8 +35,16 @@ cc_library(
 
 cc_library(
     name = "hardware",
-    hdrs = ["hardware.h"],
+    srcs = [
+        "hardware.cc",
+        "presets.cc",
+    ],
+    hdrs = [
+        "hardware.h",
+        "presets.h",
+    ],
     deps = [
+        "//base",
         "//job:job_proto",
         "//job/kinds",
     ],
@@ -60,6 +68,7 @@ cc_library(
     deps = [
         "//job/graph",
         "//job/layout:reshard",
+        "//job/passes:dictated_splits",
     ],
 )
 

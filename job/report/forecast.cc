@@ -20,8 +20,7 @@ absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, Pl
   TROUPE_ASSIGN_OR_RETURN(Graph graph, CompileStep(file, ranks, target));
   // Lowering reads no op of the job. Clearing the list would keep its elements for reuse.
   google::protobuf::RepeatedPtrField<proto::Op>().Swap(file.job.mutable_op());
-  Forecast forecast{.classes = RankClasses(graph),
-                    .hardware = HardwareOf(target.device, file.job.train().precision())};
+  Forecast forecast{.classes = RankClasses(graph), .hardware = HardwareOf(file.job, target.device)};
   for (const std::vector<int>& members : forecast.classes) {
     target.rank = members[0];
     const bool is_last = &members == &forecast.classes.back();
@@ -40,7 +39,7 @@ absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, Pl
   // This run is also the stricter test for stalls, because nothing overlaps in it.
   Hardware instant = forecast.hardware;
   instant.link_bytes = instant.network_bytes = std::numeric_limits<double>::infinity();
-  instant.collective_seconds = 0;
+  instant.collective_seconds = instant.hop_seconds = 0;
   TROUPE_ASSIGN_OR_RETURN(const SimulatedStep ideal, Simulate(forecast.plans, instant, false));
   double busy = 0;
   for (size_t index = 0; index < forecast.classes.size(); ++index) {

@@ -111,7 +111,8 @@ std::string Quoted(std::string_view text) {
 }
 
 void AppendDot(const proto::Plan& plan, const std::vector<int>& ranks, std::string& text) {
-  constexpr std::array kColours = {"lightblue", "orange", "palegreen", "khaki"};  // By stream.
+  constexpr std::array kColours = {"lightblue", "orange", "palegreen", "khaki",
+                                   "wheat"};  // By stream.
   const auto node = [&](int actor) { return absl::StrCat("rank", plan.rank(), "_", actor); };
   absl::StrAppend(&text, "  subgraph cluster_", plan.rank(),
                   " {\n    label=", Quoted("ranks " + FormatRanks(ranks)), ";\n");
@@ -161,6 +162,12 @@ std::string FormatText(const Forecast& forecast) {
   std::string notes;
   for (const std::string& notice : forecast.plans[0].notice())
     absl::StrAppend(&notes, "\nNote: ", Printable(notice), ".\n");
+  if (const proto::Plan& first = forecast.plans[0]; first.has_pipeline()) {
+    const int chunks = first.pipeline().chunks();
+    absl::StrAppend(&notes, "\nSchedule: ", first.pipeline().schedule(), ", with ",
+                    first.micro_batches(), " micro-batches and ", chunks,
+                    chunks == 1 ? " chunk" : " chunks", " on a stage.\n");
+  }
   const Hardware& hardware = forecast.hardware;
   return absl::StrCat(
       "Memory of each rank\n", std::move(memory).Format(), "\nCollectives of a step\n",
@@ -170,7 +177,7 @@ std::string FormatText(const Forecast& forecast) {
           "The model takes a rank to be %s: %g GFLOP/s, %g GB/s of memory and %g us a "
           "kernel;\n%g GB/s within a host of %d ranks, %g GB/s between hosts and %g us a "
           "collective.\n",
-          FormatSeconds(forecast.step_seconds), 100 * forecast.bubble, hardware.name,
+          FormatSeconds(forecast.step_seconds), 100 * forecast.bubble, Printable(hardware.name),
           hardware.flops / 1e9, hardware.memory_bytes / 1e9, hardware.kernel_seconds * 1e6,
           hardware.link_bytes / 1e9, hardware.ranks_per_host, hardware.network_bytes / 1e9,
           hardware.collective_seconds * 1e6));
@@ -211,6 +218,10 @@ std::string FormatJson(const Forecast& forecast) {
                                {"tensor_cores", tally.tensor_cores}});
   }
   json["micro_batches"] = first.micro_batches();
+  if (first.has_pipeline()) {
+    json["schedule"] = first.pipeline().schedule();
+    json["chunks"] = first.pipeline().chunks();
+  }
   json["bubble"] = forecast.bubble;
   json["step_seconds"] = forecast.step_seconds;
   const Hardware& hardware = forecast.hardware;

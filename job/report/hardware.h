@@ -1,16 +1,22 @@
-// The round figures behind every modelled time. They rank layouts; they do not predict a run.
+// The cost model behind every modelled time: of layouts, cuts, schedules and forecasts.
 #pragma once
 
-#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <string>
 #include <string_view>
+#include <utility>
+#include <vector>
 
+#include "base/status.h"
 #include "job/job.pb.h"
 #include "job/kinds/device_kind.h"
 
 namespace troupe {
 
+// proto::Hardware in one precision.
 struct Hardware {
-  std::string_view name;
+  std::string name;
   double flops = 0;  // Per second, as are the bytes below.
   double memory_bytes = 0;
   double kernel_seconds = 0;
@@ -18,21 +24,22 @@ struct Hardware {
   double link_bytes = 0;     // Between ranks of one host.
   double network_bytes = 0;  // Between hosts.
   double collective_seconds = 0;
+  double hop_seconds = 0;
+  double actor_seconds = 0;
+  // By kind of kernel: modelled seconds, ascending, each with the factor that corrects them.
+  std::map<std::string, std::vector<std::pair<double, double>>, std::less<>> corrections;
 
-  double KernelSeconds(double operations, double bytes) const {
-    return kernel_seconds + std::max(operations / flops, bytes / memory_bytes);
-  }
+  double KernelSeconds(std::string_view kind, double operations, double bytes) const;
+  // For a ring of `members` ranks, `on_host` of them on one host, in which each sends these bytes.
+  double CollectiveSeconds(double sent_bytes, int64_t members, int64_t on_host) const;
 };
 
-constexpr Hardware HardwareOf(DeviceKind device,
-                              proto::Train::Precision precision = proto::Train::F32) {
-  if (device == DeviceKind::kCpu) return {"one CPU core", 80e9, 20e9, 0.3e-6, 64, 5e9, 1e9, 5e-6};
-  const auto gpu = [](std::string_view name, double flops) {
-    return Hardware{name, flops, 3e12, 3e-6, 8, 300e9, 40e9, 15e-6};
-  };
-  if (precision == proto::Train::BF16) return gpu("an H100 in BF16", 700e12);
-  if (precision == proto::Train::TF32) return gpu("an H100 in TF32", 350e12);
-  return gpu("an H100 in float32", 50e12);
-}
+Hardware HardwareOf(const proto::Hardware& described, proto::Train::Precision precision);
+// Of a CPU core, or an H100.
+Hardware HardwareOf(DeviceKind device, proto::Train::Precision precision = proto::Train::F32);
+// The job's own, if it has one.
+Hardware HardwareOf(const proto::Job& job, DeviceKind device);
+
+absl::Status CheckHardware(const proto::Hardware& described);
 
 }  // namespace troupe

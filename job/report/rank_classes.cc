@@ -9,6 +9,7 @@
 #include "job/graph/loop.h"
 #include "job/kinds/step.h"
 #include "job/layout/reshard.h"
+#include "job/passes/dictated_splits.h"
 
 namespace troupe {
 namespace {
@@ -30,11 +31,32 @@ void CollectSplits(const Graph& graph, std::set<Cut>& cuts) {
   }
 }
 
-// Placements with a reshard in which a rank's part depends on just where it is in the mesh.
-std::set<const Placement*> IrregularPlacements(const Graph& graph) {
-  std::set<const Placement*> irregular;
+// The mesh axes along which a rank's part in a send depends on just where it is.
+std::vector<int> IrregularAxes(const ReshardStep& step, const Placement& placement) {
+  const Sbps& from = step.from.sbp;
+  const Sbps& to = step.to.sbp;
+  std::vector<int> axes;
+  for (int axis = 0; axis < placement.axes(); ++axis) {
+    bool matters = step.from.placement != step.to.placement || from[axis] != to[axis];
+    // So does one that cuts an axis of the tensor which another deals out anew.
+    for (int other = 0; !matters && from[axis].is_split() && other < from.size(); ++other) {
+      matters = from[other] != to[other] &&
+                (from[other].Splits(from[axis].axis) || to[other].Splits(from[axis].axis));
+    }
+    if (matters) axes.push_back(axis);
+  }
+  return axes;
+}
+
+// For each placement, the mesh axes along which ranks differ even where their shards are alike.
+std::map<const Placement*, std::set<int>> IrregularAxes(const Graph& graph) {
+  std::map<const Placement*, std::set<int>> irregular;
+  const auto add = [&](const Placement* placement, const std::vector<int>& axes) {
+    if (!axes.empty()) irregular[placement].insert(axes.begin(), axes.end());
+  };
   std::set<std::pair<Cut, Cut>> seen;
   for (const Node& node : graph.nodes) {
+    add(node.placement, AxesSplittingQueries(graph, node));
     if (!node.Is(ops::kReshard) || node.role == Role::kUpdate) continue;
     const Value& from = graph.values[node.inputs[0]];
     const Value& to = graph.values[node.outputs[0]];
@@ -45,9 +67,9 @@ std::set<const Placement*> IrregularPlacements(const Graph& graph) {
                             std::ranges::none_of(step.from.placement->ranks(), [&](int rank) {
                               return step.to.placement->Contains(rank);
                             });
-      if (step.kind == ReshardStep::Kind::kSend && !pairwise) {
-        irregular.insert({step.from.placement, step.to.placement});
-      }
+      if (step.kind != ReshardStep::Kind::kSend || pairwise) continue;
+      for (const Placement* side : {step.from.placement, step.to.placement})
+        add(side, IrregularAxes(step, *side));
     }
   }
   return irregular;
@@ -58,7 +80,7 @@ std::set<const Placement*> IrregularPlacements(const Graph& graph) {
 std::vector<std::vector<int>> RankClasses(const Graph& graph) {
   std::set<Cut> cuts;
   CollectSplits(graph, cuts);
-  const std::set<const Placement*> irregular = IrregularPlacements(graph);
+  const std::map<const Placement*, std::set<int>> irregular = IrregularAxes(graph);
   std::map<Shape, int> class_of_traits;
   std::vector<std::vector<int>> classes;
   for (const int rank : graph.all_ranks->ranks()) {
@@ -67,7 +89,7 @@ std::vector<std::vector<int>> RankClasses(const Graph& graph) {
       traits.push_back(placement->Contains(rank) ? 1 : 0);
       if (!placement->Contains(rank) || !irregular.contains(placement.get())) continue;
       const Shape coordinate = placement->CoordinateOf(rank);
-      traits.insert(traits.end(), coordinate.begin(), coordinate.end());
+      for (const int axis : irregular.at(placement.get())) traits.push_back(coordinate[axis]);
     }
     for (const auto& [placement, sbp, shape] : cuts) {
       if (!placement->Contains(rank)) continue;

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 #include <optional>
+#include <set>
 #include <unordered_map>
 #include <utility>
 
@@ -22,20 +23,63 @@ double SecondsOf(const proto::Plan& plan, const proto::Instruction& instruction,
       bytes += static_cast<double>(BytesOf(plan, input));
     for (const proto::Operand& output : instruction.output())
       bytes += static_cast<double>(BytesOf(plan, output));
-    return hardware.KernelSeconds(instruction.kernel().flops(), bytes);
+    return hardware.KernelSeconds(instruction.kernel().kind(), instruction.kernel().flops(), bytes);
   }
   const proto::Collective& collective = instruction.collective();
   const auto is_remote = [&](int peer) {
     return peer / hardware.ranks_per_host != plan.rank() / hardware.ranks_per_host;
   };
-  const bool remote = collective.count().empty()
-                          ? std::ranges::any_of(collective.send_to(), is_remote) ||
-                                std::ranges::any_of(collective.receive_from(), is_remote)
-                          : std::ranges::any_of(plan.group(collective.group()).rank(), is_remote);
-  const bool pairwise = collective.kind() == proto::Collective::SEND_RECEIVE;
-  return hardware.collective_seconds +
-         static_cast<double>(pairwise ? collective.bytes() : collective.sent_bytes()) /
-             (remote ? hardware.network_bytes : hardware.link_bytes);
+  if (!collective.count().empty()) {
+    const auto& group = plan.group(collective.group()).rank();
+    return hardware.CollectiveSeconds(static_cast<double>(collective.sent_bytes()), group.size(),
+                                      group.size() - std::ranges::count_if(group, is_remote));
+  }
+  const bool remote = std::ranges::any_of(collective.send_to(), is_remote) ||
+                      std::ranges::any_of(collective.receive_from(), is_remote);
+  // Links carry both directions at once.
+  const int64_t received = collective.kind() == proto::Collective::SEND_RECEIVE
+                               ? collective.bytes() - collective.sent_bytes()
+                               : 0;
+  return hardware.CollectiveSeconds(
+      static_cast<double>(std::max(collective.sent_bytes(), received)), 2, remote ? 1 : 2);
+}
+
+// Every message must have its other end. A rank whose plan is not here is taken to do as one that
+// is, so for such a peer it is enough that some plan has an end of that direction.
+absl::Status CheckMessages(std::span<const proto::Plan> plans) {
+  struct Exchange {
+    std::string cause;
+    std::set<std::pair<int, int>> sends;  // From and to.
+    std::set<std::pair<int, int>> receives;
+  };
+  std::map<int64_t, Exchange> exchanges;
+  std::set<int> present;
+  for (const proto::Plan& plan : plans) {
+    present.insert(plan.rank());
+    ForEachCollective(plan, [&](const proto::Collective& collective, int64_t /*times*/) {
+      if (!collective.count().empty()) return;
+      Exchange& exchange = exchanges[collective.id()];
+      exchange.cause = collective.cause();
+      for (const int peer : collective.send_to()) exchange.sends.emplace(plan.rank(), peer);
+      for (const int peer : collective.receive_from()) exchange.receives.emplace(peer, plan.rank());
+    });
+  }
+  for (const auto& [id, exchange] : exchanges) {
+    for (const auto& [from, to] : exchange.sends) {
+      if (present.contains(to) ? exchange.receives.contains({from, to})
+                               : !exchange.receives.empty())
+        continue;
+      return Refusal("the plan could stall: rank ", from, " sends to rank ", to,
+                     ", which has no receive for it (", exchange.cause, ")");
+    }
+    for (const auto& [from, to] : exchange.receives) {
+      if (present.contains(from) ? exchange.sends.contains({from, to}) : !exchange.sends.empty())
+        continue;
+      return Refusal("the plan could stall: rank ", to, " receives from rank ", from,
+                     ", which has no send for it (", exchange.cause, ")");
+    }
+  }
+  return absl::OkStatus();
 }
 
 // Work up to and including one collective, or up to the actor's end.
@@ -71,7 +115,9 @@ class Simulation {
     for (int index = 0; index < plan.actor_size(); ++index) {
       const proto::Actor& actor = plan.actor(index);
       std::vector<Leg>& legs = rank.legs.emplace_back(1);
+      legs[0].before = hardware.actor_seconds;
       const auto times = static_cast<double>(actor.per_micro_batch() ? plan.micro_batches() : 1);
+      busy += times * hardware.actor_seconds;
       ForEachInstruction(actor.instruction(), [&](const proto::Instruction& instruction) {
         // Inputs are taken to arrive in time.
         if (actor.stream() == proto::Actor::LOADER || actor.stream() == proto::Actor::UPLOAD)
@@ -92,8 +138,7 @@ class Simulation {
     }
     for (const PlannedFiring& firing : FiringsOf(plan)) {
       const proto::Actor::Stream stream = plan.actor(firing.actor).stream();
-      const bool merged =
-          stream == proto::Actor::COMMUNICATION && (!overlaps || plan.loops_communicate());
+      const bool merged = Communicates(stream) && (!overlaps || plan.loops_communicate());
       rank.lanes[merged ? proto::Actor::COMPUTE : stream].firings.push_back(firing);
     }
     return absl::OkStatus();
@@ -187,6 +232,7 @@ class Simulation {
 
 absl::StatusOr<SimulatedStep> Simulate(std::span<const proto::Plan> plans, const Hardware& hardware,
                                        bool overlaps) {
+  TROUPE_RETURN_IF_ERROR(CheckMessages(plans));
   Simulation simulation;
   for (const proto::Plan& plan : plans)
     TROUPE_RETURN_IF_ERROR(simulation.Add(plan, hardware, overlaps));

@@ -16,8 +16,8 @@ struct SimulatedStep {
 
 // Runs one step of several ranks' plans through the register protocol, with a modelled clock and no
 // data. Every collective and every send blocks until all who take part have reached it. Fails,
-// naming who waits for what, if the step cannot finish. Without `overlaps`, a rank communicates on
-// its compute stream.
+// naming who waits for what, if the step cannot finish or a message lacks its other end. Without
+// `overlaps`, a rank communicates on its compute stream.
 absl::StatusOr<SimulatedStep> Simulate(std::span<const proto::Plan> plans, const Hardware& hardware,
                                        bool overlaps);
 

@@ -8,14 +8,15 @@ cc_library(
     hdrs = ["annotate.h"],
     deps = [
         ":cuts",
+        ":expert_split",
         ":mesh",
         ":model_cost",
+        ":sequence_split",
         ":tensor_split",
         "//base",
         "//job/format",
-        "//job/passes:autograd",
-        "//job/passes:choose_layouts",
         "//job/passes:import",
+        "//job/passes:joint_products",
         "//job/passes:prune",
         "//job/report:hardware",
     ],
@@ -26,7 +27,8 @@ cc_library(
     srcs = ["auto_strategy.cc"],
     hdrs = ["auto_strategy.h"],
     deps = [
-        ":annotate",
+        ":candidates",
+        ":estimate",
         ":strategy",
         "//base",
         "//base:byte_size",
@@ -44,6 +46,7 @@ cc_library(
     hdrs = ["cuts.h"],
     deps = [
         ":model_cost",
+        "//job/ops",
         "//job/report:hardware",
     ],
 )
@@ -64,8 +67,13 @@ cc_library(
     srcs = ["model_cost.cc"],
     hdrs = ["model_cost.h"],
     deps = [
+        "//base",
+        "//job/format",
         "//job/graph",
         "//job/ops",
+        "//job/passes:autograd",
+        "//job/passes:import",
+        "//job/passes:prune",
         "//job/report:hardware",
     ],
 )
@@ -93,6 +101,56 @@ cc_library(
         "//job/graph",
         "//job/layout:reshard",
         "//job/ops",
+        "//job/passes:joint_products",
         "//job/report:hardware",
+    ],
+)
+
+cc_library(
+    name = "sequence_split",
+    srcs = ["sequence_split.cc"],
+    hdrs = ["sequence_split.h"],
+    deps = [
+        ":model_cost",
+        ":tensor_split",
+        "//job/graph",
+        "//job/ops",
+    ],
+)
+
+cc_library(
+    name = "expert_split",
+    srcs = ["expert_split.cc"],
+    hdrs = ["expert_split.h"],
+    deps = [
+        ":model_cost",
+        "//job/graph",
+        "//job/kinds",
+    ],
+)
+
+cc_library(
+    name = "estimate",
+    srcs = ["estimate.cc"],
+    hdrs = ["estimate.h"],
+    deps = [
+        ":cuts",
+        ":model_cost",
+        ":strategy",
+        "//job/ops",
+        "//job/optimizers",
+        "//job/passes:autograd",
+        "//job/passes:recompute",
+    ],
+)
+
+cc_library(
+    name = "candidates",
+    srcs = ["candidates.cc"],
+    hdrs = ["candidates.h"],
+    deps = [
+        ":annotate",
+        ":estimate",
+        ":strategy",
     ],
 )

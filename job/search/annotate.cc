@@ -3,17 +3,20 @@
 #include <algorithm>
 #include <set>
 #include <string>
+#include <tuple>
+#include <type_traits>
 #include <unordered_map>
 #include <utility>
 #include <vector>
 
 #include "job/kinds/step.h"
-#include "job/passes/autograd.h"
-#include "job/passes/choose_layouts.h"
 #include "job/passes/import.h"
+#include "job/passes/joint_products.h"
 #include "job/passes/prune.h"
 #include "job/search/cuts.h"
+#include "job/search/expert_split.h"
 #include "job/search/model_cost.h"
+#include "job/search/sequence_split.h"
 #include "job/search/tensor_split.h"
 
 namespace troupe {
@@ -41,79 +44,127 @@ std::set<int64_t> AnnotatedAxes(const proto::Job& job) {
   return counts;
 }
 
-// The forward graph of the model alone, with its inputs split over `data` ranks.
-absl::StatusOr<Graph> BareGraph(JobFile file, int64_t data) {
-  const auto clear = [](auto& list) {
-    for (auto& entry : list) {
-      entry.clear_placement();
-      entry.clear_sbp();
-    }
-  };
-  file.job.clear_placement();
-  clear(*file.job.mutable_input());
-  clear(*file.job.mutable_variable());
-  clear(*file.job.mutable_op());
-  for (proto::Input& input : *file.job.mutable_input()) input.set_sbp("S(0)");
-  TROUPE_ASSIGN_OR_RETURN(Graph graph,
-                          Import(file, {.ranks = static_cast<int>(data),
-                                        .forward_only = file.job.train().loss().empty() &&
-                                                        !file.job.output().empty()}));
-  DropCustomGradients(graph);
-  Prune(graph);
-  return graph;
-}
-
 class MeshAnnotator {
  public:
-  MeshAnnotator(JobFile& file, const Mesh& mesh, const Hardware& hardware, const proto::Job* like)
-      : file_(file), job_(file.job), mesh_(mesh), hardware_(hardware), like_(like) {
+  MeshAnnotator(JobFile& file, const Mesh& mesh, const Hardware& hardware, const proto::Job* like,
+                const MeshOptions& options)
+      : file_(file),
+        job_(file.job),
+        mesh_(mesh),
+        hardware_(hardware),
+        like_(like),
+        options_(options) {
     const bool both = AnnotatedAxes(job_).contains(2);
-    has_tensor_axis_ = both || mesh.tensor > 1;
-    has_data_axis_ = both || mesh.data > 1 || !has_tensor_axis_;
+    const auto add = [&](std::string_view name, int64_t ranks, bool splits_batch, bool needed) {
+      if (ranks > 1 || needed) axes_.push_back({name, ranks, splits_batch});
+    };
+    const bool alone = mesh.batch_parts() * mesh.context * mesh.tensor == 1;
+    add(kReplicaAxis, mesh.replica, true, false);
+    add("data", mesh.data, true, both || alone);
+    add("expert", mesh.expert, true, false);
+    add(kContextAxis, mesh.context, false, false);
+    add("tensor", mesh.tensor, false, both);
   }
 
   absl::Status Run() {
     if (like_ != nullptr) CopyVariableLayouts();
-    if (like_ == nullptr && mesh_.pipeline > std::max(1, job_.op_size())) {
-      return Refusal(file_.name, ": cannot cut ", job_.op_size(), " ops into ", mesh_.pipeline,
-                     " stages");
+    if (like_ == nullptr && Chunks() > std::max(1, job_.op_size())) {
+      return Refusal(file_.name, ": cannot cut ", job_.op_size(), " ops into ", Chunks(),
+                     Chunks() > mesh_.pipeline ? " chunks" : " stages");
     }
-    if (mesh_.tensor > 1 || mesh_.pipeline > 1) {
-      TROUPE_ASSIGN_OR_RETURN(Graph graph, BareGraph(file_, mesh_.data));
-      if (mesh_.pipeline > 1) PlaceOnStages(graph);
-      if (mesh_.tensor > 1) SplitTensors(std::move(graph));
+    if (mesh_.tensor * mesh_.pipeline * mesh_.context * mesh_.expert > 1) {
+      TROUPE_ASSIGN_OR_RETURN(Graph graph, BareGraph(file_));
+      TROUPE_RETURN_IF_ERROR(Annotate(SplitModel(graph), file_.name));
+      Write(graph);
     }
-    for (proto::Input& input : *job_.mutable_input())
-      SetSbp(input, Sbp::Split(0), Sbp::Broadcast());
+    for (proto::Input& input : *job_.mutable_input()) SetSbp(input, kNoValue);
     AddPlacements();
     return absl::OkStatus();
   }
 
  private:
-  static std::string StageName(int64_t stage) { return absl::StrCat("stage ", stage); }
+  struct Axis {
+    std::string_view name;
+    int64_t ranks = 1;
+    bool splits_batch = false;
+    AxisSplit split;
+  };
 
+  static std::string StageName(int64_t stage) { return absl::StrCat("stage ", stage); }
+  int64_t Chunks() const { return mesh_.pipeline > 1 ? mesh_.pipeline * options_.chunks : 1; }
+  AxisSplit& SplitAlong(std::string_view name) {
+    return std::ranges::find(axes_, name, &Axis::name)->split;
+  }
+
+  // A later job of a script, such as one for evaluation, may lack what the first one splits.
+  absl::Status SplitModel(Graph& graph) {
+    if (mesh_.pipeline > 1) PlaceOnStages(graph);
+    if (mesh_.expert > 1) {
+      ExpertSplit experts = SplitExperts(graph, mesh_.expert);
+      if (experts.split.empty() && like_ == nullptr) {
+        return Refusal("expert=", mesh_.expert,
+                       " needs a routed_matmul whose weights are a variable of ", mesh_.expert,
+                       " experts or more");
+      }
+      SplitAlong("expert") = std::move(experts.split);
+      for (const int op : experts.gathered_ops) {
+        if (options_.recomputes_experts && job_.has_train())
+          job_.mutable_op(op)->set_recompute(true);
+      }
+    }
+    if (mesh_.context > 1) {
+      SplitAlong(kContextAxis) = SplitSequence(graph);
+      if (SplitAlong(kContextAxis).empty() && like_ == nullptr)
+        return Refusal("context=", mesh_.context,
+                       " needs attention, or an input with a second axis");
+    }
+    if (mesh_.tensor > 1) SplitTensors(graph);
+    return absl::OkStatus();
+  }
+
+  // What the axes' rules leave open is the compiler's to choose for an op, and otherwise B, or for
+  // an input its batch.
   template <typename Message>
-  void SetSbp(Message& message, Sbp data, const Sbp& tensor) const {
+  void SetSbp(Message& message, ValueId value) const {
     if (!message.sbp().empty()) return;
-    data.unit = 1;
     Sbps entries;
-    if (has_data_axis_) entries.push_back(data);
-    if (has_tensor_axis_) entries.push_back(tensor);
+    for (const Axis& axis : axes_) {
+      const bool splits = std::is_same_v<Message, proto::Input> && axis.splits_batch;
+      const Sbp usual = std::is_same_v<Message, proto::Op> ? Sbp::Any()
+                        : splits                           ? Sbp::Split(0)
+                                                           : Sbp::Broadcast();
+      const auto chosen = axis.split.find(value);
+      entries.push_back(chosen != axis.split.end() && !splits ? chosen->second : usual);
+    }
     message.set_sbp(ToString(entries));
   }
 
+  void Write(const Graph& graph) {
+    for (const Node& node : graph.nodes) {
+      const ValueId value = node.outputs[0];
+      if (std::ranges::none_of(axes_, [&](const Axis& axis) { return axis.split.contains(value); }))
+        continue;
+      if (node.Is(ops::kInput)) {
+        SetSbp(*job_.mutable_input(node.op.As<ops::Source>().index), value);
+      } else if (node.Is(ops::kVariable)) {
+        SetSbp(*job_.mutable_variable(node.op.As<ops::Source>().index), value);
+      } else if (node.origin < job_.op_size() && job_.op(node.origin).sbp().empty()) {
+        file_.laid_out_ops.push_back(node.origin);
+        SetSbp(*job_.mutable_op(node.origin), value);
+      }
+    }
+  }
+
   void AddPlacements() {
-    const int64_t size = mesh_.data * mesh_.tensor;
+    const int64_t size = mesh_.batch_parts() * mesh_.context * mesh_.tensor;
     for (int64_t stage = 0; stage < mesh_.pipeline; ++stage) {
       proto::Placement& placement = *job_.add_placement();
       placement.set_name(StageName(stage));
       for (int64_t rank = 0; rank < size; ++rank) placement.add_ranks(stage * size + rank);
-      const auto add_axis = [&](std::string_view name, int64_t ranks) {
-        placement.add_axis_names(name);
-        placement.add_mesh(ranks);
-      };
-      if (has_data_axis_) add_axis("data", mesh_.data);
-      if (has_tensor_axis_) add_axis("tensor", mesh_.tensor);
+      for (const Axis& axis : axes_) {
+        placement.add_axis_names(axis.name);
+        placement.add_mesh(axis.ranks);
+      }
     }
   }
 
@@ -124,12 +175,15 @@ class MeshAnnotator {
       if (!variable.tied_to().empty() || !known.contains(variable.name())) continue;
       variable.set_placement(known.at(variable.name())->placement());
       variable.set_sbp(known.at(variable.name())->sbp());
-      SetSbp(variable, Sbp::Broadcast(), Sbp::Broadcast());
+      SetSbp(variable, kNoValue);
     }
   }
 
-  // Where the variables have their stages, an op runs on the latest that any of its inputs is on.
+  // Where the variables have their stages, an op runs with the weights that it is the first to
+  // read, and otherwise where the latest of its inputs was made.
   std::vector<int> StagesOfInputs(const Graph& graph) const {
+    const std::vector<bool> from_data = DependsOn(graph, ops::kInput);
+    const std::vector<bool> from_variables = DependsOn(graph, ops::kVariable);
     std::vector<int> of_values(graph.values.size());
     for (const Variable& variable : graph.variables) {
       for (int stage = 0; stage < mesh_.pipeline; ++stage) {
@@ -138,22 +192,37 @@ class MeshAnnotator {
       }
     }
     std::vector<int> of_ops(job_.op_size());
+    std::vector<bool> is_read(graph.values.size());
     for (const Node& node : graph.nodes) {
-      for (const ValueId input : node.inputs) {
-        of_ops[node.origin] = std::max(of_ops[node.origin], of_values[input]);
-        for (const ValueId output : node.outputs) of_values[output] = of_ops[node.origin];
-      }
+      if (node.inputs.empty() || node.origin >= of_ops.size()) continue;
+      const ValueId leader = std::ranges::max(node.inputs, {}, [&](ValueId input) {
+        const bool is_new_weight = from_variables[input] && !from_data[input] && !is_read[input];
+        return std::tuple<bool, bool, ValueId>(is_new_weight,
+                                               from_variables[input] && from_data[input], input);
+      });
+      of_ops[node.origin] = of_values[leader];
+      for (const ValueId input : node.inputs) is_read[input] = true;
+      for (const ValueId output : node.outputs) of_values[output] = of_values[leader];
     }
     return of_ops;
+  }
+
+  std::vector<int> StagesOfChunks(const Graph& graph) const {
+    std::vector<int> stages = CutIntoStages(ProfileOps(graph, job_.op_size(), hardware_),
+                                            static_cast<int>(Chunks()), hardware_);
+    const auto count = static_cast<int>(mesh_.pipeline);
+    for (int& chunk : stages) {
+      const bool returns = options_.in_a_v && chunk / count % 2 == 1;
+      chunk = returns ? count - 1 - chunk % count : chunk % count;
+    }
+    return stages;
   }
 
   // An input or variable goes where it is first read. A tied name stays with its root, and is sent
   // once a step to the other stages that read it.
   void PlaceOnStages(const Graph& graph) {
     const std::vector<int> stages =
-        like_ != nullptr ? StagesOfInputs(graph)
-                         : CutIntoStages(ProfileOps(graph, job_.op_size(), hardware_),
-                                         static_cast<int>(mesh_.pipeline), hardware_);
+        like_ != nullptr ? StagesOfInputs(graph) : StagesOfChunks(graph);
     for (int op = 0; op < stages.size(); ++op)
       job_.mutable_op(op)->set_placement(StageName(stages[op]));
     std::vector<int> first_stage(graph.values.size());
@@ -170,16 +239,16 @@ class MeshAnnotator {
     }
   }
 
-  TensorSplit FixedByJob(const Graph& graph) const {
+  AxisSplit FixedByJob(const Graph& graph) const {
     std::unordered_map<std::string_view, ValueId> by_name;
     for (ValueId value = 0; value < graph.values.size(); ++value)
       by_name[graph.values[value].name] = value;
-    TensorSplit fixed;
+    AxisSplit fixed;
     ForEachAnnotated(job_, [&](const std::string& name, const std::string& text) {
       // What is wrong with an annotation is the compiler's to report.
       const absl::StatusOr<Sbps> sbp = ParseSbp(text);
       const auto value = by_name.find(name);
-      if (!sbp.ok() || value == by_name.end()) return;
+      if (!sbp.ok() || value == by_name.end() || sbp->back().is_any()) return;
       Sbp entry = sbp->back();
       if (entry.axis < 0) entry.axis += static_cast<int>(graph.shape(value->second).size());
       fixed[value->second] = entry;
@@ -187,23 +256,16 @@ class MeshAnnotator {
     return fixed;
   }
 
-  void SplitTensors(Graph graph) {
-    const TensorSplit split = ChooseTensorSplit(graph, mesh_.tensor, FixedByJob(graph), hardware_);
-    std::vector<int> origins(graph.values.size());
-    for (const Node& node : graph.nodes) origins[node.outputs[0]] = node.origin;
-    for (const Variable& variable : graph.variables) {
-      const auto chosen = split.find(variable.value);
-      if (chosen == split.end()) continue;
-      SetSbp(*job_.mutable_variable(variable.job_index), Sbp::Broadcast(), chosen->second);
-    }
-    // An op's SBP must name the data axis too, so find what data parallelism makes of it.
-    ChooseLayouts(graph);
-    for (const auto& [value, tensor] : split) {
-      const Sbps& data = graph.layout(value).sbp;
-      if (origins[value] >= job_.op_size() || data.empty()) continue;
-      if (job_.op(origins[value]).sbp().empty()) file_.laid_out_ops.push_back(origins[value]);
-      SetSbp(*job_.mutable_op(origins[value]), data[0], tensor);
-    }
+  void SplitTensors(Graph& graph) {
+    const AxisSplit fixed = FixedByJob(graph);
+    const auto is_open = [&](const Node& cut) { return job_.op(cut.origin).sbp().empty(); };
+    const bool has_own_splits = like_ == nullptr && !fixed.empty();
+    const std::vector<WeightPart> parts =
+        has_own_splits ? std::vector<WeightPart>() : SeparateProducts(graph, is_open);
+    Prune(graph);
+    TensorSplit chosen = ChooseTensorSplit(graph, mesh_.tensor, fixed, parts, hardware_);
+    SplitSequenceBetweenBlocks(graph, mesh_.tensor * mesh_.context, fixed, chosen);
+    SplitAlong("tensor") = std::move(chosen.split);
   }
 
   JobFile& file_;
@@ -211,8 +273,8 @@ class MeshAnnotator {
   const Mesh& mesh_;
   const Hardware& hardware_;
   const proto::Job* like_;
-  bool has_data_axis_ = false;
-  bool has_tensor_axis_ = false;
+  const MeshOptions& options_;
+  std::vector<Axis> axes_;
 };
 
 }  // namespace
@@ -220,12 +282,13 @@ class MeshAnnotator {
 bool HasAnySbp(const proto::Job& job) { return !AnnotatedAxes(job).empty(); }
 
 bool AcceptsMesh(const proto::Job& job, const Mesh& mesh) {
+  if (mesh.replica * mesh.expert * mesh.context > 1 && HasAnySbp(job)) return false;
   const bool two_axes = mesh.data > 1 && mesh.tensor > 1;
   return job.placement().empty() && !(two_axes && AnnotatedAxes(job).contains(1));
 }
 
 absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& hardware,
-                              const proto::Job* like) {
+                              const proto::Job* like, const MeshOptions& options) {
   // The stages are about to be named, so a name that is there now can only be a mistake.
   const auto names_placement = [](const auto& entry) { return !entry.placement().empty(); };
   if (std::ranges::any_of(file.job.input(), names_placement) ||
@@ -233,16 +296,18 @@ absl::Status AnnotateWithMesh(JobFile& file, const Mesh& mesh, const Hardware& h
       std::ranges::any_of(file.job.op(), names_placement)) {
     return Import(file, {}).status();
   }
-  return MeshAnnotator(file, mesh, hardware, like).Run();
+  return MeshAnnotator(file, mesh, hardware, like, options).Run();
 }
 
-absl::Status AnnotateRecomputation(JobFile& file, bool recompute, const Hardware& hardware) {
+absl::Status AnnotateRecomputation(JobFile& file, bool recompute, const Hardware& hardware,
+                                   bool only_cheap) {
   proto::Job& job = file.job;
   if (recompute && std::ranges::any_of(job.op(), &proto::Op::recompute)) return absl::OkStatus();
   std::vector<bool> marks(job.op_size());
   if (recompute) {
-    TROUPE_ASSIGN_OR_RETURN(const Graph graph, BareGraph(file, 1));
-    marks = ChooseRecomputed(ProfileOps(graph, job.op_size(), hardware));
+    TROUPE_ASSIGN_OR_RETURN(const Graph graph, BareGraph(file));
+    marks = only_cheap ? ChooseCheapRecomputed(graph, job.op_size())
+                       : ChooseRecomputed(ProfileOps(graph, job.op_size(), hardware));
   }
   for (int op = 0; op < job.op_size(); ++op) job.mutable_op(op)->set_recompute(marks[op]);
   return absl::OkStatus();

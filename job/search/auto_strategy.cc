@@ -1,7 +1,7 @@
 #include "job/search/auto_strategy.h"
 
 #include <algorithm>
-#include <numeric>
+#include <limits>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -10,13 +10,15 @@
 #include "job/plan/plan.h"
 #include "job/report/forecast.h"
 #include "job/report/format.h"
-#include "job/search/annotate.h"
+#include "job/search/candidates.h"
+#include "job/search/estimate.h"
 
 namespace troupe {
 namespace {
 
 struct Trial {
   Strategy strategy;
+  Estimate estimate;
   int64_t peak_bytes = 0;
   double seconds = 0;
 };
@@ -26,14 +28,153 @@ std::string Describe(const Trial& trial) {
                       FormatBytes(trial.peak_bytes), " on the fullest rank)");
 }
 
+// How unlike two strategies are in what decides their memory.
+int Distance(const Strategy& a, const Strategy& b) {
+  const Mesh first = a.mesh.value_or(Mesh());
+  const Mesh second = b.mesh.value_or(Mesh());
+  int distance = 0;
+  for (const bool differs :
+       {a.recompute != b.recompute, a.only_cheap != b.only_cheap, a.zero != b.zero,
+        a.schedule != b.schedule, a.chunks != b.chunks, a.micro_batches != b.micro_batches,
+        first.tensor != second.tensor, first.pipeline != second.pipeline,
+        first.context != second.context, first.expert != second.expert}) {
+    if (differs) ++distance;
+  }
+  return distance;
+}
+
 class Search {
  public:
-  Search(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit, const Target& target)
-      : file_(file), job_(file.job), fixed_(fixed), ranks_(ranks), limit_(limit), target_(target) {}
+  Search(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit, const Target& target,
+         const SearchObserver& observer)
+      : file_(file),
+        fixed_(fixed),
+        ranks_(ranks),
+        limit_(limit),
+        target_(target),
+        observer_(observer),
+        hardware_(fixed.hardware ? HardwareOf(*fixed.hardware, file.job.train().precision())
+                                 : HardwareOf(file.job, target.device)) {}
 
   absl::StatusOr<ChosenStrategy> Run() {
-    for (const std::optional<Mesh>& mesh : Meshes()) Explore(mesh);
+    TROUPE_RETURN_IF_ERROR(EstimateAll());
+    // A plan's time grows with the job, and all of them together should take seconds.
+    const int budget = std::clamp(12'000 / std::max(file_.job.op_size(), 1), 3, 24);
+    for (int plans = 0; plans < budget + kMostRefusals && std::ssize(trials_) < budget; ++plans) {
+      if (observer_.wants_stop && observer_.wants_stop())
+        return absl::CancelledError("stopped on request, while choosing a layout");
+      Candidate* next = Next(budget - static_cast<int>(trials_.size()));
+      if (next == nullptr) break;
+      Try(*next);
+    }
     if (trials_.empty()) return first_failure_;
+    return Conclude();
+  }
+
+ private:
+  static constexpr int kMostRefusals = 16;
+
+  struct Candidate {
+    Strategy strategy;
+    Estimate estimate;
+    bool is_open = true;
+  };
+
+  absl::Status EstimateAll() {
+    TROUPE_ASSIGN_OR_RETURN(Estimator estimate, Estimator::Of(file_, hardware_, target_.device));
+    Strategy shared = fixed_;
+    shared.hardware.reset();  // It is large, and there are many candidates.
+    for (Strategy& strategy :
+         Candidates(file_.job, shared, ranks_, hardware_.ranks_per_host, estimate)) {
+      const Estimate guess = estimate(strategy);
+      candidates_.push_back({std::move(strategy), guess});
+    }
+    if (candidates_.empty())
+      return Refusal(file_.name, ": no layout of ", ranks_, " ranks suits its sbp");
+    Report(absl::StrCat("--layout=auto has estimated ", candidates_.size(),
+                        " layouts, and plans the most promising"));
+    return absl::OkStatus();
+  }
+
+  // The estimate, scaled by how far off it was for the most similar strategy that has been planned.
+  Estimate Corrected(const Candidate& candidate) const {
+    if (trials_.empty()) return candidate.estimate;
+    const Trial& like = *std::ranges::min_element(trials_, {}, [&](const Trial& trial) {
+      return Distance(trial.strategy, candidate.strategy);
+    });
+    const auto scaled = [](double guess, double known, double guessed) {
+      return guessed > 0 ? guess * known / guessed : known;
+    };
+    return {scaled(candidate.estimate.seconds, like.seconds, like.estimate.seconds),
+            scaled(candidate.estimate.bytes, static_cast<double>(like.peak_bytes),
+                   like.estimate.bytes)};
+  }
+
+  // Null once no candidate can be expected to beat the best so far.
+  Candidate* Next(int plans_left) {
+    // Estimates are off by about this much, so a candidate within it may still win.
+    constexpr double kSlack = 1.1;
+    double best_seconds = std::numeric_limits<double>::infinity();
+    for (const Trial& trial : trials_) {
+      if (trial.peak_bytes <= limit_) best_seconds = std::min(best_seconds, trial.seconds);
+    }
+    const bool has_fit = best_seconds < std::numeric_limits<double>::infinity();
+    // With few plans left and none that fits, one that surely fits beats one that may be faster.
+    const double room =
+        static_cast<double>(limit_) * (has_fit || plans_left > 3 ? 1 : 0.55 + 0.1 * plans_left);
+    Candidate* fastest = nullptr;
+    Candidate* smallest = nullptr;
+    Estimate least = {best_seconds * kSlack, std::numeric_limits<double>::infinity()};
+    for (Candidate& candidate : candidates_) {
+      if (!candidate.is_open) continue;
+      const Estimate expected = Corrected(candidate);
+      if (expected.bytes <= room && expected.seconds < least.seconds) {
+        least.seconds = expected.seconds;
+        fastest = &candidate;
+      }
+      // A context axis beside a tensor axis has a plan for each of their ranks, which takes long.
+      const Mesh mesh = candidate.strategy.mesh.value_or(Mesh());
+      const bool is_slow =
+          mesh.context > 1 && expected.bytes > 2 * room && mesh.context * mesh.tensor > plans_left;
+      if (expected.bytes < least.bytes && !is_slow) {
+        least.bytes = expected.bytes;
+        smallest = &candidate;
+      }
+    }
+    if (fastest != nullptr || has_fit) return fastest;
+    const bool is_hopeless = trials_.size() >= 2 && least.bytes > 2 * static_cast<double>(limit_);
+    return is_hopeless ? nullptr : smallest;
+  }
+
+  void Try(Candidate& candidate) {
+    candidate.is_open = false;
+    Strategy strategy = candidate.strategy;
+    strategy.hardware = fixed_.hardware;
+    absl::StatusOr<JobFile> file = WithStrategy(file_, strategy, hardware_);
+    const absl::StatusOr<Forecast> forecast =
+        file.ok() ? MakeForecast(*std::move(file), ranks_, target_, PlanDetail::kSummary)
+                  : file.status();
+    if (forecast.ok()) {
+      Report("planned " + Describe(trials_.emplace_back(std::move(strategy), candidate.estimate,
+                                                        PeakBytes(forecast->FullestPlan()),
+                                                        forecast->step_seconds)));
+      return;
+    }
+    first_failure_.Update(forecast.status());
+    // A job that refuses micro-batches refuses them on any mesh, and else the mesh is to blame.
+    const auto repeats = [&](const Strategy& each) {
+      return !fixed_.micro_batches && each.micro_batches > 1;
+    };
+    const bool blames_count = file.ok() && repeats(strategy);
+    const std::string mesh = ToString(strategy.mesh.value_or(Mesh()));
+    for (Candidate& other : candidates_) {
+      if (blames_count ? repeats(other.strategy)
+                       : ToString(other.strategy.mesh.value_or(Mesh())) == mesh)
+        other.is_open = false;
+    }
+  }
+
+  absl::StatusOr<ChosenStrategy> Conclude() {
     std::ranges::stable_sort(trials_, {}, &Trial::seconds);
     const auto fits = [&](const Trial& trial) { return trial.peak_bytes <= limit_; };
     const auto best = std::ranges::find_if(trials_, fits);
@@ -54,106 +195,18 @@ class Search {
     return ChosenStrategy{best->strategy, std::move(why)};
   }
 
- private:
-  std::vector<std::optional<Mesh>> Meshes() const {
-    if (!job_.placement().empty()) return {std::nullopt};
-    std::vector<std::optional<Mesh>> meshes;
-    // Tensor parallelism talks in every layer, so it stays within a host.
-    const int most_tensor = std::min(ranks_, HardwareOf(target_.device).ranks_per_host);
-    for (int pipeline = 1; pipeline <= ranks_; ++pipeline) {
-      for (int tensor = 1; tensor <= most_tensor; ++tensor) {
-        if (ranks_ % (int64_t{pipeline} * tensor) != 0) continue;
-        const Mesh mesh{ranks_ / pipeline / tensor, tensor, pipeline};
-        if (AcceptsMesh(job_, mesh)) meshes.emplace_back(mesh);
-      }
-    }
-    return meshes;
-  }
-
-  // From most to fewest, about a factor of two apart, with a sample left for each data-parallel
-  // rank.
-  std::vector<std::optional<int64_t>> MicroBatchCounts(int64_t data) const {
-    // Batch norm's statistics span a micro-batch, so its answer would change with their number.
-    if (fixed_.micro_batches || !job_.has_train() || job_.train().micro_batches() != 0 ||
-        std::ranges::any_of(job_.op(), &proto::Op::has_batch_norm)) {
-      return {fixed_.micro_batches};
-    }
-    constexpr int64_t kMostTried = 256;
-    int64_t batch = 0;
-    for (const proto::Input& input : job_.input()) {
-      if (!input.shape().empty() && input.shape(0) > 0) batch = std::gcd(batch, input.shape(0));
-    }
-    std::vector<std::optional<int64_t>> counts;
-    for (int64_t count = std::clamp<int64_t>(batch / data, 1, kMostTried); count >= 1; --count) {
-      if (batch % count == 0 && (counts.empty() || 2 * count <= *counts.back()))
-        counts.emplace_back(count);
-    }
-    return counts;
-  }
-
-  // Null where the job refuses the strategy.
-  std::optional<Trial> Try(const Strategy& strategy) {
-    const auto known = std::ranges::find(
-        trials_, ToString(strategy), [](const Trial& trial) { return ToString(trial.strategy); });
-    if (known != trials_.end()) return *known;
-    const absl::StatusOr<JobFile> file =
-        WithStrategy(file_, strategy, HardwareOf(target_.device, file_.job.train().precision()));
-    const absl::StatusOr<Forecast> forecast =
-        file.ok() ? MakeForecast(*file, ranks_, target_, PlanDetail::kSummary) : file.status();
-    first_failure_.Update(forecast.status());
-    if (!forecast.ok()) return std::nullopt;
-    return trials_.emplace_back(strategy, PeakBytes(forecast->FullestPlan()),
-                                forecast->step_seconds);
-  }
-
-  // Fewer micro-batches take more memory, and their time falls to one low point and then rises.
-  // Returns whether any count fits.
-  bool TryCounts(Strategy strategy, const std::vector<std::optional<int64_t>>& counts) {
-    std::optional<double> fastest;
-    for (const std::optional<int64_t>& count : counts) {
-      strategy.micro_batches = count;
-      const std::optional<Trial> trial = Try(strategy);
-      if (!trial) continue;
-      if (IsHopeless(*trial) || (fastest && trial->seconds > *fastest)) break;
-      if (trial->peak_bytes <= limit_) fastest = trial->seconds;
-    }
-    return fastest.has_value();
-  }
-
-  // Accumulators and gathered copies can make a frugal strategy the larger one, but not by much.
-  bool IsHopeless(const Trial& trial) const { return trial.peak_bytes / 2 > limit_; }
-
-  // Takes up the ways to save memory in the order of what they cost, until one is enough.
-  void Explore(const std::optional<Mesh>& mesh) {
-    const bool trains = job_.has_train();
-    std::vector<std::optional<int>> stages = {fixed_.zero};
-    if (!fixed_.zero && trains && !job_.train().has_zero() && (!mesh || mesh->data > 1))
-      stages = {0, 1, 2, 3};
-    std::vector<std::optional<bool>> recomputes = {fixed_.recompute};
-    if (!fixed_.recompute && trains && std::ranges::none_of(job_.op(), &proto::Op::recompute)) {
-      recomputes.emplace_back(true);
-    }
-    const std::vector<std::optional<int64_t>> counts = MicroBatchCounts(mesh ? mesh->data : 1);
-    if (limit_ != INT64_MAX) {
-      const std::optional<Trial> frugal = Try({mesh, stages.back(), counts[0], recomputes.back()});
-      if (frugal && IsHopeless(*frugal)) return;
-    }
-    for (const std::optional<bool>& recompute : recomputes) {
-      bool fits = false;
-      // Stage 1 sends no more than stage 0 and updates less, so it is tried even when 0 fits.
-      for (size_t index = 0; index < stages.size() && (!fits || index == 1); ++index) {
-        fits |= TryCounts({mesh, stages[index], std::nullopt, recompute}, counts);
-      }
-      if (fits) return;
-    }
+  void Report(const std::string& line) const {
+    if (observer_.progress) observer_.progress(line);
   }
 
   const JobFile& file_;
-  const proto::Job& job_;
   const Strategy& fixed_;
   const int ranks_;
   const int64_t limit_;
   const Target& target_;
+  const SearchObserver& observer_;
+  const Hardware hardware_;
+  std::vector<Candidate> candidates_;
   std::vector<Trial> trials_;
   absl::Status first_failure_;
 };
@@ -162,8 +215,9 @@ class Search {
 
 absl::StatusOr<ChosenStrategy> SearchStrategies(const JobFile& file, const Strategy& fixed,
                                                 int ranks, int64_t memory_limit,
-                                                const Target& target) {
-  return Search(file, fixed, ranks, memory_limit, target).Run();
+                                                const Target& target,
+                                                const SearchObserver& observer) {
+  return Search(file, fixed, ranks, memory_limit, target, observer).Run();
 }
 
 }  // namespace troupe

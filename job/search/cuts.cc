@@ -3,7 +3,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <ranges>
 #include <utility>
+
+#include "job/kinds/elementwise.h"
+#include "job/kinds/products.h"
+#include "job/ops/registry.h"
 
 namespace troupe {
 namespace {
@@ -13,15 +18,35 @@ namespace {
 std::vector<int> CandidateCuts(std::span<const OpProfile> ops, int stages) {
   const int count = static_cast<int>(ops.size());
   const int run = std::max(1, count / std::max(1024, 2 * stages));
+  const auto width = [](const OpProfile& op) {
+    return std::pair(op.crossing_activations, op.crossing_bytes);
+  };
   std::vector<int> cuts = {0};
   for (int first = 1; first < count; first += run) {
     const auto among = ops.subspan(first, std::min(run, count - first));
-    cuts.push_back(
-        first + static_cast<int>(std::ranges::min_element(among, {}, &OpProfile::crossing_bytes) -
-                                 among.begin()));
+    cuts.push_back(first +
+                   static_cast<int>(std::ranges::min_element(among, {}, width) - among.begin()));
   }
   cuts.push_back(count);
   return cuts;
+}
+
+// Drops each place that has one with fewer activations within half a stage of it. `before` holds
+// the time before each op.
+std::vector<int> Narrowest(std::span<const OpProfile> ops, const std::vector<int>& cuts,
+                           const std::vector<double>& before, int stages) {
+  const auto inner = std::span(cuts).subspan(1, cuts.size() - 2);
+  std::vector<int> narrow = {0};
+  for (const int cut : inner) {
+    const auto is_narrower = [&](int other) {
+      return ops[other].crossing_activations > 0 &&
+             ops[other].crossing_activations < ops[cut].crossing_activations &&
+             std::abs(before[other] - before[cut]) <= before.back() / stages / 2;
+    };
+    if (std::ranges::none_of(inner, is_narrower)) narrow.push_back(cut);
+  }
+  narrow.push_back(cuts.back());
+  return std::ssize(narrow) > stages ? narrow : cuts;
 }
 
 }  // namespace
@@ -36,7 +61,7 @@ std::vector<int> CutIntoStages(std::span<const OpProfile> ops, int stages,
                ? 0
                : 2 * static_cast<double>(ops[cut].crossing_bytes) / hardware.link_bytes;
   };
-  const std::vector<int> cuts = CandidateCuts(ops, stages);
+  const std::vector<int> cuts = Narrowest(ops, CandidateCuts(ops, stages), before, stages);
 
   // The slowest stage, then the sum of squares, which keeps the other stages even too.
   using Cost = std::pair<double, double>;
@@ -101,6 +126,23 @@ std::vector<bool> ChooseRecomputed(std::span<const OpProfile> ops) {
     op = std::exchange(best, ops.size());
     recomputed[op] = false;
     since = 0;
+  }
+  return recomputed;
+}
+
+std::vector<bool> ChooseCheapRecomputed(const Graph& graph, int ops) {
+  std::vector<bool> recomputed(ops, true);
+  // By value: whether something other than a matmul or a recomputed op reads it.
+  std::vector<bool> is_needed(graph.values.size());
+  for (const Node& node : std::views::reverse(graph.nodes)) {
+    if (node.origin >= ops) continue;
+    // A sum would keep both its terms, and a residual stream would be added up from its start.
+    if (DefinitionOf(node).flops || node.loop || node.Is(ops::kAdd) ||
+        AnyMarked(node.outputs, is_needed) || ElementCount(graph.shape(node.outputs[0])) == 1) {
+      recomputed[node.origin] = false;
+    }
+    if (recomputed[node.origin] || node.Is(ops::kMatmul)) continue;
+    for (const ValueId input : node.inputs) is_needed[input] = true;
   }
   return recomputed;
 }

@@ -9,6 +9,7 @@
 #include <utility>
 #include <vector>
 
+#include "job/kinds/movement.h"
 #include "job/kinds/step.h"
 #include "job/layout/reshard.h"
 #include "job/ops/op_definition.h"
@@ -51,7 +52,8 @@ struct Path {
 
 class Search {
  public:
-  Search(const Graph& graph, int64_t parts, const TensorSplit& fixed, const Hardware& hardware)
+  Search(const Graph& graph, int64_t parts, const AxisSplit& fixed,
+         std::span<const WeightPart> weight_parts, const Hardware& hardware)
       : graph_(graph),
         parts_(parts),
         fixed_(fixed),
@@ -61,29 +63,32 @@ class Search {
         is_variable_(graph.values.size()),
         reads_left_(UseCounts(graph)) {
     for (const Variable& variable : graph.variables) is_variable_[variable.value] = true;
+    for (const WeightPart& part : weight_parts) is_variable_[part.part] = true;
   }
 
   TensorSplit Run() {
     for (size_t index = 0; index < graph_.nodes.size(); ++index) {
       const Node& node = graph_.nodes[index];
-      if (!DefinitionOf(node).sharding) continue;
+      if (!DefinitionOf(node).sharding || is_variable_[node.outputs[0]]) continue;
       const bool ends_op =
           index + 1 == graph_.nodes.size() || graph_.nodes[index + 1].origin != node.origin;
       Extend(node, ends_op);
     }
-    TensorSplit split;
+    TensorSplit chosen;
     const auto best = std::ranges::min_element(beam_, std::less(),
                                                [](const auto& entry) { return entry.second; });
     for (int index = best->second.last_decision; index >= 0; index = decisions_[index].previous) {
-      split[decisions_[index].value] = decisions_[index].sbp;
+      const auto& [value, sbp, previous] = decisions_[index];
+      chosen.split[value] = sbp.is_partial() ? Sbp::Broadcast() : sbp;
+      if (sbp.is_partial()) chosen.sums.push_back(value);
     }
-    return split;
+    return chosen;
   }
 
  private:
   struct Decision {
     ValueId value = kNoValue;
-    Sbp sbp;
+    Sbp sbp;  // P stands for a partial sum that is made B.
     int previous = -1;
   };
 
@@ -201,7 +206,7 @@ class Search {
       if (ends_op) {
         Path gathered = path;
         gathered.seconds += Sending(output, result, Sbp::Broadcast());
-        Decide(gathered, output, Sbp::Broadcast());
+        Decide(gathered, output, result.is_partial() ? result : Sbp::Broadcast());
         Keep(state, gathered);
       }
       state[output] = {result};
@@ -216,7 +221,7 @@ class Search {
 
   const Graph& graph_;
   const int64_t parts_;
-  const TensorSplit& fixed_;
+  const AxisSplit& fixed_;
   const Hardware& hardware_;
   const std::vector<bool> from_data_;
   const std::vector<bool> from_variables_;
@@ -226,11 +231,32 @@ class Search {
   std::vector<Decision> decisions_;
 };
 
+// Turns the splits of weights' parts into what a job can say. A part that is split by its columns
+// asks for the rewrite, by the SBP of its slice. Its matrix is then stored by rows.
+void AnnotateWholes(const Graph& graph, int64_t ranks, std::span<const WeightPart> parts,
+                    AxisSplit& split) {
+  std::map<int, ValueId> first_outputs;  // By origin.
+  for (const Node& node : graph.nodes) {
+    if (node.Is(ops::kIdentity)) first_outputs.emplace(node.origin, node.outputs[0]);
+  }
+  for (const WeightPart& part : parts) {
+    const auto decided = split.extract(part.part);
+    const Shape& shape = graph.shape(part.variable);
+    if (!decided || !decided.mapped().is_split() || shape.size() != 2) continue;
+    if (shape[1 - part.axis] >= ranks) split.emplace(part.variable, Sbp::Split(1 - part.axis));
+    if (decided.mapped().axis != part.axis) continue;
+    const ValueId output = first_outputs.at(part.origin);
+    split[output] = Sbp::Split(static_cast<int>(graph.shape(output).size()) - 1);
+  }
+}
+
 }  // namespace
 
-TensorSplit ChooseTensorSplit(const Graph& graph, int64_t parts, const TensorSplit& fixed,
-                              const Hardware& hardware) {
-  return Search(graph, parts, fixed, hardware).Run();
+TensorSplit ChooseTensorSplit(const Graph& graph, int64_t ranks, const AxisSplit& fixed,
+                              std::span<const WeightPart> parts, const Hardware& hardware) {
+  TensorSplit chosen = Search(graph, ranks, fixed, parts, hardware).Run();
+  AnnotateWholes(graph, ranks, parts, chosen.split);
+  return chosen;
 }
 
 }  // namespace troupe

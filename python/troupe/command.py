@@ -22,6 +22,8 @@ PR_SET_PDEATHSIG = 1
 SCRATCH_JOB = r"/troupe-\w+/job\.json[:\d]*: "
 # What tells a process that it is one of several tasks.
 LAUNCH_VARIABLES = ("OMPI_COMM_WORLD_", "PMI_", "PMIX_", "SLURM_", "WORLD_SIZE")
+# In Python, `schedule` is the learning rate's.
+FLAG_NAMES = {"pipeline_schedule": "schedule"}
 
 
 def run(
@@ -88,7 +90,11 @@ def start(
             if not name.startswith(LAUNCH_VARIABLES)
         }
     words = [*launcher, binary, *arguments]
-    words += [f"--{name}={value}" for name, value in flags.items() if value is not None]
+    words += [
+        f"--{FLAG_NAMES.get(name, name)}={value}"
+        for name, value in flags.items()
+        if value is not None
+    ]
     try:
         return subprocess.Popen(
             words,

@@ -234,6 +234,8 @@ class Job:
             "two_pass": True,
             **_optimizer(settings.optimizer),
         }
+        if settings.bf16_on_the_wire:
+            train["bf16_on_the_wire"] = True
         if settings.groups:
             train["group"] = [_group(*numbered) for numbered in enumerate(settings.groups)]
         if settings.average_decay is not None:
@@ -284,6 +286,8 @@ def _group(number: int, group: Group) -> Message:
 
 
 def _split(keywords: Mapping[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    if isinstance(keywords.get("schedule"), str):
+        raise RefusedError("`schedule` is the learning rate's; a pipeline's is `pipeline_schedule`")
     names = {field.name for field in dataclasses.fields(Settings)}
     settings = Settings(**{name: value for name, value in keywords.items() if name in names})
     return settings, {name: value for name, value in keywords.items() if name not in names}

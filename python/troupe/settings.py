@@ -116,3 +116,4 @@ class Settings:
     per_parameter: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     groups: Sequence[Group] = ()
     average_decay: float | None = None  # Of the weights' moving average. None: none is kept.
+    bf16_on_the_wire: bool = False

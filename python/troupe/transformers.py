@@ -23,6 +23,7 @@ if not hasattr(transformers.Trainer, "_prepare_for_training"):
 RANKS_FOLDER = "troupe"  # In a checkpoint. It has the optimiser's state.
 TROUPE_KEYWORDS = (
     "ranks layout launcher pool device threads micro_batches zero recompute memory_limit precision "
+    "pipeline_schedule chunks recompute_cheap hardware bf16_on_the_wire "
     "nondeterministic check trace trace_steps stall_timeout control_interface"
 ).split()
 # Each of these training arguments, with what to use in its place.

@@ -41,4 +41,9 @@ Body DepthwiseConvolution(const Convolution& convolution);
 // For the shapes that have such a workspace. Its launches have that beside the products' own.
 Body WinogradConvolution(const Convolution& convolution, const WinogradWorkspace& workspace);
 
+// The length of equal pieces, none longer than `limit`, that cover `size`.
+constexpr int64_t EvenPiece(int64_t size, int64_t limit) {
+  return DivideRoundingUp(size, DivideRoundingUp(size, limit));
+}
+
 }  // namespace troupe

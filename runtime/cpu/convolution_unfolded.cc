@@ -176,11 +176,6 @@ struct ChannelsLast : Convolution {
   }
 };
 
-// The length of equal pieces, none longer than `limit`, that cover `size`.
-int64_t EvenPiece(int64_t size, int64_t limit) {
-  return DivideRoundingUp(size, DivideRoundingUp(size, limit));
-}
-
 template <typename Image>
 class Unfolding {
  public:

@@ -164,7 +164,7 @@ void Run(const Convolution& shape, const WinogradWorkspace& sizes, const Launch&
   const Image& to = to_x ? x : y;
   const Tiles tiles(to);
   const int64_t count = shape.samples * tiles.down * tiles.across;
-  const int64_t block = DivideRoundingUp(count, DivideRoundingUp(count, sizes.tiles));
+  const int64_t block = EvenPiece(count, sizes.tiles);
 
   const Terms weights = {reinterpret_cast<float*>(launch.workspace.data()), shape.outputs,
                          shape.channels};

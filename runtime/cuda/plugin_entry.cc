@@ -58,7 +58,7 @@ void TroupeNewCudaBackend(absl::StatusOr<std::unique_ptr<CudaBackend>>* result) 
     *result = absl::FailedPreconditionError(cuda::CudaStatus(error, "start").message());
     return;
   }
-  MakeNcclConnectEarly();
+  ConfigureNccl();
   *result = std::make_unique<cuda::PluginBackend>(count);
 }
 

@@ -67,13 +67,16 @@ absl::Status ReadRegion(const InputData& input, const Split& split, const Shape&
   if (!status.ok()) return Annotate(status, input.label);
   auto* next = static_cast<std::byte*>(out);
   const auto read_run = [&](int64_t first, int64_t count) {
+    if (count == 0) return;
+    int64_t following = row_start(first / input.row_size) + first % input.row_size;
     while (count > 0 && status.ok()) {
-      const int64_t column = first % input.row_size;
-      const int64_t start = row_start(first / input.row_size) + column;
-      int64_t length = std::min(count, input.row_size - column);
+      const int64_t start = following;
+      int64_t length = std::min(count, input.row_size - first % input.row_size);
       // Rows that follow one another take one read, as a read costs more than a short row does.
-      while (length < count && row_start((first + length) / input.row_size) == start + length)
-        length = std::min(count, length + input.row_size);
+      for (; length < count; length = std::min(count, length + input.row_size)) {
+        following = row_start((first + length) / input.row_size);
+        if (following != start + length) break;
+      }
       status = split.files.Read(split.first + start, length, input.dtype, next);
       first += length;
       count -= length;

@@ -91,7 +91,10 @@ absl::Status Executor::StartThreads() {
     if (steps_.trace != nullptr) steps_.trace->WriteLastFirings(status);
     rank_.device_transport().Abort(status);
   };
-  TROUPE_ASSIGN_OR_RETURN(runner_, Runner::Start(ProgramOf(plan_), streams_, {fire, on_failure}));
+  // NCCL is safe with several streams only if all ranks launch its kernels in one order.
+  const std::map<int, int> guests = {{proto::Actor::BACKGROUND, proto::Actor::COMMUNICATION}};
+  TROUPE_ASSIGN_OR_RETURN(runner_,
+                          Runner::Start(ProgramOf(plan_), streams_, {fire, on_failure}, guests));
   waits_ = rank_.diagnostics.Add([this] { return running_ ? runner_->DescribeWaits() : ""; });
   return absl::OkStatus();
 }

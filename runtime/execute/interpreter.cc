@@ -57,14 +57,21 @@ int64_t StepOfIteration(int64_t step, int64_t iteration) {
 
 absl::Status Interpreter::Connect(const proto::Plan& plan, std::span<const BoundBlock> blocks) {
   std::vector<Transport::Group> groups;
-  groups.reserve(plan.group_size());
-  for (const proto::Group& group : plan.group()) {
-    groups.emplace_back(group.rank().begin(), group.rank().end());
-  }
+  std::vector<Transport::Group> background;
+  for (const proto::Group& group : plan.group())
+    (group.background() ? background : groups)
+        .emplace_back(group.rank().begin(), group.rank().end());
   std::set<int> peers;
   for (const BoundBlock& block : blocks) AddPeers(block, peers);
   const std::vector<int> ordered(peers.begin(), peers.end());
-  TROUPE_ASSIGN_OR_RETURN(groups_, rank_.device_transport().Connect(groups, ordered));
+  Transport& transport = rank_.device_transport();
+  TROUPE_ASSIGN_OR_RETURN(const auto ids, transport.Connect(groups, ordered));
+  TROUPE_ASSIGN_OR_RETURN(const auto background_ids, transport.ConnectBackground(background));
+  groups_.clear();
+  auto next = ids.begin();
+  auto next_background = background_ids.begin();
+  for (const proto::Group& group : plan.group())
+    groups_.push_back(group.background() ? *next_background++ : *next++);
   return absl::OkStatus();
 }
 

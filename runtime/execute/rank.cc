@@ -44,7 +44,12 @@ absl::Status AddStreams(Rank& rank, bool communicates_apart) {
     rank.streams.push_back(rank.streams[0]);
   }
   TROUPE_RETURN_IF_ERROR(add(std::make_unique<HostStream>()));
-  return add(rank.device->NewStream(Device::StreamRole::kTransfer));
+  TROUPE_RETURN_IF_ERROR(add(rank.device->NewStream(Device::StreamRole::kTransfer)));
+  if (rank.device->kind() == DeviceKind::kCuda)
+    return add(rank.device->NewStream(Device::StreamRole::kTransfer));
+  // A CPU's collectives keep their thread busy, so a background stream would overlap nothing.
+  rank.streams.push_back(rank.streams[1]);
+  return absl::OkStatus();
 }
 
 absl::StatusOr<CoreShare> ShareHostCores(const Rank& rank, int local_rank) {

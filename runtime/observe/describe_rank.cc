@@ -11,6 +11,7 @@ namespace {
 
 static_assert(inspect::kCompute == proto::Actor::COMPUTE &&
               inspect::kCommunication == proto::Actor::COMMUNICATION &&
+              inspect::kBackground == proto::Actor::BACKGROUND &&
               inspect::kStreamNames.size() == proto::Actor::Stream_ARRAYSIZE);
 
 inspect::Op DescribeCollective(const proto::Plan& plan, const proto::Instruction& instruction) {
@@ -70,6 +71,7 @@ std::vector<Stream*> StreamsFor(const proto::Plan& plan, const Rank& rank) {
   std::vector<Stream*> streams = rank.streams;
   if (plan.loops_communicate()) {
     streams[proto::Actor::COMMUNICATION] = streams[proto::Actor::COMPUTE];
+    streams[proto::Actor::BACKGROUND] = streams[proto::Actor::COMPUTE];
   }
   return streams;
 }
@@ -78,7 +80,10 @@ inspect::RankTimeline DescribeRank(const proto::Plan& plan, const Rank& rank) {
   inspect::RankTimeline timeline{.rank = rank.index(),
                                  .ranks = rank.host->size(),
                                  .micro_batches = plan.micro_batches(),
-                                 .device = rank.device->description()};
+                                 .device = rank.device->description(),
+                                 .schedule = plan.pipeline().schedule(),
+                                 .chunks = std::max(plan.pipeline().chunks(), 1),
+                                 .planned_bubble = plan.pipeline().bubble()};
   const std::vector<Stream*> streams = StreamsFor(plan, rank);
   for (size_t stream = 0; stream < timeline.threads.size(); ++stream) {
     timeline.threads[stream] =

@@ -62,7 +62,7 @@ absl::StatusOr<JobFile> PlanCache::LayOut(const Key& key) {
     first_program_ = key.program;
   }
   if (known == laid_out_.end()) {
-    const Hardware hardware = HardwareOf(rank_.target.device, file.job.train().precision());
+    const Hardware hardware = HardwareOf(file.job, rank_.target.device);
     const proto::Job* like = state_plan_ ? &laid_out_.at(first_program_).job : nullptr;
     TROUPE_ASSIGN_OR_RETURN(file, WithStrategy(std::move(file), *strategy_, hardware, like));
     laid_out_[key.program] = file;

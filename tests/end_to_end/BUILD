@@ -14,6 +14,7 @@ cc_test(
         "precision_test.cc",
         "property_test.cc",
         "safeguards_test.cc",
+        "scale_out_test.cc",
         "session_test.cc",
         "training_test.cc",
     ],

@@ -5,9 +5,11 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <chrono>
 #include <cstdlib>
+#include <map>
 #include <numeric>
 #include <string>
 #include <thread>
@@ -28,13 +30,28 @@ class RandomJob {
   RandomJob(uint32_t seed, bool laid_out) : model_(seed), layout_(~seed), laid_out_(laid_out) {
     micro_batches_ = 1 + Below(model_, 4);
     batch_ = micro_batches_ * (1 + Below(model_, 3));
-    time_ = 1 + Below(model_, 4);
-    if (laid_out) AddPlacements();
+    time_ = 1 + Below(model_, 6);
+    by_hand_ = laid_out && Below(layout_, 2) == 0;
+    if (by_hand_) AddPlacements();
     AddModel();
+    if (laid_out) DrawFlags();
   }
 
   const TestJob& job() const { return job_; }
   int ranks() const { return ranks_; }
+  bool is_pipeline() const { return stages_ > 1 && micro_batches_ > 1; }
+
+  RunSettings WithFlags(RunSettings settings = {}) const {
+    settings.layout = flags_.layout;
+    settings.schedule = flags_.schedule;
+    settings.chunks = flags_.chunks;
+    return settings;
+  }
+
+  std::string Describe() const {
+    return absl::StrCat(ranks_, " ranks, --layout=", flags_.layout, " --schedule=", flags_.schedule,
+                        " --chunks=", flags_.chunks.value_or(1), ":\n", job_.text);
+  }
 
  private:
   // Every activation is [batch, time, width].
@@ -47,9 +64,29 @@ class RandomJob {
     return static_cast<int>(random() % limit);
   }
 
+  void DrawFlags() {
+    flags_.schedule =
+        std::array{"", "1f1b", "interleaved", "zero_bubble", "auto"}[Below(layout_, 5)];
+    if (by_hand_) return;
+    constexpr int kMostRanks = 8;
+    std::vector<std::string> axes = {"data", "tensor", "pipeline", "pipeline", "replica"};
+    if (time_ > 1) axes.insert(axes.end(), 2, "context");
+    if (has_experts_) axes.insert(axes.end(), 3, "expert");
+    std::map<std::string, int> sizes;
+    for (int draws = 1 + Below(layout_, 3); draws > 0; --draws) {
+      const int size = 2 + Below(layout_, 3) / 2;
+      const std::string& axis = axes[Below(layout_, axes.size())];
+      if (ranks_ * size <= kMostRanks && sizes.emplace(axis, size).second) ranks_ *= size;
+    }
+    stages_ = sizes.contains("pipeline") ? sizes["pipeline"] : 1;
+    flags_.layout = absl::StrJoin(sizes, ",", absl::PairFormatter("="));
+    flags_.chunks = 1 + Below(layout_, 2);
+  }
+
   // Stages of one mesh side by side, as in a pipeline; or any meshes on any ranks.
   void AddPlacements() {
-    const int stages = 1 + Below(layout_, 3);
+    const int stages = stages_ = 1 + Below(layout_, 3);
+    rounds_ = 1 + Below(layout_, 2);
     const bool regular = Below(layout_, 2) == 0;
     const std::vector<Shape> meshes = {{1},    {2},    {2},    {3},      {2, 1},
                                        {2, 2}, {2, 2}, {3, 2}, {2, 2, 2}};
@@ -70,7 +107,7 @@ class RandomJob {
 
   // The fields that place a tensor of this many axes, and in one case of `odds` give it an SBP.
   std::string Where(int axes, int odds, bool may_be_partial = false) {
-    if (!laid_out_) return "";
+    if (!by_hand_) return "";
     const int stage = Below(layout_, 8) == 0 ? Below(layout_, mesh_axes_.size()) : stage_;
     std::vector<std::string> entries;
     for (int axis = 0; axis < mesh_axes_[stage]; ++axis) {
@@ -109,12 +146,71 @@ class RandomJob {
               static_cast<int>(shape.size()));
   }
 
+  // With a joint projection for q, k and v, or with none.
   Activation Attend(const Activation& x) {
-    const int64_t heads = x.width % 2 == 0 ? 2 : 1;
+    const int64_t heads = x.width % 3 == 0 ? 3 : x.width % 2 == 0 ? 2 : 1;
+    const int64_t head_width = x.width / heads;
+    const int64_t keys = (Below(model_, 2) == 0 ? 1 : heads) * head_width;
     const std::string swap = "transpose { perm: [0, 2, 1, 3] }";
-    const std::string h = Op(swap, {Reshape(x.name, {-1, time_, heads, x.width / heads})}, 4);
-    return {Reshape(Op(swap, {Op("attention { causal: true dropout: 0.1 }", {h, h, h}, 4)}, 4),
-                    {-1, time_, x.width}),
+    const auto cut = [&](const std::string& flat, int64_t width) {
+      return Op(swap, {Reshape(flat, {-1, time_, width / head_width, head_width})}, 4);
+    };
+    std::vector<std::string> inputs;
+    if (Below(model_, 3) == 0) {
+      inputs.assign(3, cut(x.name, x.width));
+    } else {
+      const std::string joint = Op("matmul {}", {x.name, Weight({x.width, x.width + 2 * keys})});
+      for (const auto& [start, size] :
+           {std::pair(0L, x.width), {x.width, keys}, {x.width + keys, keys}}) {
+        inputs.push_back(
+            cut(Op(absl::StrCat("slice { axis: 2 start: ", start, " stop: ", start + size, " }"),
+                   {joint}),
+                size));
+      }
+    }
+    std::string kind = std::array{"", "causal: true ", "causal: true ",
+                                  "causal: true window_left: 1 "}[Below(model_, 4)];
+    if (Below(model_, 3) == 0) {
+      kind += "segment_ids: true ";
+      inputs.emplace_back("ids");
+    }
+    if (Below(model_, 3) == 0) {
+      kind += "bias: true ";
+      inputs.push_back(Weight({1, heads, time_, time_}));
+    }
+    const std::string y = Op(absl::StrCat("attention { ", kind, "dropout: 0.1 }"), inputs, 4);
+    return {Reshape(Op(swap, {y}, 4), {-1, time_, x.width}), x.width};
+  }
+
+  // The routes are data, so that no rounding can change one.
+  Activation Mix(const Activation& x) {
+    constexpr int64_t kExperts = 5;
+    has_experts_ = true;
+    const std::string ids = Op("expand { shape: [-1, 2] }", {Reshape("ids", {-1, 1})}, 2);
+    const std::string routes =
+        Op("cumsum { axis: 1 }",
+           {Op("minimum {}", {ids, Op("constant { dtype: I32 value: 2 }", {}, 0)}, 2)}, 2);
+    const std::string tokens = Reshape(x.name, {-1, x.width});
+    const std::string weights =
+        Reshape(Op("tanh {}", {Op("matmul {}", {tokens, Weight({x.width, 2})}, 2)}, 2), {-1, 2, 1});
+    const std::string rows =
+        Op("expand { shape: [-1, 2, -1] }", {Reshape(tokens, {-1, 1, x.width})});
+    const auto experts = [&](const Shape& shape) {
+      return job_.Variable(absl::StrCat("w", names_++), Uniform(shape, model_, -0.7, 0.7),
+                           Where(3, 2));
+    };
+    std::string h = Op("routed_matmul {}", {rows, experts({kExperts, x.width, 3}), routes});
+    // A softmax over a token's experts mixes rows that lie on different ranks.
+    h = Op(Below(model_, 4) == 0 ? "softmax { axis: 1 }" : "sigmoid {}", {h});
+    h = Op("mul {}",
+           {Op("routed_matmul {}", {h, experts({kExperts, 3, x.width}), routes}), weights});
+    return {Reshape(Op("sum { axes: 1 }", {h}, 2), {-1, time_, x.width}), x.width};
+  }
+
+  Activation Shift(const Activation& x) {
+    const std::string padded = Op("pad { axis: 1 before: 1 }", {x.name});
+    return {Op("add {}", {x.name, Op(absl::StrCat("slice { axis: 1 start: 0 stop: ", time_, " }"),
+                                     {padded})}),
             x.width};
   }
 
@@ -136,7 +232,7 @@ class RandomJob {
 
   Activation Layer(const Activation& x, const Activation& earlier) {
     const int64_t width = 2 + Below(model_, 4);
-    switch (Below(model_, 14)) {
+    switch (Below(model_, 18)) {
       case 0:
         return {Op("matmul {}", {x.name, Weight({x.width, width})}), width};
       case 1:
@@ -164,7 +260,13 @@ class RandomJob {
       case 9:
         return {Op("sub {}", {x.name, Op("mean { axes: 1 keep_dims: true }", {x.name})}), x.width};
       case 10:
+      case 12:
+      case 13:
         return Attend(x);
+      case 14:
+        return Mix(x);
+      case 15:
+        return Shift(x);
       case 11:
         return Repeat(x);
       default:
@@ -191,7 +293,7 @@ class RandomJob {
         {Op("add {}", {Op("embedding {}", {Weight({kClasses, kWidth}), ids}), x}), kWidth}};
     const int layers = 2 + Below(model_, 8);
     for (int layer = 0; layer < layers; ++layer) {
-      stage_ = (layer + 1) * static_cast<int>(mesh_axes_.size()) / (layers + 1);
+      stage_ = (layer + 1) * stages_ * rounds_ / (layers + 1) % stages_;
       path.push_back(Layer(path.back(), path[Below(model_, path.size())]));
     }
     const Activation& last = path.back();
@@ -218,8 +320,13 @@ class RandomJob {
   std::mt19937 model_;
   std::mt19937 layout_;
   const bool laid_out_;
+  bool by_hand_ = false;  // With placements and SBP, rather than by --layout.
   TestJob job_;
+  RunSettings flags_;
+  bool has_experts_ = false;
   int ranks_ = 1;
+  int stages_ = 1;
+  int rounds_ = 1;  // How often the layers go round the stages.
   int micro_batches_ = 1;
   int64_t batch_ = 1;
   int64_t time_ = 1;
@@ -238,8 +345,7 @@ TEST(Property, TheLayoutNeverChangesTheAnswer) {
   for (uint32_t seed = first; seed < first + FromEnvironment("TROUPE_PROPERTY_CASES", 100);
        ++seed) {
     const RandomJob spread(seed, true);
-    SCOPED_TRACE(
-        absl::StrCat("seed ", seed, " on ", spread.ranks(), " ranks:\n", spread.job().text));
+    SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.Describe()));
     std::atomic<uint32_t> firings = seed;
     const auto delay = [&](int /*rank*/, const std::string& /*actor*/) {
       const uint32_t draw = (firings++ * 0x9E3779B1U) >> 24U;
@@ -247,13 +353,23 @@ TEST(Property, TheLayoutNeverChangesTheAnswer) {
     };
     const absl::StatusOr<RunResult> alone =
         RunJob(RandomJob(seed, false).job(), 1, {.one_op_per_actor = true});
-    const absl::StatusOr<RunResult> result = RunJob(spread.job(), spread.ranks(),
-                                                    {.one_op_per_actor = seed % 5 == 0,
-                                                     .communication_thread = seed % 4 != 0,
-                                                     .before_firing = delay});
+    RunSettings settings = spread.WithFlags({.one_op_per_actor = seed % 5 == 0,
+                                             .communication_thread = seed % 4 != 0,
+                                             .before_firing = delay});
+    const absl::StatusOr<RunResult> result = RunJob(spread.job(), spread.ranks(), settings);
     ASSERT_TRUE(alone.ok()) << alone.status();
     ASSERT_TRUE(result.ok()) << result.status();
     ASSERT_EQ(Difference(*result, *alone), "");
+
+    // With two chunks on a stage, --schedule=zero_bubble also moves them.
+    if (!spread.is_pipeline() || (settings.schedule == "zero_bubble" && settings.chunks == 2))
+      continue;
+    settings.schedule = settings.schedule != "1f1b" ? "1f1b"
+                        : settings.chunks == 2      ? "auto"
+                                                    : "zero_bubble";
+    const absl::StatusOr<RunResult> reordered = RunJob(spread.job(), spread.ranks(), settings);
+    ASSERT_TRUE(reordered.ok()) << reordered.status();
+    ASSERT_EQ(Difference(*reordered, *result, 0), "") << "against " << settings.schedule;
   }
 }
 
@@ -263,14 +379,14 @@ TEST(Property, EmulatedGpusGiveTheCpusAnswerInAnyOrderOfWork) {
   const uint32_t first = FromEnvironment("TROUPE_PROPERTY_SEED", 0);
   for (uint32_t seed = first; seed < first + FromEnvironment("TROUPE_PROPERTY_CASES", 30); ++seed) {
     const RandomJob spread(seed, true);
-    SCOPED_TRACE(
-        absl::StrCat("seed ", seed, " on ", spread.ranks(), " ranks:\n", spread.job().text));
+    SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.Describe()));
     const EmulatedGpus gpus({.threads = static_cast<Order>(seed % 3),
                              .streams = seed % 2 == 0 ? Order::kReverse : Order::kShuffled,
                              .seed = seed,
                              .most_blocks = 1 + seed % 7});
     const absl::StatusOr<RunResult> result =
-        RunJob(spread.job(), spread.ranks(), On(gpus, {.one_op_per_actor = seed % 5 == 0}));
+        RunJob(spread.job(), spread.ranks(),
+               On(gpus, spread.WithFlags({.one_op_per_actor = seed % 5 == 0})));
     ASSERT_TRUE(result.ok()) << result.status();
     ASSERT_EQ(Difference(*result, RunJob(RandomJob(seed, false).job(), 1).value()), "");
   }
@@ -281,10 +397,10 @@ TEST(Property, MixedPrecisionStaysNearFloat32InAnyLayout) {
   for (uint32_t seed = first; seed < first + FromEnvironment("TROUPE_PROPERTY_CASES", 40); ++seed) {
     const RandomJob spread(seed, true);
     TestJob job = spread.job();
-    SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.ranks(), " ranks:\n", job.text));
-    const RunResult wide = RunJob(job, spread.ranks(), {.steps = 1}).value();
+    SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.Describe()));
+    const RunResult wide = RunJob(job, spread.ranks(), spread.WithFlags({.steps = 1})).value();
     job.text.insert(job.text.rfind("steps: 3"), "precision: BF16 ");
-    RunSettings settings = {.steps = 1, .one_op_per_actor = seed % 5 == 0};
+    RunSettings settings = spread.WithFlags({.steps = 1, .one_op_per_actor = seed % 5 == 0});
     std::optional<EmulatedGpus> gpus;
     if (TROUPE_EMULATOR_BUILT && seed % 2 == 0) settings = On(gpus.emplace(), settings);
     const absl::StatusOr<RunResult> mixed = RunJob(job, spread.ranks(), settings);

@@ -148,15 +148,26 @@ TEST(Zero, ScattersAndGathersAsEachStageSays) {
         .plans[0];
   };
   const TestJob job = Gpt();
-  const auto weights = static_cast<int>(job.weights.size());
+  const auto bytes = [&](int stage, proto::Collective::Kind kind) {
+    int64_t total = 0;
+    for (const proto::Collective& collective : CollectivesOf(plan(stage)))
+      total += collective.kind() == kind ? collective.bytes() : 0;
+    return total;
+  };
+  int64_t all = 0;
+  for (const auto& [name, weight] : job.weights) all += 4 * ElementCount(weight.shape);
   EXPECT_EQ(ReductionsIn(plan(1)), EachWeight(job, 1));
-  EXPECT_EQ(KindsIn(plan(1)),
-            (Counts{{"all_reduce", 1}, {"reduce_scatter", weights}, {"all_gather", weights}}));
+  EXPECT_EQ(bytes(1, proto::Collective::REDUCE_SCATTER), all);
+  EXPECT_EQ(bytes(1, proto::Collective::ALL_GATHER), all);
   EXPECT_EQ(ReductionsIn(plan(2)), EachWeight(job, 2));
-  EXPECT_EQ(KindsIn(plan(2))["all_gather"], weights);
+  EXPECT_EQ(bytes(2, proto::Collective::ALL_GATHER), all);
   EXPECT_EQ(ReductionsIn(plan(3)), EachWeight(job, 2));
-  // The backward pass reads 12 matrices, 5 norms' weights and the head, but no bias.
-  EXPECT_EQ(KindsIn(plan(3))["all_gather"], 2 * (weights + 18));
+  // The backward pass reads neither the positions nor any bias.
+  int64_t unread = 0;
+  for (const auto& [name, weight] : job.weights) {
+    if (name.ends_with(".b") || name == "positions") unread += 4 * ElementCount(weight.shape);
+  }
+  EXPECT_EQ(bytes(3, proto::Collective::ALL_GATHER), 2 * (2 * all - unread));
 }
 
 TEST(Zero, HoldsLessAtEachStage) {
@@ -167,8 +178,12 @@ TEST(Zero, HoldsLessAtEachStage) {
     memory.push_back(Planned(job, 4, "data=4").plans[0].memory());
   }
   EXPECT_LT(memory[1].optimizer_bytes(), 0.3 * memory[0].optimizer_bytes());
-  EXPECT_LT(memory[2].transient_bytes(), 0.5 * memory[1].transient_bytes());
-  EXPECT_LT(memory[3].variable_bytes(), 0.3 * memory[2].variable_bytes());
+  // Stage 2 saves most of a copy of the weights, in gradients, and stage 3 most of the gathered
+  // one.
+  const int64_t weights = memory[0].variable_bytes();
+  EXPECT_LT(memory[2].transient_bytes(), memory[1].transient_bytes() - weights / 2);
+  EXPECT_LT(memory[3].transient_bytes(), memory[2].transient_bytes() - weights / 2);
+  EXPECT_LT(memory[3].variable_bytes(), 0.3 * weights);
   EXPECT_LT(memory[3].transient_bytes(), memory[0].transient_bytes() / 2);
 }
 
@@ -182,7 +197,8 @@ TEST(Pipeline, HasTheBubbleOfOneForwardOneBackward) {
   const GptShape shape{.batch = 16, .time = 32, .width = 32, .layers = 8};
   for (const int count : {2, 16}) {
     const Forecast forecast =
-        Planned(Trained(Gpt(shape), absl::StrCat("micro_batches: ", count)), 4, "pipeline=4");
+        ForecastWith(Trained(Gpt(shape), absl::StrCat("micro_batches: ", count)), 4,
+                     {.layout = "pipeline=4", .schedule = "1f1b"});
     EXPECT_NEAR(forecast.bubble, 3.0 / (count + 3), 0.08);
   }
 }

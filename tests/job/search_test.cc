@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <string>
+#include <vector>
 
 #include "base/byte_size.h"
 #include "job/plan/plan.h"
@@ -45,7 +46,7 @@ TEST(TensorSplit, FindsColumnsThenRows) {
       EXPECT_EQ(SbpOf(file, name), "S(1)") << name;
     for (const char* name : {"h1.out.w", "h1.down.w", "tokens"})
       EXPECT_EQ(SbpOf(file, name), "S(0)") << name;
-    shape.by_hand = true;
+    shape.by_hand = shape.sequence_split = true;
     EXPECT_LE(SentBytes(ForecastOf(job, 4, "tensor=4")->plans[0]),
               SentBytes(ForecastOf(Trained(Gpt(shape)), 4)->plans[0]));
   }
@@ -91,6 +92,47 @@ TEST(AutoLayout, SavesMemoryOnlyWhenItMust) {
   EXPECT_EQ(SearchStrategies(file, {.zero = 2}, 2, INT64_MAX, {})->strategy.zero, 2);
   EXPECT_THAT(SearchStrategies(file, {}, 2, 1 << 20, {}).status().message(),
               HasSubstr("no layout fits --memory_limit=1.00 MiB: the smallest is over by"));
+}
+
+TEST(AutoLayout, ShowsProgressAndHonoursAStop) {
+  const JobFile file = *ParseJob(Trained(Gpt()).text, "job");
+  std::vector<std::string> lines;
+  const SearchObserver observer = {[&](const std::string& line) { lines.push_back(line); },
+                                   [&] { return lines.size() == 2; }};
+  EXPECT_TRUE(absl::IsCancelled(SearchStrategies(file, {}, 4, INT64_MAX, {}, observer).status()));
+  EXPECT_THAT(lines,
+              testing::ElementsAre(HasSubstr("has estimated"), HasSubstr("planned --layout=")));
+}
+
+TEST(AutoLayout, TakesTheAxesThatAModelNeeds) {
+  const auto chosen = [](const TestJob& model, double share_of_one_rank) {
+    const TestJob job = Trained(model);
+    const auto limit =
+        static_cast<int64_t>(share_of_one_rank * static_cast<double>(PeakBytes(PlanOf(job))));
+    return SearchStrategies(*ParseJob(job.text, "job"), {}, 4, limit, {}).value().strategy;
+  };
+  // One long sample, whose one head of keys no tensor axis can split.
+  EXPECT_EQ(chosen(Decoder({.batch = 1, .time = 8192, .key_heads = 1}), 1).mesh->context, 4);
+  const Strategy experts =
+      chosen(Decoder({.batch = 4, .time = 2, .head_width = 16, .experts = 32}), 0.5);
+  EXPECT_GT(experts.mesh->expert * experts.mesh->tensor, 1) << ToString(experts);
+}
+
+TEST(Hardware, CorrectsEachKindBetweenItsMeasuredSizes) {
+  const JobFile file = *ParseJob(R"(device: "cpu" memory_bytes_per_second: 1e9 ranks_per_host: 4
+      link_bytes_per_second: 100 network_bytes_per_second: 10 collective_seconds: 1
+      arithmetic { flops: 1 correction { kind: "matmul" seconds: 1 factor: 2 }
+                            correction { kind: "matmul" seconds: 100 factor: 4 } })",
+                                 "file", "hardware");
+  const Hardware hardware = HardwareOf(file.job, DeviceKind::kCpu);
+  EXPECT_DOUBLE_EQ(hardware.KernelSeconds("matmul", 10, 0), 30);
+  EXPECT_DOUBLE_EQ(hardware.KernelSeconds("matmul", 1000, 0), 4000);
+  EXPECT_DOUBLE_EQ(hardware.KernelSeconds("add", 10, 2e9), 12);
+  EXPECT_DOUBLE_EQ(hardware.CollectiveSeconds(200, 4, 4), 3);
+  EXPECT_DOUBLE_EQ(hardware.CollectiveSeconds(200, 8, 4), 6);
+  proto::Hardware broken = file.job.hardware();
+  broken.set_link_bytes_per_second(0);
+  EXPECT_THAT(CheckHardware(broken).message(), HasSubstr("link_bytes_per_second must be from 1"));
 }
 
 TEST(AutoLayout, NeverChangesTheMicroBatchesOfBatchNorm) {

@@ -1,5 +1,6 @@
 #include "tests/support/models.h"
 
+#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -84,7 +85,133 @@ class GptWriter {
   TestJob job_;
 };
 
+class DecoderWriter {
+ public:
+  explicit DecoderWriter(const DecoderShape& shape)
+      : shape_(shape), width_(shape.heads * shape.head_width) {}
+
+  TestJob Write() && {
+    constexpr int64_t kClasses = 12;
+    const Shape rows = {3 * shape_.batch, shape_.time};
+    job_.Input("ids", RandomIds(rows, random_, kClasses), shape_.batch);
+    if (shape_.masks) {
+      TestTensor segments = RandomIds(rows, random_, 3);
+      for (auto row = segments.values.begin(); row != segments.values.end(); row += shape_.time)
+        std::sort(row, row + shape_.time);
+      job_.Input("segments", std::move(segments), shape_.batch);
+      job_.Op("cast { dtype: BOOL }", {"ids"}, "", "kept");
+    }
+    job_.Op(absl::StrCat("arange { stop: ", shape_.time, " dtype: I32 }"), {}, "", "positions");
+    std::string x = job_.Op("embedding {}", {Weight("tokens", {kClasses, width_}), "ids"});
+    for (int layer = 0; layer < shape_.layers; ++layer) {
+      const std::string name = absl::StrCat("h", layer, ".");
+      x = job_.Op("add {}", {x, Attend(name, Norm(name + "norm1", x))});
+      const std::string h = Norm(name + "norm2", x);
+      x = job_.Op("add {}", {x, shape_.experts > 0 ? Mixture(name, h) : FeedForward(name, h)});
+    }
+    std::string logits = job_.Op("matmul { transpose_b: true }", {Norm("norm", x), "tokens"});
+    std::string labels =
+        Slice(job_.Op("pad { axis: 1 after: 1 value: -100 }", {"ids"}), 1, 1, shape_.time + 1);
+    if (shape_.shifts) {
+      logits = Slice(logits, 1, 0, -1);
+      labels = Slice("ids", 1, 1, shape_.time);
+    }
+    job_.Op("cross_entropy {}", {Reshape(logits, {-1, kClasses}), Reshape(labels, {-1})}, "",
+            "loss");
+    return std::move(job_);
+  }
+
+ private:
+  std::string Weight(const std::string& name, const Shape& shape) {
+    return job_.Variable(name, Uniform(shape, random_, -0.4, 0.4));
+  }
+  std::string Norm(const std::string& name, const std::string& x) {
+    return job_.Op("rms_norm {}", {x, job_.Variable(name, Uniform({width_}, random_, 0.5, 1.5))});
+  }
+  std::string Linear(const std::string& name, const std::string& x, int64_t inputs,
+                     int64_t outputs) {
+    return job_.Op("matmul {}", {x, Weight(name, {inputs, outputs})});
+  }
+  std::string Reshape(const std::string& x, const Shape& shape) {
+    return job_.Op(absl::StrCat("reshape { shape: ", ToString(shape), " }"), {x});
+  }
+  std::string Slice(const std::string& x, int axis, int64_t start, int64_t stop) {
+    return job_.Op(absl::StrCat("slice { axis: ", axis, " start: ", start, " stop: ", stop, " }"),
+                   {x});
+  }
+
+  std::string Attend(const std::string& name, const std::string& x) {
+    const int64_t keys = shape_.key_heads * shape_.head_width;
+    std::string joint;
+    if (shape_.joint) {
+      joint = job_.Op("add {}", {Linear(name + "qkv", x, width_, width_ + 2 * keys),
+                                 Weight(name + "qkv.bias", {width_ + 2 * keys})});
+    }
+    std::vector<std::string> inputs;
+    int64_t start = 0;
+    for (const std::string part : {"q", "k", "v"}) {
+      const int64_t size = part == "q" ? width_ : keys;
+      const std::string flat = shape_.joint ? Slice(joint, 2, start, start + size)
+                                            : Linear(name + part, x, width_, size);
+      start += size;
+      inputs.push_back(job_.Op(
+          kSwap, {Reshape(flat, {-1, shape_.time, size / shape_.head_width, shape_.head_width})}));
+      if (part != "v") inputs.back() = job_.Op("rotary {}", {inputs.back(), "positions"});
+    }
+    if (shape_.masks) inputs.insert(inputs.end(), {"kept", "segments"});
+    const std::string y = job_.Op(
+        absl::StrCat("attention { causal: true ",
+                     shape_.masks ? "key_mask: true segment_ids: true dropout: 0.1" : "", " }"),
+        inputs);
+    return Linear(name + "out", Reshape(job_.Op(kSwap, {y}), {-1, shape_.time, width_}), width_,
+                  width_);
+  }
+
+  std::string FeedForward(const std::string& name, const std::string& x) {
+    const std::string h = job_.Op("gelu {}", {Linear(name + "up", x, width_, 4 * width_)});
+    return Linear(name + "down", h, 4 * width_, width_);
+  }
+
+  std::string Routed(const std::string& name, const std::string& x, const std::string& ids,
+                     int64_t inputs, int64_t outputs) {
+    const std::string y =
+        job_.Op("routed_matmul {}", {x, Weight(name, {shape_.experts, inputs, outputs}), ids});
+    if (!shape_.expert_bias) return y;
+    return job_.Op(
+        "add {}",
+        {y, job_.Op("embedding {}", {Weight(name + ".bias", {shape_.experts, outputs}), ids})});
+  }
+
+  // The routes come from the data, so that no rounding can change one.
+  std::string Mixture(const std::string& name, const std::string& x) {
+    const std::string routes = job_.Input(
+        name + "routes", RandomIds({3 * shape_.batch, shape_.time, 2}, random_, shape_.experts),
+        shape_.batch);
+    const std::string ids = Reshape(routes, {-1, 2});
+    const std::string tokens = Reshape(x, {-1, width_});
+    const std::string chances =
+        job_.Op("softmax { axis: 1 }", {Linear(name + "router", tokens, width_, shape_.experts)});
+    const std::string weights = Reshape(job_.Op("gather { axis: 1 }", {chances, ids}), {-1, 2, 1});
+    const std::string rows =
+        job_.Op("expand { shape: [-1, 2, -1] }", {Reshape(tokens, {-1, 1, width_})});
+    const std::string both = Routed(name + "experts.up", rows, ids, width_, 4 * width_);
+    const std::string inner =
+        job_.Op("mul {}", {job_.Op("silu {}", {Slice(both, 2, 0, 2 * width_)}),
+                           Slice(both, 2, 2 * width_, 4 * width_)});
+    const std::string terms =
+        job_.Op("mul {}", {Routed(name + "experts.down", inner, ids, 2 * width_, width_), weights});
+    return Reshape(job_.Op("sum { axes: 1 }", {terms}), {-1, shape_.time, width_});
+  }
+
+  const DecoderShape& shape_;
+  const int64_t width_;
+  std::mt19937 random_{11};
+  TestJob job_;
+};
+
 }  // namespace
+
+TestJob Decoder(const DecoderShape& shape) { return DecoderWriter(shape).Write(); }
 
 TestJob Gpt(const GptShape& shape) { return GptWriter(shape).Write(); }
 
@@ -164,6 +291,11 @@ absl::StatusOr<Forecast> ForecastOf(const TestJob& job, int ranks, const std::st
   TROUPE_ASSIGN_OR_RETURN(const JobFile file,
                           LaidOut(job, ranks, {.layout = layout, .recompute = recompute}));
   return MakeForecast(file, ranks, {});
+}
+
+Forecast ForecastWith(const TestJob& job, int ranks, const RunSettings& settings,
+                      const Target& target) {
+  return MakeForecast(LaidOut(job, ranks, settings).value(), ranks, target).value();
 }
 
 proto::Plan PlanOf(const TestJob& job, int ranks, const std::string& layout, const Target& target) {

@@ -34,6 +34,23 @@ TestJob Gpt(const GptShape& shape = {});
 // feed-forward half, and RMS norms. `frozen` holds further fields of its matrices.
 TestJob GatedModel(bool rotary, int64_t classes = 11, const std::string& frozen = "");
 
+struct DecoderShape {
+  int64_t batch = 2;
+  int64_t time = 16;
+  int64_t heads = 4;
+  int64_t key_heads = 4;
+  int64_t head_width = 4;
+  int layers = 2;
+  bool joint = false;   // q, k and v are one weight, with a bias.
+  bool masks = false;   // Padding, packing and dropout.
+  bool shifts = false;  // The logits are sliced, and flattened for the loss.
+  int64_t experts = 0;  // Of which each token has two. None: a plain feed-forward half.
+  bool expert_bias = false;
+};
+
+// A language model with rotary positions, written as the Python importer writes one.
+TestJob Decoder(const DecoderShape& shape = {});
+
 // Two convolutions with batch norm and a shortcut, and a linear head.
 TestJob ResidualNetwork();
 
@@ -43,6 +60,10 @@ TestJob Trained(TestJob job, const std::string& more = "");
 // `layout` is as for --layout.
 absl::StatusOr<Forecast> ForecastOf(const TestJob& job, int ranks, const std::string& layout = "",
                                     bool recompute = false);
+
+// The same with all the layout flags of `settings`.
+Forecast ForecastWith(const TestJob& job, int ranks, const RunSettings& settings,
+                      const Target& target = {});
 
 inline constexpr Target kGpu = {.device = DeviceKind::kCuda};
 

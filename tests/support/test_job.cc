@@ -149,6 +149,10 @@ absl::StatusOr<JobFile> LaidOut(const TestJob& job, int ranks, const RunSettings
   TROUPE_ASSIGN_OR_RETURN(JobFile written, ParseJob(job.text, "job.txtpb"));
   Strategy strategy;
   if (settings.recompute) strategy.recompute = true;
+  strategy.chunks = settings.chunks;
+  if (!settings.schedule.empty()) {
+    TROUPE_ASSIGN_OR_RETURN(strategy.schedule, ParseSchedule(settings.schedule));
+  }
   if (!settings.layout.empty()) {
     TROUPE_ASSIGN_OR_RETURN(strategy.mesh, ParseMesh(settings.layout, ranks));
   }

@@ -77,6 +77,8 @@ struct RunSettings {
   // As the flags of `troupe run`. With no layout, what has no SBP is broadcast.
   std::string layout;
   bool recompute = false;
+  std::string schedule;
+  std::optional<int> chunks;
   std::optional<int64_t> steps;
   bool one_op_per_actor = false;
   bool trace = false;

@@ -141,21 +141,21 @@ TEST(Precision, GivesProductsBF16AndKeepsGradientsF32) {
   EXPECT_THAT(ChangeBy("precision", Linear() + Train()), LeavesAlone());
 }
 
-TEST(Schedule, AlternatesThePassesOfEachStage) {
+TEST(Phases, FollowAMicroBatchThroughTheStages) {
   const std::string job =
       "placement { name: 'first' ranks: 0 } placement { name: 'second' ranks: 1 }" +
       Input("x", "4, 6") + Weight("w", "6, 8") + Let("h", "matmul {}", "x w") +
       Let("e", "exp {}", "h", "placement: 'second'") + Let("loss", "sum {}", "e") +
       Train("micro_batches: 2");
   EXPECT_THAT(
-      ChangeBy("schedule", job, 2),
+      ChangeBy("phases", job, 2),
       AllOf(Keeps("%h = matmul .*@first micro-batch$"), Adds(R"(reshard \(%h\).*phase=1 )"),
             Adds("%e = exp .*phase=2$"), Adds("= mul .*@second backward micro-batch phase=4$"),
             Adds("= matmul .*@first backward micro-batch phase=6$")));
-  EXPECT_THAT(ChangeBy("schedule", Linear() + Train()), LeavesAlone());
+  EXPECT_THAT(ChangeBy("phases", Linear() + Train()), LeavesAlone());
 }
 
-TEST(Buckets, JoinAllReducesButNotScatters) {
+TEST(Buckets, JoinAllReducesButNotLargeScatters) {
   const std::string job = Input("x", "4, 6", kRows) + Weight("a", "6, 8") + Weight("b", "8, 2") +
                           Let("h", "matmul {}", "x a") + Let("y", "matmul {}", "h b") +
                           Let("loss", "sum {}", "y");

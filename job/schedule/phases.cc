@@ -1,4 +1,4 @@
-#include "job/passes/schedule.h"
+#include "job/schedule/phases.h"
 
 #include <algorithm>
 #include <map>
@@ -6,48 +6,14 @@
 #include <vector>
 
 #include "job/kinds/step.h"
+#include "job/schedule/chunks.h"
 
 namespace troupe {
 namespace {
 
-// Stages are numbered as the forward pass reaches them. Placements that share a rank cannot work at
-// the same time, and so share a stage.
-class Stages {
- public:
-  explicit Stages(const Graph& graph) {
-    for (const Node& node : graph.nodes) {
-      if (!node.per_micro_batch || node.role != Role::kForward || node.inputs.empty() ||
-          node.Is(ops::kReshard) || numbers_.contains(node.placement)) {
-        continue;
-      }
-      int number = count_;
-      for (const auto& [known, stage] : numbers_) {
-        const auto shared = [&](int rank) { return known->Contains(rank); };
-        if (std::ranges::any_of(node.placement->ranks(), shared)) number = std::min(number, stage);
-      }
-      numbers_[node.placement] = number;
-      count_ = std::max(count_, number + 1);
-    }
-  }
-
-  int Of(const Placement* placement) const {
-    const auto found = numbers_.find(placement);
-    return found == numbers_.end() ? 0 : found->second;
-  }
-
-  int PhaseOf(const Node& node) const {
-    const int stage = Of(node.placement);
-    return 2 * (node.role == Role::kForward ? stage : 2 * std::max(count_, 1) - 1 - stage);
-  }
-
- private:
-  std::map<const Placement*, int> numbers_;
-  int count_ = 0;
-};
-
 // With one micro-batch the nodes' order is the schedule. Only numbers that ranks work out from the
 // inputs, such as the count of labels, move to the front, where ranks are still in step.
-void ScheduleWholeStep(Graph& graph) {
+void PhaseWholeStep(Graph& graph) {
   const std::vector<bool> from_variables = DependsOn(graph, ops::kVariable);
   std::vector<bool> early(graph.values.size());
   for (const Node& node : graph.nodes) {
@@ -61,8 +27,10 @@ void ScheduleWholeStep(Graph& graph) {
 
 // Gives each node the earliest phase that its inputs allow and that suits what it does: odd for a
 // transfer between stages, and even for all else.
-void ScheduleMicroBatches(Graph& graph) {
+void PhaseMicroBatches(Graph& graph) {
   const Stages stages(graph);
+  const int chunks = CountChunks(graph);
+  const int after_all_chunks = BackwardPhase(0, chunks) + 2;
   // By value, the phase that makes it. What needs no micro-batch is ready before the first.
   std::vector<int> ready(graph.values.size(), kProloguePhase);
   int last = 0;
@@ -73,17 +41,26 @@ void ScheduleMicroBatches(Graph& graph) {
     const bool transfers =
         node.Is(ops::kReshard) &&
         stages.Of(node.placement) != stages.Of(graph.layout(node.inputs[0]).placement);
+    const auto is_from_another_phase = [&](ValueId input) {
+      return ready[input] != phase && ready[input] != kProloguePhase;
+    };
+    // A node that runs once a step on a total, such as an accumulated gradient, runs with the last
+    // micro-batch of that total's phase. If it joins two phases, neither must wait for the other.
+    if (!node.per_micro_batch && phase != kProloguePhase &&
+        (transfers || std::ranges::any_of(node.inputs, is_from_another_phase))) {
+      phase = std::max(phase, after_all_chunks);
+    }
     if (transfers && phase != kProloguePhase) {
-      // Straight after the compute that it sends, so that the receiver finds it there.
-      phase += 1 - phase % 2;
+      phase += IsTransfer(phase) ? 2 : 1;
     } else if (node.per_micro_batch) {
-      // No earlier than its stage's turn, even if its inputs are ready. Otherwise a stage would
-      // run ahead, and hold more micro-batches than 1F1B allows.
-      phase = std::max(phase + (phase + 2) % 2, stages.PhaseOf(node));
-    } else if (phase != kProloguePhase) {
-      // It runs once a step on a total, such as an accumulated gradient, and so with the last
-      // micro-batch.
-      phase += phase % 2;
+      // No earlier than its chunk's turn, even if its inputs are ready. Otherwise its results would
+      // be held for every micro-batch in flight.
+      const int chunk = graph.origins[node.origin].chunk;
+      phase = std::max(phase + (phase + 2) % 2, node.role == Role::kForward
+                                                    ? ForwardPhase(chunk)
+                                                    : BackwardPhase(chunk, chunks));
+    } else if (IsTransfer(phase)) {
+      ++phase;
     }
     node.phase = phase;
     for (const ValueId output : node.outputs) ready[output] = phase;
@@ -97,12 +74,16 @@ void ScheduleMicroBatches(Graph& graph) {
 
 }  // namespace
 
-void Schedule(Graph& graph) {
+void AssignPhases(Graph& graph) {
   if (graph.micro_batches == 1) {
-    ScheduleWholeStep(graph);
+    PhaseWholeStep(graph);
   } else {
-    ScheduleMicroBatches(graph);
+    PhaseMicroBatches(graph);
   }
+  SortByPhase(graph);
+}
+
+void SortByPhase(Graph& graph) {
   // Nodes are large and phases few, so dealing them out beats sorting them. A tail that is in order
   // stays where it is.
   auto tail = graph.nodes.begin();
