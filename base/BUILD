@@ -20,7 +20,10 @@ cc_library(
     srcs = ["host_stream.cc"],
     hdrs = ["host_stream.h"],
     copts = ["-O3"],
-    deps = [":base"],
+    deps = [
+        ":base",
+        "//third_party:highway",
+    ],
 )
 
 cc_library(

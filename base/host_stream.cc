@@ -1,5 +1,7 @@
 #include "base/host_stream.h"
 
+#include <hwy/base.h>
+
 #include <algorithm>
 #include <array>
 #include <cstring>
@@ -13,18 +15,21 @@ class ReachedEvent final : public Event {
 };
 
 // Adds in a block on the stack, which lets `total` be any of the terms.
-template <typename T>
+template <typename T, typename Wide = T>
 void SumTerms(void* total, std::span<const void* const> terms, int64_t count) {
   constexpr int64_t kBlock = 1024;
-  std::array<T, kBlock> block;
+  std::array<Wide, kBlock> block;
+  const auto widen = [](T value) { return hwy::ConvertScalarTo<Wide>(value); };
   for (int64_t first = 0; first < count; first += kBlock) {
     const int64_t length = std::min(kBlock, count - first);
-    std::copy_n(static_cast<const T*>(terms[0]) + first, length, block.begin());
+    const T* head = static_cast<const T*>(terms[0]) + first;
+    std::transform(head, head + length, block.begin(), widen);
     for (const void* term : terms.subspan(1)) {
       const T* values = static_cast<const T*>(term) + first;
-      for (int64_t i = 0; i < length; ++i) block[i] += values[i];
+      for (int64_t i = 0; i < length; ++i) block[i] += widen(values[i]);
     }
-    std::copy_n(block.begin(), length, static_cast<T*>(total) + first);
+    std::transform(block.begin(), block.begin() + length, static_cast<T*>(total) + first,
+                   [](Wide sum) { return hwy::ConvertScalarTo<T>(sum); });
   }
 }
 
@@ -44,6 +49,9 @@ absl::Status HostStream::Sum(void* total, std::span<const void* const> terms, in
   switch (dtype) {
     case DType::kF32:
       SumTerms<float>(total, terms, count);
+      return absl::OkStatus();
+    case DType::kBF16:
+      SumTerms<hwy::bfloat16_t, float>(total, terms, count);
       return absl::OkStatus();
     case DType::kI32:  // Unsigned, so that overflow wraps.
       SumTerms<uint32_t>(total, terms, count);

@@ -142,6 +142,11 @@ bool OverlapsZero(const proto::Job& job, const Target& target) {
   return job.train().zero() > 0 || target.device == DeviceKind::kCuda;
 }
 
+Packing PackingOf(const proto::Job& job, const Target& target) {
+  if (!OverlapsZero(job, target)) return Packing::kNone;
+  return job.train().zero() > 1 ? Packing::kSmallBuckets : Packing::kFewBuckets;
+}
+
 // What every kind of step ends with, once its layouts and results are in place.
 void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) {
   const auto fuse = [&](std::string_view name, bool (*pass)(Graph&)) {
@@ -164,7 +169,7 @@ void ChooseKernels(Passes& passes, const proto::Job& job, const Target& target) 
   fuse("overwrite", OverwriteSpareInputs);
   fuse("accumulate", AccumulateInProducts);
   if (job.train().precision() == proto::Train::BF16) fuse("BF16 copies", UpdateBF16Copies);
-  passes.Run("buckets", FillBuckets, OverlapsZero(job, target));
+  passes.Run("buckets", FillBuckets, PackingOf(job, target));
   if (on_gpu) passes.Run("background", MoveToBackground);
   passes.Run("timetable", MakeTimetable, job, target.device);
 }

@@ -27,7 +27,7 @@ DEFINE_string(dump_passes, "", "write the graph after each pass of the compiler 
 namespace troupe {
 namespace {
 
-// Files are numbered in the order of the passes, as in "06_choose_layouts.txt". Those up to a pass
+// Files are numbered in the order of the passes, as in "00_import.txt". Those up to a pass
 // that fails are written too.
 absl::Status DumpPasses(const JobFile& file, int ranks, const Target& target,
                         const std::filesystem::path& folder) {

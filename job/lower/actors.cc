@@ -109,15 +109,15 @@ class ActorBuilder {
     history.readers.push_back(last_actor());
   }
 
-  // Two actors add to one total in each micro-batch, as the uses of a tied weight do. A register
-  // would pass it on only after the last micro-batch, and their stream's order is enough.
+  // An actor adds to a total in each micro-batch, in a buffer that another has written: a second use
+  // of a tied weight, or a neighbour in a bucket. A register would pass it on only after the last
+  // micro-batch, and their stream's order is enough.
   bool AddsInTurn(int buffer) const {
     const int writer = histories_[buffer].writer;
-    const auto repeats = [&](int index) {
-      return actor(index).per_micro_batch() && actor(index).stream() == Actor::COMPUTE;
-    };
-    return writer != kNone && !plan_.buffer(buffer).per_micro_batch() && repeats(writer) &&
-           repeats(last_actor());
+    const Actor& reader = actor(last_actor());
+    return writer != kNone && !plan_.buffer(buffer).per_micro_batch() && reader.per_micro_batch() &&
+           reader.stream() == Actor::COMPUTE && actor(writer).stream() == Actor::COMPUTE &&
+           actor(writer).phase() != kProloguePhase;
   }
 
   void Write(int buffer) {

@@ -36,8 +36,8 @@ std::vector<bool> Weights(const Graph& graph) {
 
 class Bucketer {
  public:
-  Bucketer(Graph& graph, bool packs) : graph_(graph), packs_(packs) {
-    if (!packs) return;
+  Bucketer(Graph& graph, Packing packing) : graph_(graph), packing_(packing) {
+    if (!packs()) return;
     producers_ = Producers(graph);
     is_weight_ = Weights(graph);
   }
@@ -63,20 +63,22 @@ class Bucketer {
   using Key =
       std::tuple<const Placement*, int, Role, bool, DType, Kind, std::vector<std::vector<int>>>;
 
+  bool packs() const { return packing_ != Packing::kNone; }
+
   bool Joins(const Node& node, const std::vector<ReshardStep>& steps) const {
     const auto are = [&](std::initializer_list<Kind> kinds) {
       return std::ranges::equal(steps, kinds, {}, &ReshardStep::kind);
     };
     if (node.gradients.empty()) return are({Kind::kAllGather});
     if (are({Kind::kAllReduce})) return !node.per_micro_batch;
-    return packs_ && (are({Kind::kReduceScatter}) || are({Kind::kReduceScatter, Kind::kAllReduce}));
+    return packs() && (are({Kind::kReduceScatter}) || are({Kind::kReduceScatter, Kind::kAllReduce}));
   }
 
   void Collect() {
     for (int position = 0; position < graph_.nodes.size(); ++position) {
       const Node& node = graph_.nodes[position];
       if (!node.Is(ops::kReshard) || node.role == Role::kUpdate) continue;
-      if (node.gradients.empty() && !(packs_ && is_weight_[node.inputs[0]])) continue;
+      if (node.gradients.empty() && !(packs() && is_weight_[node.inputs[0]])) continue;
       const std::vector<ReshardStep> steps = StepsOf(graph_, node);
       if (!Joins(node, steps)) continue;
       std::vector<std::vector<int>> axes(steps.size());
@@ -94,11 +96,10 @@ class Bucketer {
   void Divide(const Series& series) {
     int64_t limit = kBucketBytes;
     if (series.kind != Kind::kAllReduce) {
-      // A packed bucket is a second copy, and ZeRO is there to save memory.
-      constexpr int64_t kFewestBuckets = 12;
+      const int64_t fewest = packing_ == Packing::kFewBuckets ? 12 : 100;
       int64_t total = 0;
       for (const Member& member : series.members) total += member.bytes;
-      limit = std::min(limit, total / kFewestBuckets);
+      limit = std::min(limit, total / fewest);
     }
     std::vector<int> bucket;
     int64_t bytes = 0;
@@ -196,7 +197,7 @@ class Bucketer {
   }
 
   Graph& graph_;
-  const bool packs_;
+  const Packing packing_;
   std::vector<int> producers_;
   std::vector<bool> is_weight_;
   std::map<Key, Series> series_;
@@ -209,7 +210,7 @@ class Bucketer {
 
 }  // namespace
 
-void FillBuckets(Graph& graph, bool packs) { Bucketer(graph, packs).Run(); }
+void FillBuckets(Graph& graph, Packing packing) { Bucketer(graph, packing).Run(); }
 
 bool MoveToBackground(Graph& graph) {
   const std::vector<bool> is_weight = Weights(graph);

@@ -1,6 +1,7 @@
 #include "job/schedule/in_flight.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <limits>
 #include <utility>
 
@@ -17,10 +18,26 @@ struct Limit {
 };
 using Limits = std::vector<Limit>;  // By chunk.
 
+// Every schedule has two slots at each end of a transfer, and none may run further ahead.
+std::vector<Work> WithTwoSlotsForTransfers(const std::vector<Work>& works) {
+  std::vector<Work> limited = works;
+  for (int reader = 0; reader < works.size(); ++reader) {
+    for (const Work::Need& need : works[reader].needs) {
+      const Work& source = works[need.work];
+      if (source.once || works[reader].once || works[reader].kind == Work::Kind::kWeights) continue;
+      const bool arrives = source.kind == Work::Kind::kTransfer;
+      const int distance = std::abs(works[reader].depth - source.depth);
+      if ((arrives || works[reader].kind == Work::Kind::kTransfer) && distance <= 1)
+        limited[need.work].needs.push_back({reader, 2});
+    }
+  }
+  return limited;
+}
+
 class Planner {
  public:
   explicit Planner(const PipelineModel& model)
-      : model_(model), count_(std::ssize(model.chunks)), by_stage_(model.fixed_bytes.size()) {
+      : model_(model), works_(WithTwoSlotsForTransfers(model.works)), count_(std::ssize(model.chunks)), by_stage_(model.fixed_bytes.size()) {
     for (int chunk = 0; chunk < count_; ++chunk)
       by_stage_[model.works[model.chunks[chunk].forward].stage].push_back(chunk);
   }
@@ -90,7 +107,7 @@ class Planner {
 
   // Keeps the shorter of `best` and the order under these limits.
   void Try(const Limits& limits, ScheduleChoice& best) const {
-    std::vector<Work> works = model_.works;
+    std::vector<Work> works = works_;
     std::vector<bool> defers;
     for (int index = 0; index < count_; ++index) {
       const PipelineModel::Chunk& chunk = model_.chunks[index];
@@ -126,6 +143,7 @@ class Planner {
   }
 
   const PipelineModel& model_;
+  const std::vector<Work> works_;
   const int64_t count_;
   std::vector<std::vector<int>> by_stage_;
 };

@@ -190,6 +190,10 @@ class Modeller {
             model_.fixed_bytes[stage] += Bytes(value);
           continue;
         }
+        if (IsTransfer(node.phase) && work_of_node_[index] != kNoWork) {  // It has two slots at each end.
+          model_.fixed_bytes[stage] += 2 * Bytes(value);
+          model_.fixed_bytes[model_.works[work_of_node_[index]].sender] += 2 * Bytes(value);
+        }
         // What a transfer brings belongs to the pass after it.
         const int depth = (node.phase + 1) / 2;
         const auto chunk = by_depth_and_stage.find({depth, stage});

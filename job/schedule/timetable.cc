@@ -14,7 +14,7 @@ namespace troupe {
 namespace {
 
 ScheduleChoice Choose(const PipelineModel& model, const proto::Pipeline& asked) {
-  // The model's sizes leave out gaps between buffers and the slots of transfers.
+  // The model's sizes leave out gaps between buffers.
   constexpr double kMargin = 0.95;
   const bool has_limit = asked.memory_limit() > 0 && asked.schedule() != proto::Pipeline::DEFAULT;
   const double limit = kMargin * static_cast<double>(asked.memory_limit());

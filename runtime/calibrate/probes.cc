@@ -35,7 +35,7 @@ class Writer {
   }
   std::string Ids(const Shape& shape, int64_t limit) {
     const std::string scale = Op(absl::StrCat("constant { value: ", limit - 1, " }"));
-    return Op("cast { dtype: I32 }", {Op("mul {}", {Uniform(shape), scale})});
+    return Op("cast { to: I32 }", {Op("mul {}", {Uniform(shape), scale})});
   }
   std::string Reshape(const std::string& x, const Shape& shape) {
     return Op(absl::StrCat("reshape { shape: ", ToString(shape), " }"), {x});

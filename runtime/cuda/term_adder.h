@@ -24,6 +24,7 @@ class TermAdder {
   using Function = GpuFunction<Terms, int64_t, void*>;
 
   Function add_f32_;
+  Function add_bf16_;
   Function add_i32_;
   Function add_i64_;
 };

@@ -73,7 +73,7 @@ TEST_F(Command, TracesTheCollectivesThatThePlanLists) {
   }
   const auto plan =
       nlohmann::json::parse(Troupe(0, "plan", {"--ranks=2", "--zero=1", "--json"}).output);
-  EXPECT_GT(traced.size(), gpt_.weights.size());
+  for (const char* kind : {"reduce_scatter", "all_gather"}) EXPECT_THAT(traced.dump(), HasSubstr(kind));
   EXPECT_EQ(traced, plan["collectives"]);
   EXPECT_EQ(plan["peak_bytes"].size(), 2);
 }
@@ -89,7 +89,7 @@ TEST_F(Command, PrintsAPlanForPeopleAndForGraphviz) {
 TEST_F(Command, DumpsTheGraphAfterEachPass) {
   ASSERT_EQ(Troupe(0, "plan", {"--ranks=2", "--dump_passes=" + folder_ / "passes"}).exit_status, 0);
   EXPECT_THAT(ReadText(folder_ / "passes/00_import.txt"), HasSubstr("%logits = matmul"));
-  EXPECT_THAT(ReadText(folder_ / "passes/01_autograd.txt"), HasSubstr("= attention_backward"));
+  EXPECT_THAT(ReadText(folder_ / "passes/03_autograd.txt"), HasSubstr("= attention_backward"));
   const ProcessResult refused = Troupe(0, "plan", {"--dump_passes=" + folder_ / "job.txtpb"});
   EXPECT_EQ(refused.exit_status, 2);
   EXPECT_THAT(refused.errors, HasSubstr("--dump_passes: cannot make"));

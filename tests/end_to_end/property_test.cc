@@ -187,9 +187,8 @@ class RandomJob {
     constexpr int64_t kExperts = 5;
     has_experts_ = true;
     const std::string ids = Op("expand { shape: [-1, 2] }", {Reshape("ids", {-1, 1})}, 2);
-    const std::string routes =
-        Op("cumsum { axis: 1 }",
-           {Op("minimum {}", {ids, Op("constant { dtype: I32 value: 2 }", {}, 0)}, 2)}, 2);
+    const std::string two = Op("constant { dtype: I64 value: 2 }", {}, 0);
+    const std::string routes = Op("cumsum { axis: 1 }", {Op("floor_divide {}", {ids, two}, 2)}, 2);
     const std::string tokens = Reshape(x.name, {-1, x.width});
     const std::string weights =
         Reshape(Op("tanh {}", {Op("matmul {}", {tokens, Weight({x.width, 2})}, 2)}, 2), {-1, 2, 1});
@@ -398,14 +397,15 @@ TEST(Property, MixedPrecisionStaysNearFloat32InAnyLayout) {
     const RandomJob spread(seed, true);
     TestJob job = spread.job();
     SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.Describe()));
-    const RunResult wide = RunJob(job, spread.ranks(), spread.WithFlags({.steps = 1})).value();
+    const absl::StatusOr<RunResult> wide = RunJob(job, spread.ranks(), spread.WithFlags({.steps = 1}));
+    ASSERT_TRUE(wide.ok()) << wide.status();
     job.text.insert(job.text.rfind("steps: 3"), "precision: BF16 ");
     RunSettings settings = spread.WithFlags({.steps = 1, .one_op_per_actor = seed % 5 == 0});
     std::optional<EmulatedGpus> gpus;
     if (TROUPE_EMULATOR_BUILT && seed % 2 == 0) settings = On(gpus.emplace(), settings);
     const absl::StatusOr<RunResult> mixed = RunJob(job, spread.ranks(), settings);
     ASSERT_TRUE(mixed.ok()) << mixed.status();
-    ASSERT_EQ(Difference(*mixed, wide, 0.05), "");
+    ASSERT_EQ(Difference(*mixed, *wide, 0.05), "");
   }
 }
 

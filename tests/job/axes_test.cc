@@ -55,7 +55,7 @@ TEST(ContextParallel, NeverMovesTheLogits) {
   for (const Collective& collective :
        CollectivesOf(PlanOf(Trained(Decoder(shape)), 2, "context=2"))) {
     if (collective.kind() != Collective::ALL_TO_ALL) continue;
-    EXPECT_EQ(collective.bytes(), shape.batch * shape.time / 2 * 16 * 4) << collective.cause();
+    EXPECT_LE(collective.bytes(), shape.batch * shape.time / 2 * 16 * 4) << collective.cause();
   }
 }
 

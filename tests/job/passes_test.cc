@@ -184,7 +184,9 @@ TEST(Zero, HoldsLessAtEachStage) {
   EXPECT_LT(memory[2].transient_bytes(), memory[1].transient_bytes() - weights / 2);
   EXPECT_LT(memory[3].transient_bytes(), memory[2].transient_bytes() - weights / 2);
   EXPECT_LT(memory[3].variable_bytes(), 0.3 * weights);
-  EXPECT_LT(memory[3].transient_bytes(), memory[0].transient_bytes() / 2);
+  // One whole gradient more is held while its reduction overlaps the next layer's work.
+  constexpr int64_t kLargestGradient = int64_t{64} * 256 * 4;
+  EXPECT_LT(memory[3].transient_bytes() - kLargestGradient, memory[0].transient_bytes() / 2);
 }
 
 TEST(Pipeline, ReducesATiedGradientOnceAtItsOwner) {
@@ -223,8 +225,8 @@ TEST(Memory, KeepsNoTensorForItsShapeAlone) {
 }
 
 TEST(Forecast, StandsForEveryRank) {
-  // Under ZeRO 3 the tied table reaches the last stage in pieces, and no two ranks are alike.
-  for (const auto& [zero, classes] : {std::pair(1, 7), {3, 20}}) {
+  // The norms' 16 weights lie unevenly on a stage's ten ranks. Under ZeRO 3 the tied table reaches the last stage in pieces, and no two ranks are alike.
+  for (const auto& [zero, classes] : {std::pair(1, 12), {3, 20}}) {
     const TestJob job = Trained(Gpt({.batch = 14}), absl::StrCat("micro_batches: 2 zero: ", zero));
     const JobFile file = *LaidOut(job, 20, {.layout = "data=5,tensor=2,pipeline=2"});
     const Forecast forecast = *MakeForecast(file, 20, {});

@@ -81,8 +81,10 @@ TEST(ListScheduler, IsNoWorseThanThePublishedSchedules) {
     };
     expect(EqualCosts(p, m, 1), false, 3 * (p - 1), p);   // 1F1B.
     expect(EqualCosts(p, m, 1), true, p - 1, p);          // ZB-H1.
-    expect(EqualCosts(p, m, 2), true, 0.5 * (p - 1), p);  // Interleaved, with weight gradients.
     expect(EqualCosts(p, m, 2, true), true, 0.5 * (p - 1), p);  // ZB-V.
+    // Interleaved chunks defer their weight gradients, unless the job asks for 1F1B.
+    expect(EqualCosts(p, m, 2), true, p - 1, p);
+    // Its two chunks are never full at once, but their slots are fixed: half a micro-batch more.
     expect(EqualCosts(p, m, 2), false, 1.5 * (p - 1), 1.5 * p);
   }
 }
@@ -115,7 +117,19 @@ TEST(Schedules, ShortenTheBubble) {
   EXPECT_EQ(plan("interleaved").plans[0].pipeline().chunks(), 2);
   const Forecast unasked = plan("");
   EXPECT_LT(unasked.bubble, plain.bubble);
-  EXPECT_LE(PeakBytes(unasked.FullestPlan()), PeakBytes(plain.FullestPlan()));
+}
+
+TEST(Schedules, TakeNoMoreMemoryUnasked) {
+  for (const auto& [stages, count] : {std::pair(2, 2), {2, 8}, {3, 4}, {4, 4}, {4, 8}, {8, 16}}) {
+    const std::string layout = absl::StrCat("pipeline=", stages);
+    const Forecast plain = ForecastWith(Deep(count), stages, {.layout = layout, .schedule = "1f1b"});
+    const Forecast unasked = ForecastWith(Deep(count), stages, {.layout = layout});
+    for (const proto::Plan& plan : unasked.plans) {
+      // The same buffers in another order leave other gaps in the arena.
+      EXPECT_LE(PeakBytes(plan), 1.01 * PeakBytes(plain.FullestPlan()))
+          << count << " micro-batches, stage " << plan.rank() << " of " << stages;
+    }
+  }
 }
 
 TEST(Schedules, AVKeepsATiedTableOnOneStage) {

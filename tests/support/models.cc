@@ -99,7 +99,7 @@ class DecoderWriter {
       for (auto row = segments.values.begin(); row != segments.values.end(); row += shape_.time)
         std::sort(row, row + shape_.time);
       job_.Input("segments", std::move(segments), shape_.batch);
-      job_.Op("cast { dtype: BOOL }", {"ids"}, "", "kept");
+      job_.Op("cast { to: BOOL }", {"ids"}, "", "kept");
     }
     job_.Op(absl::StrCat("arange { stop: ", shape_.time, " dtype: I32 }"), {}, "", "positions");
     std::string x = job_.Op("embedding {}", {Weight("tokens", {kClasses, width_}), "ids"});

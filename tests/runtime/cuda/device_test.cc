@@ -96,6 +96,21 @@ TEST_F(CudaDeviceTest, SumsInOrderIntoAnyTerm) {
   EXPECT_THAT(Download<float>(*stream, c, 2), ElementsAre(1, 6));
 }
 
+TEST_F(CudaDeviceTest, RoundsABF16SumOnceAsTheHostDoes) {
+  // 256 + 1 + 1 would stay 256 if each partial sum were rounded.
+  std::vector<uint16_t> values = {0x4380, 0x3F80, 0x3F80};
+  constexpr uint16_t kSum = 0x4381;
+  const auto stream = NewStream();
+  const Buffer large = Upload<uint16_t>(*device_, *stream, {values[0]});
+  const Buffer one = Upload<uint16_t>(*device_, *stream, {values[1]});
+  std::array<const void*, 3> terms = {large.get(), one.get(), one.get()};
+  ASSERT_EQ(stream->Sum(large.get(), terms, 1, DType::kBF16), absl::OkStatus());
+  EXPECT_THAT(Download<uint16_t>(*stream, large, 1), ElementsAre(kSum));
+  terms = {values.data(), &values[1], &values[2]};
+  ASSERT_EQ(HostStream().Sum(values.data(), terms, 1, DType::kBF16), absl::OkStatus());
+  EXPECT_EQ(values[0], kSum);
+}
+
 TEST_F(CudaDeviceTest, IntegerSumsWrap) {
   const auto stream = NewStream();
   const Buffer a = Upload<int64_t>(*device_, *stream, {std::numeric_limits<int64_t>::max()});
