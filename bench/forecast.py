@@ -46,18 +46,16 @@ def main() -> int:
         subprocess.run([*MPIRUN, "troupe", "calibrate", hardware, "--device=cpu"], check=True)
         jobs = [EXAMPLES / f"{each}.txtpb" for each in ("gpt", "mlp", "convolutional")]
         for job in (*jobs, write_llama(folder / "llama.txtpb", held_out=0)):
-            for flags in LAYOUTS:
-                options = [f"--ranks={RANKS}", f"--hardware={hardware}", "--json", *flags]
-                forecast = json.loads(troupe("plan", job, *options, repeats=1).output)[
-                    "step_seconds"
-                ]
+            for layout in LAYOUTS:
+                flags = [f"--hardware={hardware}", *layout]
+                plan = troupe("plan", job, f"--ranks={RANKS}", "--json", *flags, repeats=1)
+                forecast = json.loads(plan.output)["step_seconds"]
                 steps = max(20, round(0.3 / forecast))
                 measured = statistics.median(
                     step_seconds(job, steps, f"--data_dir={folder}", *flags) for _ in range(3)
                 )
-                print(
-                    f"{job.stem} {' '.join(flags)}: {1000 * forecast:.2f} against {1000 * measured:.2f} ms"
-                )
+                times = f"{1000 * forecast:.2f} against {1000 * measured:.2f} ms"
+                print(job.stem, *layout, times)
                 met.append(verdict("  off by", 100 * abs(forecast / measured - 1), 15, "%"))
     return 0 if all(met) else 1
 

@@ -163,6 +163,22 @@ double Traffic(const Sbp& from, const Sbp& to, int64_t parts) {
   }
 }
 
+std::vector<int> AxesOfExchange(const ReshardStep& step, const Placement& placement) {
+  const Sbps& from = step.from.sbp;
+  const Sbps& to = step.to.sbp;
+  std::vector<int> axes;
+  for (int axis = 0; axis < placement.axes(); ++axis) {
+    bool matters = step.from.placement != step.to.placement || from[axis] != to[axis];
+    // So does one that cuts an axis of the tensor which another deals out anew.
+    for (int other = 0; !matters && from[axis].is_split() && other < from.size(); ++other) {
+      matters = from[other] != to[other] &&
+                (from[other].Splits(from[axis].axis) || to[other].Splits(from[axis].axis));
+    }
+    if (matters) axes.push_back(axis);
+  }
+  return axes;
+}
+
 Movement MovementOf(const Shape& shape, const ReshardStep& step, int rank) {
   const auto common = [&](int sender, int receiver) {
     return Intersect(ShardOf(shape, step.from, sender), ShardOf(shape, step.to, receiver));
@@ -183,11 +199,16 @@ Movement MovementOf(const Shape& shape, const ReshardStep& step, int rank) {
       pieces.push_back({peer, std::move(region)});
     }
   };
+  const auto peers_in = [&](const Placement& placement) {
+    return step.from.placement == step.to.placement
+               ? placement.GroupOf(rank, AxesOfExchange(step, placement))
+               : placement.ranks();
+  };
   if (sends) {
-    for (const int peer : step.to.placement->ranks()) add(movement.sent, peer, rank, peer);
+    for (const int peer : peers_in(*step.to.placement)) add(movement.sent, peer, rank, peer);
   }
   if (receives) {
-    for (const int peer : step.from.placement->ranks()) add(movement.received, peer, peer, rank);
+    for (const int peer : peers_in(*step.from.placement)) add(movement.received, peer, peer, rank);
   }
   return movement;
 }

@@ -48,4 +48,7 @@ struct Movement {
 
 Movement MovementOf(const Shape& shape, const ReshardStep& step, int rank);
 
+// The mesh axes, of either side of an all-to-all or a send, along which a rank has peers.
+std::vector<int> AxesOfExchange(const ReshardStep& step, const Placement& placement);
+
 }  // namespace troupe

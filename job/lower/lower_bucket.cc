@@ -7,7 +7,6 @@
 #include "job/kinds/movement.h"
 #include "job/layout/reshard.h"
 #include "job/lower/lower_reshard.h"
-#include "job/lower/regions.h"
 
 namespace troupe {
 namespace {
@@ -26,12 +25,11 @@ class Matrix {
                            graph.layout(node_.outputs[tensor]));
       if (tensor == 0) group_ = node_.placement->GroupOf(emitter.rank(), steps_[0].mesh_axes);
       Column& column = columns_.emplace_back(width_);
-      int64_t largest = 0;
       for (const int member : group_) {
-        column.pieces.push_back(ShardOf(shape, gathers() ? steps_[0].from : steps_[0].to, member));
-        largest = std::max(largest, ElementCount(column.pieces.back().shape));
+        column.sizes.push_back(
+            ElementCount(ShardOf(shape, gathers() ? steps_[0].from : steps_[0].to, member).shape));
       }
-      width_ += RoundUp(largest, kPieceAlignment / SizeOf(dtype_));
+      width_ += RoundUp(std::ranges::max(column.sizes), kPieceAlignment / SizeOf(dtype_));
     }
   }
 
@@ -82,7 +80,7 @@ class Matrix {
   // Where one tensor's pieces lie in the rows.
   struct Column {
     int64_t start = 0;
-    std::vector<Region> pieces;  // By member.
+    std::vector<int64_t> sizes;  // By member. They lie one after another in the tensor.
   };
 
   int64_t RowBytes() const { return width_ * SizeOf(dtype_); }
@@ -94,22 +92,12 @@ class Matrix {
   // Out of the matrix in a gather, and otherwise into it.
   void CopyColumn(const Column& column, const Shard& tensor) {
     const int64_t members = std::ssize(group_);
-    if (!LieInOrder(tensor, column.pieces)) {
-      std::vector<Shard> cells;
-      cells.reserve(members);
-      for (int64_t member = 0; member < members; ++member) {
-        cells.push_back({buffer_, member * RowBytes() + column.start * SizeOf(dtype_),
-                         emitter_.PartOf(tensor.part->logical, column.pieces[member])});
-      }
-      const std::span<const Shard> whole(&tensor, 1);
-      return EmitCopyOfOverlaps(emitter_, gathers() ? cells : whole, gathers() ? whole : cells);
-    }
     // Neighbours with equal pieces take one strided copy, however many they are.
     const Shard matrix = Whole();
     int64_t offset = tensor.offset;
     for (int64_t first = 0, end = 0; first < members; first = end) {
-      const int64_t size = ElementCount(column.pieces[first].shape);
-      while (end < members && ElementCount(column.pieces[end].shape) == size) ++end;
+      const int64_t size = column.sizes[first];
+      while (end < members && column.sizes[end] == size) ++end;
       const Shard rows = Dense(tensor.buffer, offset, {end - first, size});
       offset += rows.bytes();
       ops::Box box = {0, 0, {0, 0}, {first, column.start}, {end - first, size}};

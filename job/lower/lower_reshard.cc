@@ -93,12 +93,15 @@ class StepLowering {
     const Shard& own = gathers ? *source_ : *result_;
     Shard whole = gathers ? *result_ : *source_;
     std::vector<Shard> staged;
+    std::optional<Shape> grid;
     if (!LieInOrder(whole, regions)) {
-      staged = NewStagingBuffer(regions);
+      grid = GridOfEqualPieces(whole, regions);
+      staged = NewStagingBuffer(grid ? std::vector{whole.region()} : regions);
       whole.buffer = staged[0].buffer;
       whole.offset = 0;
     }
-    if (!gathers) CopyOverlaps({&*source_, 1}, staged);
+    if (!gathers && grid) SwapFirstAxes(*source_, whole, *grid);
+    if (!gathers && !grid) CopyOverlaps({&*source_, 1}, staged);
     Collective& collective =
         gathers
             ? emitter_.AddCollective(Collective::ALL_GATHER, index_, {&own, 1}, {&whole, 1})
@@ -107,7 +110,16 @@ class StepLowering {
     for (const Region& region : regions) collective.add_count(ElementCount(region.shape));
     collective.set_bytes(whole.bytes());
     collective.set_sent_bytes(whole.bytes() - own.bytes());
-    if (gathers) CopyOverlaps(staged, {&*result_, 1});
+    if (gathers && grid) SwapFirstAxes(whole, *result_, {(*grid)[1], (*grid)[0], (*grid)[2]});
+    if (gathers && !grid) CopyOverlaps(staged, {&*result_, 1});
+  }
+
+  // One copy, where a box for each member would be as many launches. `from` is seen as `shape`.
+  void SwapFirstAxes(Shard from, Shard to, const Shape& shape) {
+    const Shape swapped = {shape[1], shape[0], shape[2]};
+    from.part = emitter_.PartOf({from.dtype(), shape}, Region::Whole(shape));
+    to.part = emitter_.PartOf({from.dtype(), swapped}, Region::Whole(swapped));
+    emitter_.AddKernel(ops::kTranspose({{1, 0, 2}}), {&from, 1}, {&to, 1});
   }
 
   // Dense operands for pieces of `shard`: views where all can be, and otherwise staged.

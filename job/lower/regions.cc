@@ -1,5 +1,6 @@
 #include "job/lower/regions.h"
 
+#include <algorithm>
 #include <utility>
 #include <vector>
 
@@ -37,6 +38,20 @@ bool LieInOrder(const Shard& shard, std::span<const Region> regions) {
     next += ElementCount(region.shape);
   }
   return true;
+}
+
+std::optional<Shape> GridOfEqualPieces(const Shard& shard, std::span<const Region> regions) {
+  const Shape& shape = shard.region().shape;
+  const auto axis = std::ranges::mismatch(shape, regions[0].shape).in1 - shape.begin();
+  if (axis == std::ssize(shape) || shape[axis] % std::ssize(regions) != 0) return std::nullopt;
+  Region expected = shard.region();
+  expected.shape[axis] /= std::ssize(regions);
+  for (const Region& region : regions) {
+    if (region != expected) return std::nullopt;
+    expected.start[axis] += expected.shape[axis];
+  }
+  return Shape{ElementCount(Shape(shape.begin(), shape.begin() + axis)), std::ssize(regions),
+               ElementCount(Shape(expected.shape.begin() + axis, expected.shape.end()))};
 }
 
 void EmitCopyOfOverlaps(Emitter& emitter, std::span<const Shard> from, std::span<const Shard> to,

@@ -20,6 +20,12 @@ std::vector<ReshardStep> StepsOf(const Graph& graph, const Node& node) {
                      graph.layout(node.outputs[0]));
 }
 
+// Whether the pieces of a gather or a reduce-scatter lie one after another in the whole.
+bool DealsRows(const ReshardStep& step) {
+  const Sbps& sbp = (step.kind == Kind::kAllGather ? step.from : step.to).sbp;
+  return std::ranges::all_of(step.mesh_axes, [&](int axis) { return sbp[axis].Splits(0); });
+}
+
 // By value: whether it is a variable, or was made of one alone, as its BF16 copy is. A running
 // average is left out, because it changes during the step.
 std::vector<bool> Weights(const Graph& graph) {
@@ -69,9 +75,9 @@ class Bucketer {
     const auto are = [&](std::initializer_list<Kind> kinds) {
       return std::ranges::equal(steps, kinds, {}, &ReshardStep::kind);
     };
-    if (node.gradients.empty()) return are({Kind::kAllGather});
+    if (node.gradients.empty()) return are({Kind::kAllGather}) && DealsRows(steps[0]);
     if (are({Kind::kAllReduce})) return !node.per_micro_batch;
-    return packs() && (are({Kind::kReduceScatter}) || are({Kind::kReduceScatter, Kind::kAllReduce}));
+    return packs() && (are({Kind::kReduceScatter}) || are({Kind::kReduceScatter, Kind::kAllReduce})) && DealsRows(steps[0]);
   }
 
   void Collect() {

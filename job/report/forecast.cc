@@ -29,12 +29,13 @@ absl::StatusOr<Forecast> MakeForecast(JobFile file, int ranks, Target target, Pl
                                     : Lower(graph, file.job, target));
     if (count_kernels && forecast.plans.size() == 1)
       forecast.kernels = count_kernels(forecast.plans[0], target.device);
-    if (detail == PlanDetail::kSummary) Summarize(forecast.hardware, forecast.plans.back());
+    if (detail != PlanDetail::kWhole) Summarize(forecast.hardware, forecast.plans.back());
   }
   const bool overlaps = target.device == DeviceKind::kCuda;
   TROUPE_ASSIGN_OR_RETURN(const SimulatedStep step,
                           Simulate(forecast.plans, forecast.hardware, overlaps));
   forecast.step_seconds = step.seconds;
+  if (detail == PlanDetail::kStepAndMemory) return forecast;
 
   // This run is also the stricter test for stalls, because nothing overlaps in it.
   Hardware instant = forecast.hardware;

@@ -35,8 +35,9 @@ struct Forecast {
   const proto::Plan& FullestPlan() const;
 };
 
-// A report needs only summaries of the plans, which take far less memory; see Summarize.
-enum class PlanDetail : uint8_t { kWhole, kSummary };
+// A report needs only summaries of the plans, which take far less memory; see Summarize. A
+// search does not need the bubble either, which takes a second simulation.
+enum class PlanDetail : uint8_t { kWhole, kSummary, kStepAndMemory };
 
 // Only the runtime knows how its kernels work.
 using KernelCounter = std::function<std::vector<KernelTally>(const proto::Plan&, DeviceKind)>;

@@ -31,23 +31,6 @@ void CollectSplits(const Graph& graph, std::set<Cut>& cuts) {
   }
 }
 
-// The mesh axes along which a rank's part in a send depends on just where it is.
-std::vector<int> IrregularAxes(const ReshardStep& step, const Placement& placement) {
-  const Sbps& from = step.from.sbp;
-  const Sbps& to = step.to.sbp;
-  std::vector<int> axes;
-  for (int axis = 0; axis < placement.axes(); ++axis) {
-    bool matters = step.from.placement != step.to.placement || from[axis] != to[axis];
-    // So does one that cuts an axis of the tensor which another deals out anew.
-    for (int other = 0; !matters && from[axis].is_split() && other < from.size(); ++other) {
-      matters = from[other] != to[other] &&
-                (from[other].Splits(from[axis].axis) || to[other].Splits(from[axis].axis));
-    }
-    if (matters) axes.push_back(axis);
-  }
-  return axes;
-}
-
 // For each placement, the mesh axes along which ranks differ even where their shards are alike.
 std::map<const Placement*, std::set<int>> IrregularAxes(const Graph& graph) {
   std::map<const Placement*, std::set<int>> irregular;
@@ -56,7 +39,10 @@ std::map<const Placement*, std::set<int>> IrregularAxes(const Graph& graph) {
   };
   std::set<std::pair<Cut, Cut>> seen;
   for (const Node& node : graph.nodes) {
-    add(node.placement, AxesSplittingQueries(graph, node));
+    // Ranks trade queries in pairs, which leaves out the middle one of an odd number.
+    for (const int axis : AxesSplittingQueries(graph, node)) {
+      if (node.placement->mesh()[axis] % 2 == 1) add(node.placement, {axis});
+    }
     if (!node.Is(ops::kReshard) || node.role == Role::kUpdate) continue;
     const Value& from = graph.values[node.inputs[0]];
     const Value& to = graph.values[node.outputs[0]];
@@ -69,7 +55,7 @@ std::map<const Placement*, std::set<int>> IrregularAxes(const Graph& graph) {
                             });
       if (step.kind != ReshardStep::Kind::kSend || pairwise) continue;
       for (const Placement* side : {step.from.placement, step.to.placement})
-        add(side, IrregularAxes(step, *side));
+        add(side, AxesOfExchange(step, *side));
     }
   }
   return irregular;

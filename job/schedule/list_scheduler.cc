@@ -230,6 +230,9 @@ WorkOrder ListSchedule(std::span<const Work> works, int64_t micro_batches, bool 
   // With exact costs, a stage starts a weight gradient just before more urgent work arrives. With
   // coarse ones the two are a tie, and the stage waits.
   for (const double resolution : {1, 64}) {
+    // So long an order is mostly its steady state, where the choice matters least.
+    constexpr int64_t kLong = 50'000;
+    if (resolution > 1 && std::ssize(works) * micro_batches > kLong) break;
     const std::vector<int64_t> ticks = Ticks(works, resolution);
     for (const Urgency& urgency : kUrgencies) {
       WorkOrder order = pipeline.Time(pipeline.Greedily(ticks, urgency), blocking);

@@ -43,6 +43,16 @@ int Distance(const Strategy& a, const Strategy& b) {
   return distance;
 }
 
+// How many plain plans take as long as this one. Its step is simulated firing by firing, and each of
+// these kinds of parallelism about doubles a micro-batch's firings.
+int EffortOf(const Strategy& strategy) {
+  const Mesh mesh = strategy.mesh.value_or(Mesh());
+  int64_t firings = strategy.micro_batches.value_or(1);
+  for (const bool doubles : {strategy.zero == 3, mesh.tensor > 1, mesh.context > 1})
+    firings *= doubles ? 2 : 1;
+  return 1 + static_cast<int>(firings / 400);
+}
+
 class Search {
  public:
   Search(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit, const Target& target,
@@ -60,12 +70,16 @@ class Search {
     TROUPE_RETURN_IF_ERROR(EstimateAll());
     // A plan's time grows with the job, and all of them together should take seconds.
     const int budget = std::clamp(12'000 / std::max(file_.job.op_size(), 1), 3, 24);
-    for (int plans = 0; plans < budget + kMostRefusals && std::ssize(trials_) < budget; ++plans) {
+    for (int left = budget, refusals = 0; left > 0 && refusals < kMostRefusals;) {
       if (observer_.wants_stop && observer_.wants_stop())
         return absl::CancelledError("stopped on request, while choosing a layout");
-      Candidate* next = Next(budget - static_cast<int>(trials_.size()));
+      Candidate* next = Next(left);
       if (next == nullptr) break;
-      Try(*next);
+      if (Try(*next)) {
+        left -= EffortOf(next->strategy);
+      } else {
+        ++refusals;
+      }
     }
     if (trials_.empty()) return first_failure_;
     return Conclude();
@@ -128,15 +142,13 @@ class Search {
     for (Candidate& candidate : candidates_) {
       if (!candidate.is_open) continue;
       const Estimate expected = Corrected(candidate);
+      // Only the hope of a first answer is worth going over the budget.
+      if (EffortOf(candidate.strategy) > plans_left && (has_fit || expected.bytes > room)) continue;
       if (expected.bytes <= room && expected.seconds < least.seconds) {
         least.seconds = expected.seconds;
         fastest = &candidate;
       }
-      // A context axis beside a tensor axis has a plan for each of their ranks, which takes long.
-      const Mesh mesh = candidate.strategy.mesh.value_or(Mesh());
-      const bool is_slow =
-          mesh.context > 1 && expected.bytes > 2 * room && mesh.context * mesh.tensor > plans_left;
-      if (expected.bytes < least.bytes && !is_slow) {
+      if (expected.bytes < least.bytes) {
         least.bytes = expected.bytes;
         smallest = &candidate;
       }
@@ -146,19 +158,21 @@ class Search {
     return is_hopeless ? nullptr : smallest;
   }
 
-  void Try(Candidate& candidate) {
+  // Returns whether the strategy could be planned.
+  bool Try(Candidate& candidate) {
     candidate.is_open = false;
     Strategy strategy = candidate.strategy;
     strategy.hardware = fixed_.hardware;
+    if (strategy.schedule && limit_ != INT64_MAX) strategy.memory_limit = limit_;
     absl::StatusOr<JobFile> file = WithStrategy(file_, strategy, hardware_);
     const absl::StatusOr<Forecast> forecast =
-        file.ok() ? MakeForecast(*std::move(file), ranks_, target_, PlanDetail::kSummary)
+        file.ok() ? MakeForecast(*std::move(file), ranks_, target_, PlanDetail::kStepAndMemory)
                   : file.status();
     if (forecast.ok()) {
       Report("planned " + Describe(trials_.emplace_back(std::move(strategy), candidate.estimate,
                                                         PeakBytes(forecast->FullestPlan()),
                                                         forecast->step_seconds)));
-      return;
+      return true;
     }
     first_failure_.Update(forecast.status());
     // A job that refuses micro-batches refuses them on any mesh, and else the mesh is to blame.
@@ -172,6 +186,7 @@ class Search {
                        : ToString(other.strategy.mesh.value_or(Mesh())) == mesh)
         other.is_open = false;
     }
+    return false;
   }
 
   absl::StatusOr<ChosenStrategy> Conclude() {

@@ -227,10 +227,12 @@ double Estimator::WeightTrafficSeconds(const Case& each) const {
 double Estimator::StateBytes(const Case& each) const {
   const double parts = each.tensor() * each.stages();
   const double experts = std::min(expert_bytes_, trained_bytes_);
-  const double whole = (trained_bytes_ - experts + experts / Real(each.mesh.expert)) / parts;
-  const double shard = trained_bytes_ / parts / Real(each.sharers());
+  // It is often an embedding table, which tensor parallelism may leave whole and no stage shares.
+  const double largest = largest_variable_bytes_;
+  const double uneven = each.stages() > 1 ? std::min(largest, trained_bytes_ / 2) : 0;
+  const double whole = (trained_bytes_ - uneven - experts + experts / Real(each.mesh.expert)) / parts + uneven;
+  const double shard = ((trained_bytes_ - uneven) / parts + uneven) / Real(each.sharers());
   const double copy = width_ < 1 ? width_ : 0;
-  const double largest = largest_variable_bytes_ / each.tensor();
   const double frozen = frozen_bytes_ / parts;
   if (each.zero == 0) return frozen + whole * (2 + optimizer_states_ + copy);
   const bool keeps_gradients = each.zero == 1 && each.micro_batches > 1;
@@ -246,10 +248,9 @@ double Estimator::ActivationBytes(const Case& each) const {
                       std::min(gathered, saved_bytes_[each.recomputation]);
   const double in_flight = std::min(each.micro_batches, each.stages() * (1.5 - 0.5 / each.chunks)) *
                            (each.defers ? 1.2 : 1);
-  const double segment =
-      each.recomputation == kAll
-          ? saved_bytes_[kNone] / std::max(checkpoints_, each.stages() * each.chunks)
-          : 0;
+  // Weight gradients that wait keep all that was recomputed for them.
+  const double segments = each.defers ? each.stages() : std::max(checkpoints_, each.stages() * each.chunks);
+  const double segment = each.recomputation == kAll ? saved_bytes_[kNone] / segments : 0;
   return stored *
          (kept / each.stages() * in_flight + (segment + largest_activation_bytes_) / each.tensor());
 }

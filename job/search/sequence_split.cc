@@ -23,7 +23,11 @@ class SequenceAxes {
     std::iota(parents_.begin(), parents_.end(), 0);
     std::vector<size_t> seeds;
     for (const Node& node : graph.nodes) {
-      if (DefinitionOf(node).sharding) JoinFactors(node);
+      if (DefinitionOf(node).sharding) {
+        JoinFactors(node);
+      } else {
+        JoinEqualShapes(node);
+      }
       if (!node.Is(ops::kAttention)) continue;
       for (const int input : {0, 1, 2}) seeds.push_back(IndexOf(node.inputs[input], 2));
     }
@@ -78,6 +82,18 @@ class SequenceAxes {
           continue;
         parents_[Root(IndexOf(value, axis))] = Root(IndexOf(operands[*first], factor.axes[*first]));
       }
+    }
+  }
+
+  // A loop has no sharding rule, but its states keep their axes.
+  void JoinEqualShapes(const Node& node) {
+    for (const ValueId output : node.outputs) {
+      const Shape& shape = graph_.shape(output);
+      const auto input = std::ranges::find_if(node.inputs, [&](ValueId each) {
+        return from_data_[each] && graph_.shape(each) == shape;
+      });
+      for (int axis = 0; input != node.inputs.end() && axis < shape.size(); ++axis)
+        parents_[Root(IndexOf(output, axis))] = Root(IndexOf(*input, axis));
     }
   }
 

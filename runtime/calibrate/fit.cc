@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "job/kinds/products.h"
+#include "job/kinds/training.h"
 #include "job/report/hardware.h"
 
 namespace troupe {
@@ -82,8 +83,10 @@ ProbeTimes TimesOf(const inspect::Timeline& trace) {
 }
 
 void FitMemory(std::span<const ProbeTimes> probes, proto::Hardware& hardware) {
-  hardware.set_memory_bytes_per_second(
-      RateOf(probes, [](const Timing& kernel) { return kernel.flops > 0 ? 0 : kernel.bytes; }));
+  // Of the large kernels, the update comes nearest to doing nothing but read and write.
+  hardware.set_memory_bytes_per_second(RateOf(probes, [](const Timing& kernel) {
+    return kernel.kind == ops::kAdamWUpdate.name() ? kernel.bytes : 0;
+  }));
   std::vector<double> firings;
   double shortest = 1;
   for (const ProbeTimes& probe : probes) {
@@ -109,14 +112,19 @@ void FitArithmetic(std::span<const ProbeTimes> probes, proto::Train::Precision p
   };
   // By kind, and by the power of 4 that the modelled time is nearest to.
   std::map<std::pair<std::string, int64_t>, Sums> groups;
+  std::map<std::string, double> most_bytes;
   for (const ProbeTimes& probe : probes) {
     for (const Timing& kernel : probe.kernels) {
+      most_bytes[kernel.kind] = std::max(most_bytes[kernel.kind], kernel.bytes);
       const double modelled = uncorrected.KernelSeconds(kernel.kind, kernel.flops, kernel.bytes);
       Sums& sums = groups[{kernel.kind, std::llround(std::log2(modelled) / 2)}];
       sums = {sums.modelled + modelled, sums.measured + kernel.seconds, sums.count + 1};
     }
   }
   for (const auto& [group, sums] : groups) {
+    // A kind that the probes use only on a few numbers says nothing about its rate.
+    constexpr double kFewBytes = 1 << 14;
+    if (most_bytes[group.first] < kFewBytes) continue;
     proto::Hardware::Correction& correction = *arithmetic.add_correction();
     correction.set_kind(group.first);
     correction.set_seconds(static_cast<float>(sums.modelled / sums.count));

@@ -31,8 +31,14 @@ struct Block {
   int64_t end_column() const { return first_column + columns; }
 };
 
-void Copy(const float* from, int64_t stride, int64_t count, float* to) {
-  if (stride == 1) {
+// A first layer's runs are shorter than a vector, and a masked store costs more than they do.
+HWY_INLINE void Copy(const float* from, int64_t stride, int64_t count, float* to) {
+  constexpr int64_t kShort = 4;
+  if (count < kShort) {
+    for (int64_t i = 0; i < kShort - 1; ++i) {
+      if (i < count) to[i] = from[i * stride];
+    }
+  } else if (stride == 1) {
     ForEachVector(0, count, [=](auto lanes) { lanes.Store(lanes.Load(from), to); });
   } else {
     for (int64_t i = 0; i < count; ++i) to[i] = from[i * stride];
@@ -153,7 +159,7 @@ struct ChannelsLast : Convolution {
         float* const end_of_row = written + block.columns;
         ForEachRun(block, block.first_pixel + pixel,
                    [&](float* values, int64_t /*line*/, int64_t offset, int64_t count) {
-                     std::fill(written, values, 0.0F);
+                     if (written != values) std::fill(written, values, 0.0F);
                      Copy(x + offset, 1, count, values);
                      written = values + count;
                    });

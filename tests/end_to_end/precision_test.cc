@@ -49,7 +49,7 @@ TEST(MixedPrecision, IsModelledAtTheSpeedOfTensorCores) {
   TestJob job;
   job.text = "variable { name: 'w' shape: [4194304, 4194304] init { constant: 1 } }\n";
   job.Op("mean {}", {job.Op("matmul {}", {"w", "w"})}, "", "loss");
-  for (const auto& [more, flops] : {std::pair("", 50e12), {"precision: BF16", 700e12}}) {
+  for (const auto& [more, flops] : {std::pair("", 50e12), {"precision: BF16", 520e12}}) {
     const Forecast forecast =
         MakeForecast(LaidOut(Trained(job, more), 1, {}).value(), 1, kGpu).value();
     EXPECT_NEAR(forecast.step_seconds * flops / (3 * 2 * 0x1p66), 1, 0.01) << more;
