@@ -19,7 +19,9 @@ inline std::string FormatTimestamp(double microseconds) {
 
 // Perfetto takes tid 0 for the pid, and would merge the stream of that number with compute.
 inline int TrackOf(int rank, int stream) {
-  return stream != kCompute && stream == rank ? static_cast<int>(kStreamNames.size()) : stream;
+  constexpr int kSpare = 4;
+  const int track = stream < kSpare ? stream : stream + 1;
+  return track != kCompute && track == rank ? kSpare : track;
 }
 
 }  // namespace troupe::inspect

@@ -5,7 +5,6 @@
 #include <map>
 #include <ranges>
 #include <set>
-#include <unordered_map>
 #include <vector>
 
 #include "job/kinds/indexing.h"
@@ -23,17 +22,17 @@ namespace {
 // pipeline is cut, so they are put back in the order of the variables.
 ValueId InOrderOfVariables(Builder& builder, ValueId norms) {
   const Graph& graph = builder.graph();
-  std::unordered_map<std::string_view, int64_t> positions;
+  // The variables of an eager update can have one name.
+  std::multimap<std::string_view, int64_t> positions;
   for (const NamedValue& metric : graph.metrics) {
     if (!metric.name.starts_with(kSquaredNormOf)) continue;
-    positions.emplace(std::string_view(metric.name).substr(kSquaredNormOf.size()),
-                      positions.size());
+    positions.emplace(std::string_view(metric.name).substr(kSquaredNormOf.size()), positions.size());
   }
   ops::Literal order = {{DType::kI64, builder.shape(norms)}};
   std::set<const Placement*> placements;
   for (const Variable& variable : graph.variables) {
     if (!variable.trained) continue;
-    order.words.push_back(positions.at(variable.names[0]));
+    order.words.push_back(positions.extract(positions.lower_bound(variable.names[0])).mapped());
     placements.insert(graph.layout(variable.value).placement);
   }
   if (placements.size() < 2) return norms;

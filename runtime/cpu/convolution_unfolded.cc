@@ -152,9 +152,38 @@ struct ChannelsLast : Convolution {
     }
   }
 
+  // Unfolds up to `most` pixels of one row of y, for as long as their windows meet no padding, and
+  // returns how many. With few channels, finding each pixel's runs costs more than copying them.
+  int64_t UnfoldInside(const float* x, int64_t pixel, int64_t most, float* values) const {
+    const int64_t row = pixel % output_pixels() / width.output;
+    const int64_t column = pixel % width.output;
+    const int64_t left = width.InputAt(column, 0);
+    if (left < 0 || left + width.window > width.input || !height.Inside(height.InputAt(row, 0)) ||
+        !height.Inside(height.InputAt(row, height.window - 1))) {
+      return 0;
+    }
+    const int64_t count = std::min(most, (width.input - width.window - left) / width.stride + 1);
+    const int64_t run = width.window * channels;
+    const int64_t from_step = width.stride * channels;
+    const int64_t to_step = depth();
+    for (int64_t i = 0; i < height.window; ++i) {
+      const int64_t line = pixel / output_pixels() * height.input + height.InputAt(row, i);
+      const float* from = x + (line * width.input + left) * channels;
+      for (int64_t next = 0; next < count; ++next)
+        Copy(from + next * from_step, 1, run, values + next * to_step + i * run);
+    }
+    return count;
+  }
+
   void Unfold(const float* x, const Block& block) const {
+    const bool has_whole_lines = groups == 1 && width.dilation == 1 && block.columns == depth();
     ParallelFor(block.pixels, block.columns, [&](int64_t begin, int64_t end) {
       for (int64_t pixel = begin; pixel < end; ++pixel) {
+        if (has_whole_lines) {
+          pixel += UnfoldInside(x, block.first_pixel + pixel, end - pixel,
+                                block.values + pixel * block.columns);
+          if (pixel == end) break;
+        }
         float* written = block.values + pixel * block.columns;
         float* const end_of_row = written + block.columns;
         ForEachRun(block, block.first_pixel + pixel,

@@ -175,6 +175,7 @@ cc_library(
         "elements.h",
         "stored_array.h",
     ],
+    copts = ["-O3"],
     deps = [
         ":input_file",
         "//base",

@@ -160,6 +160,21 @@ TEST(RunnerTest, StreamsThatAreOneShareABoundThreadAndUnusedOnesHaveNone) {
   EXPECT_TRUE(unused.threads.empty());
 }
 
+TEST(RunnerTest, AGuestStreamIsServedByItsHostsThreadInTheMergedOrder) {
+  BindingStream host;
+  BindingStream guest;
+  std::vector<int> actors;
+  const auto fire = [&](const Firing& firing) {
+    EXPECT_THAT(host.threads, ElementsAre(std::this_thread::get_id()));
+    actors.push_back(firing.actor);
+    return absl::OkStatus();
+  };
+  const ActorProgram program = TwoStreams(2);
+  const auto runner = Runner::Start(program, {&host, &guest}, {fire}, {{1, 0}}).value();
+  ASSERT_EQ(RunSteps(*runner, 0, 2), absl::OkStatus());
+  EXPECT_THAT(actors, ElementsAre(kProducer, kConsumer, kProducer, kConsumer));
+}
+
 TEST(RunnerTest, StartsNoStepThatIsNotAdmitted) {
   std::array<HostStream, 2> streams;
   std::atomic<int> firings = 0;

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <chrono>
 #include <filesystem>
 #include <fstream>
 #include <nlohmann/json.hpp>
@@ -93,6 +94,53 @@ TEST_F(Command, DumpsTheGraphAfterEachPass) {
   const ProcessResult refused = Troupe(0, "plan", {"--dump_passes=" + folder_ / "job.txtpb"});
   EXPECT_EQ(refused.exit_status, 2);
   EXPECT_THAT(refused.errors, HasSubstr("--dump_passes: cannot make"));
+}
+
+TEST_F(Command, PlansForTheHardwareThatItHasCalibrated) {
+  const std::string file = folder_ / "hardware.txtpb";
+  const ProcessResult measured =
+      RunProcess(UnderMpirun(2, {"launcher/troupe", "calibrate", file, "--device=cpu"}),
+                 std::chrono::seconds(600));
+  ASSERT_EQ(measured.exit_status, 0) << measured.errors;
+  EXPECT_EQ(Count(measured.errors, "cannot measure the network"), 1) << measured.errors;
+  for (const char* words : {"ranks_per_host: 2", "\"attention_backward\"", "precision: BF16"})
+    EXPECT_THAT(ReadText(file), HasSubstr(words));
+  EXPECT_THAT(Troupe(0, "plan", {"--ranks=2", "--hardware=" + file}).output,
+              HasSubstr("as calibrated (CPU, "));
+}
+
+TEST_F(Command, RefusesHardwareThatItCannotUse) {
+  const auto refusal = [&](const std::string& hardware) {
+    const ProcessResult plan = Troupe(0, "plan", {"--hardware=" + hardware});
+    EXPECT_EQ(plan.exit_status, 2) << hardware;
+    return plan.errors;
+  };
+  EXPECT_THAT(refusal("h900"), HasSubstr("neither a file nor one of cpu, a100, h100, h200, pcie"));
+  EXPECT_THAT(refusal("H100"), HasSubstr("is for --device=cuda"));
+  std::ofstream(folder_ / "typo.txtpb") << "device: 'cpu'\narithmetic { flop: 1 }";
+  EXPECT_THAT(refusal(folder_ / "typo.txtpb"), HasSubstr("typo.txtpb:2"));
+  std::ofstream(folder_ / "idle.txtpb") << "device: 'cpu' arithmetic { flops: 0 }";
+  EXPECT_THAT(refusal(folder_ / "idle.txtpb"), HasSubstr("flops must be from 1"));
+}
+
+TEST_F(Command, ResumesAlongOtherAxesAndUnderAnotherSchedule) {
+  const TestJob job = Trained(Decoder({.batch = 8, .time = 4, .experts = 4}), "micro_batches: 2");
+  job.WriteTo(folder_.path());
+  const std::string checkpoints = "--checkpoint_dir=" + folder_ / "checkpoints";
+  for (std::vector<std::string> flags : std::vector<std::vector<std::string>>{
+           {"--steps=1", "--layout=expert=2,context=2", "--zero=1"},
+           {"--steps=2", "--layout=replica=2,data=2", "--zero=3"},
+           {"--steps=3", "--layout=tensor=2,pipeline=2", "--schedule=zero_bubble", "--chunks=2"},
+           {"--steps=4", "--layout=expert=4", "--save=" + folder_ / "end"}}) {
+    flags.insert(flags.end(), {"--ranks=4", Load(), checkpoints});
+    const ProcessResult run = Troupe(0, "run", flags);
+    ASSERT_EQ(run.exit_status, 0) << run.errors;
+    EXPECT_EQ(Count(run.output, "step 1/"), flags[0] == "--steps=1" ? 1 : 0) << run.output;
+  }
+  const TestTensors resumed = ReadTensors(folder_ / "end");
+  const RunResult alone = RunJob(job, 1).value();
+  for (const auto& [name, weight] : alone.weights)
+    EXPECT_EQ(Difference(resumed.at(name), weight, 1e-4), "") << name;
 }
 
 TEST_F(Command, RefusesOnceWithStatusTwo) {

@@ -78,6 +78,21 @@ TEST_P(Verdict, NamesThePlantedFaultAlone) {
   }
 }
 
+TEST(PipelineVerdict, GoesByTheBubbleOfThePlannedSchedule) {
+  const auto advice = [](const std::string& schedule) {
+    const TestJob job = Trained(Gpt({.batch = 16, .time = 32, .width = 64, .layers = 8}),
+                                "micro_batches: 2 pipeline { schedule: " + schedule + " }");
+    const Report report = Analyze(TracedRun({}, job, 4, "pipeline=4", ForSteps(4), {}).value());
+    return std::pair(report.planned_bubble, FormatText(DescribeRun("run", report), 5));
+  };
+  const auto [plain_bubble, plain] = advice("ONE_F_ONE_B");
+  const auto [short_bubble, deferring] = advice("ZERO_BUBBLE");
+  EXPECT_LT(short_bubble, plain_bubble);
+  EXPECT_THAT(plain, HasSubstr("--schedule=zero_bubble"));
+  EXPECT_THAT(deferring, HasSubstr("zero_bubble"));
+  EXPECT_THAT(deferring, testing::Not(HasSubstr("--schedule=zero_bubble")));
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Runs, Verdict,
     testing::Combine(

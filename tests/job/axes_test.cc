@@ -69,6 +69,12 @@ TEST(Axes, AreRefusedWhereTheModelHasNothingToSplit) {
               HasSubstr("context=2 needs"));
 }
 
+TEST(Axes, AreLeftOpenOnlyByOps) {
+  TestJob job;
+  job.text = R"(input { name: "x" shape: 4 sbp: "*" } output: "x")";
+  EXPECT_THAT(ForecastOf(job, 2).status().message(), HasSubstr("only an op's output"));
+}
+
 TEST(ExpertParallel, ReducesAnExpertOnceAndOnlyAmongItsCopies) {
   for (const bool bias : {false, true}) {
     const DecoderShape shape = {.batch = 8, .experts = 8, .expert_bias = bias};

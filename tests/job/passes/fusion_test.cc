@@ -143,12 +143,12 @@ TEST(Overwrite, ReusesLogitsThatNothingElseNeeds) {
   EXPECT_THAT(ChangeBy("overwrite", Classifier("10") + Output("logits") + Train()), LeavesAlone());
 }
 
-TEST(BF16Copies, AreWrittenByAnUpdateOfTheWholeVariable) {
+TEST(BF16Copies, AreWrittenByTheUpdateOfAVariableOrOfItsShard) {
   const std::string job = Linear("sbp: 'S(0)'");
   EXPECT_THAT(ChangeBy("BF16 copies", job + Train(kMixed), 2),
               AllOf(Adds(R"(%w/bf16 = bf16_copy \(%w\))"), Adds("sgd_update .*bf16_copy=#")));
   EXPECT_THAT(ChangeBy("BF16 copies", job + Train(absl::StrCat(kMixed, " zero: 1")), 2),
-              LeavesAlone());
+              Adds(R"(bf16_copy \(%w\) : BF16\[6, 8\] S\(0\))"));
 }
 
 }  // namespace

@@ -87,6 +87,24 @@ TEST_F(NcclTest, ConnectsOverlappingGroupsListedInAnyOrder) {
   });
 }
 
+TEST_F(NcclTest, GivesTheBackgroundItsOwnCommunicator) {
+  OnProcesses([](const Rank& rank) {
+    const Transport::Group all = {0, 1, 2};
+    const Transport::GroupId foreground = rank.Connect(all);
+    const Transport::GroupId background = rank.nccl->ConnectBackground({&all, 1}).value().at(0);
+    EXPECT_NE(background, foreground);
+    const auto other = rank.device->NewStream(Device::StreamRole::kTransfer).value();
+    const Buffer bulk = Upload<int32_t>(*rank.device, *other, {10 * rank.index});
+    const Buffer urgent = rank.Put({rank.index});
+    ASSERT_EQ(rank.nccl->AllReduce(background, bulk.get(), bulk.get(), 1, DType::kI32, *other),
+              absl::OkStatus());
+    ASSERT_EQ(rank.nccl->AllReduce(foreground, urgent.get(), urgent.get(), 1, DType::kI32, *rank.stream),
+              absl::OkStatus());
+    EXPECT_THAT(rank.Get(urgent, 1), ElementsAre(3));
+    EXPECT_THAT(Download<int32_t>(*other, bulk, 1), ElementsAre(30));
+  });
+}
+
 TEST_F(NcclTest, ScattersAndGathersEvenUnevenAndEmptyPieces) {
   OnProcesses([](const Rank& rank) {
     const Transport::Group members = {2, 0, 1};
