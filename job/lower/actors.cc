@@ -109,9 +109,9 @@ class ActorBuilder {
     history.readers.push_back(last_actor());
   }
 
-  // An actor adds to a total in each micro-batch, in a buffer that another has written: a second use
-  // of a tied weight, or a neighbour in a bucket. A register would pass it on only after the last
-  // micro-batch, and their stream's order is enough.
+  // An actor adds to a total in each micro-batch, in a buffer that another has written: a second
+  // use of a tied weight, or a neighbour in a bucket. A register would pass it on only after the
+  // last micro-batch, and their stream's order is enough.
   bool AddsInTurn(int buffer) const {
     const int writer = histories_[buffer].writer;
     const Actor& reader = actor(last_actor());

@@ -83,6 +83,7 @@ class NodeLowering {
     const bool sends = node.Is(ops::kReshard) && Holds(node.inputs[0]);
     if (!sends && !node.placement->Contains(plan_.rank())) return;
     Lower(node);
+    if (node.Is(ops::kReshard, ops::kBucket) && !node.per_micro_batch) MarkGatheredVariables(node);
     if (node.gradients.empty()) return;
     for (const ValueId input : node.inputs) MarkAsGradient(input);
   }
@@ -115,6 +116,15 @@ class NodeLowering {
 
   void PlaceAt(ValueId value, int buffer, int64_t offset) {
     shards_[value] = {buffer, offset, emitter_.PartOf(graph_.values[value])};
+  }
+
+  void MarkGatheredVariables(const Node& node) {
+    for (size_t index = 0; index < node.outputs.size(); ++index) {
+      const ValueId from = node.inputs[index];
+      const ValueId to = node.outputs[index];
+      if (Holds(from) && Holds(to) && plan_.buffer(At(from).buffer).use() == Planned::VARIABLE)
+        plan_.mutable_buffer(At(to).buffer)->set_use(Planned::VARIABLE);
+    }
   }
 
   void MarkAsGradient(ValueId value) {

@@ -104,7 +104,8 @@ bool PackTransients(int64_t limit, proto::Plan& plan) {
 
   Packer packer;
   int64_t live = 0;
-  int64_t live_gradients = 0;
+  std::map<Planned::Use, int64_t> live_by_use;
+  const int64_t stored_variables = plan.memory().variable_bytes();
   int64_t most_live = 0;
   int64_t workspaces_end = 0;
   bool has_room = true;
@@ -128,10 +129,11 @@ bool PackTransients(int64_t limit, proto::Plan& plan) {
       buffer.set_offset(packer.Take(bytes));
     }
     live += releases ? -bytes : bytes;
-    if (buffer.use() == Planned::GRADIENT) live_gradients += releases ? -bytes : bytes;
+    live_by_use[buffer.use()] += releases ? -bytes : bytes;
     if (live > most_live) {
       most_live = live;
-      memory.set_gradient_bytes(live_gradients);
+      memory.set_gradient_bytes(live_by_use[Planned::GRADIENT]);
+      memory.set_variable_bytes(stored_variables + live_by_use[Planned::VARIABLE]);
     }
   }
   memory.set_transient_bytes(std::max(packer.size(), workspaces_end));

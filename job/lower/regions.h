@@ -15,7 +15,8 @@ std::optional<int64_t> StartOfRun(const Shard& shard, const Region& part);
 // its members' pieces.
 bool LieInOrder(const Shard& shard, std::span<const Region> regions);
 
-// The shard's shape as [outer, regions, inner], if the regions are equal cuts of one axis, in order.
+// The shard's shape as [outer, regions, inner], if the regions are equal cuts of one axis, in
+// order.
 std::optional<Shape> GridOfEqualPieces(const Shard& shard, std::span<const Region> regions);
 
 // Copies the parts of `from` and `to` that overlap. With `zero`, the rest of `to` is cleared.

@@ -77,7 +77,9 @@ class Bucketer {
     };
     if (node.gradients.empty()) return are({Kind::kAllGather}) && DealsRows(steps[0]);
     if (are({Kind::kAllReduce})) return !node.per_micro_batch;
-    return packs() && (are({Kind::kReduceScatter}) || are({Kind::kReduceScatter, Kind::kAllReduce})) && DealsRows(steps[0]);
+    return packs() &&
+           (are({Kind::kReduceScatter}) || are({Kind::kReduceScatter, Kind::kAllReduce})) &&
+           DealsRows(steps[0]);
   }
 
   void Collect() {

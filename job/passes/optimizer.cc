@@ -26,7 +26,8 @@ ValueId InOrderOfVariables(Builder& builder, ValueId norms) {
   std::multimap<std::string_view, int64_t> positions;
   for (const NamedValue& metric : graph.metrics) {
     if (!metric.name.starts_with(kSquaredNormOf)) continue;
-    positions.emplace(std::string_view(metric.name).substr(kSquaredNormOf.size()), positions.size());
+    positions.emplace(std::string_view(metric.name).substr(kSquaredNormOf.size()),
+                      positions.size());
   }
   ops::Literal order = {{DType::kI64, builder.shape(norms)}};
   std::set<const Placement*> placements;

@@ -37,7 +37,10 @@ std::vector<Work> WithTwoSlotsForTransfers(const std::vector<Work>& works) {
 class Planner {
  public:
   explicit Planner(const PipelineModel& model)
-      : model_(model), works_(WithTwoSlotsForTransfers(model.works)), count_(std::ssize(model.chunks)), by_stage_(model.fixed_bytes.size()) {
+      : model_(model),
+        works_(WithTwoSlotsForTransfers(model.works)),
+        count_(std::ssize(model.chunks)),
+        by_stage_(model.fixed_bytes.size()) {
     for (int chunk = 0; chunk < count_; ++chunk)
       by_stage_[model.works[model.chunks[chunk].forward].stage].push_back(chunk);
   }

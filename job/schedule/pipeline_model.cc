@@ -190,7 +190,8 @@ class Modeller {
             model_.fixed_bytes[stage] += Bytes(value);
           continue;
         }
-        if (IsTransfer(node.phase) && work_of_node_[index] != kNoWork) {  // It has two slots at each end.
+        if (IsTransfer(node.phase) &&
+            work_of_node_[index] != kNoWork) {  // It has two slots at each end.
           model_.fixed_bytes[stage] += 2 * Bytes(value);
           model_.fixed_bytes[model_.works[work_of_node_[index]].sender] += 2 * Bytes(value);
         }

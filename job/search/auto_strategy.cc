@@ -43,8 +43,8 @@ int Distance(const Strategy& a, const Strategy& b) {
   return distance;
 }
 
-// How many plain plans take as long as this one. Its step is simulated firing by firing, and each of
-// these kinds of parallelism about doubles a micro-batch's firings.
+// How many plain plans take as long as this one. Its step is simulated firing by firing, and each
+// of these kinds of parallelism about doubles a micro-batch's firings.
 int EffortOf(const Strategy& strategy) {
   const Mesh mesh = strategy.mesh.value_or(Mesh());
   int64_t firings = strategy.micro_batches.value_or(1);

@@ -230,7 +230,8 @@ double Estimator::StateBytes(const Case& each) const {
   // It is often an embedding table, which tensor parallelism may leave whole and no stage shares.
   const double largest = largest_variable_bytes_;
   const double uneven = each.stages() > 1 ? std::min(largest, trained_bytes_ / 2) : 0;
-  const double whole = (trained_bytes_ - uneven - experts + experts / Real(each.mesh.expert)) / parts + uneven;
+  const double whole =
+      (trained_bytes_ - uneven - experts + experts / Real(each.mesh.expert)) / parts + uneven;
   const double shard = ((trained_bytes_ - uneven) / parts + uneven) / Real(each.sharers());
   const double copy = width_ < 1 ? width_ : 0;
   const double frozen = frozen_bytes_ / parts;
@@ -249,7 +250,8 @@ double Estimator::ActivationBytes(const Case& each) const {
   const double in_flight = std::min(each.micro_batches, each.stages() * (1.5 - 0.5 / each.chunks)) *
                            (each.defers ? 1.2 : 1);
   // Weight gradients that wait keep all that was recomputed for them.
-  const double segments = each.defers ? each.stages() : std::max(checkpoints_, each.stages() * each.chunks);
+  const double segments =
+      each.defers ? each.stages() : std::max(checkpoints_, each.stages() * each.chunks);
   const double segment = each.recomputation == kAll ? saved_bytes_[kNone] / segments : 0;
   return stored *
          (kept / each.stages() * in_flight + (segment + largest_activation_bytes_) / each.tensor());

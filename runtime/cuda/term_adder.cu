@@ -38,7 +38,10 @@ __global__ void AddBF16Terms(TermAdder::Terms terms, int64_t count, void* total)
 
 // Unsigned, so that overflow wraps.
 TermAdder::TermAdder()
-    : add_f32_(AddTerms<float>), add_bf16_(AddBF16Terms), add_i32_(AddTerms<uint32_t>), add_i64_(AddTerms<uint64_t>) {}
+    : add_f32_(AddTerms<float>),
+      add_bf16_(AddBF16Terms),
+      add_i32_(AddTerms<uint32_t>),
+      add_i64_(AddTerms<uint64_t>) {}
 
 absl::Status TermAdder::Add(Stream& stream, void* total, std::span<const void* const> terms,
                             int64_t count, DType dtype) const {
@@ -50,9 +53,10 @@ absl::Status TermAdder::Add(Stream& stream, void* total, std::span<const void* c
   }
   Terms table = {static_cast<int>(terms.size())};
   std::copy(terms.begin(), terms.end(), table.data);
-  const Function& add = dtype == DType::kF32   ? add_f32_ : dtype == DType::kBF16 ? add_bf16_
-                        : dtype == DType::kI32 ? add_i32_
-                                               : add_i64_;
+  const Function& add = dtype == DType::kF32    ? add_f32_
+                        : dtype == DType::kBF16 ? add_bf16_
+                        : dtype == DType::kI32  ? add_i32_
+                                                : add_i64_;
   return add.Start(stream, BlocksForElements(count), table, count, total);
 }
 

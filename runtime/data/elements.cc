@@ -100,7 +100,8 @@ std::optional<Misfit> Convert(bool big_endian, const std::byte* from, int64_t st
     }
     const Out result = Narrow<Out>(value);
     // No integer overflows a float, and with no test the loop is vectorised.
-    if constexpr ((std::is_same_v<Out, float> || std::is_same_v<Out, BF16>) && !std::is_integral_v<Stored>) {
+    if constexpr ((std::is_same_v<Out, float> || std::is_same_v<Out, BF16>) &&
+                  !std::is_integral_v<Stored>) {
       if (std::isinf(Widen(result)) && !std::isinf(value)) {
         return Misfit{.index = index, .value = Print(value)};
       }

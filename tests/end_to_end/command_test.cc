@@ -74,7 +74,8 @@ TEST_F(Command, TracesTheCollectivesThatThePlanLists) {
   }
   const auto plan =
       nlohmann::json::parse(Troupe(0, "plan", {"--ranks=2", "--zero=1", "--json"}).output);
-  for (const char* kind : {"reduce_scatter", "all_gather"}) EXPECT_THAT(traced.dump(), HasSubstr(kind));
+  for (const char* kind : {"reduce_scatter", "all_gather"})
+    EXPECT_THAT(traced.dump(), HasSubstr(kind));
   EXPECT_EQ(traced, plan["collectives"]);
   EXPECT_EQ(plan["peak_bytes"].size(), 2);
 }

@@ -45,7 +45,8 @@ TEST(Fusion, ReadsHeadsWhereTheProjectionsWroteThem) {
       16);
   // Those of three axes pack the pieces of collectives.
   const auto has_heads = [](const Op& op) { return op.As<ops::Transpose>().perm.size() == 4; };
-  EXPECT_EQ(Kernels(PlanOf(Trained(Gpt()), 4, "data=2,tensor=2"), ops::kTranspose, has_heads).size(), 0);
+  EXPECT_EQ(
+      Kernels(PlanOf(Trained(Gpt()), 4, "data=2,tensor=2"), ops::kTranspose, has_heads).size(), 0);
 
   const proto::Plan packed = PlanOf(Trained(GatedModel(false)), 2, "data=2");
   EXPECT_EQ(Kernels(packed, ops::kAttentionBackward, &ops::Attention::packed_heads).size(), 1);

@@ -98,8 +98,8 @@ TEST(Pipeline, RunsOneForwardOneBackward) {
     stage.most_held = std::max(stage.most_held, stage.begun - stage.returned);
     if (actor.role() == proto::Actor::FORWARD && firing == kStages - rank) all_at_work.Attend();
   };
-  const TestJob job =
-      Trained(Gpt({.batch = 16, .time = 32, .width = 64, .layers = 8}), "micro_batches: 8 pipeline { schedule: ONE_F_ONE_B }");
+  const TestJob job = Trained(Gpt({.batch = 16, .time = 32, .width = 64, .layers = 8}),
+                              "micro_batches: 8 pipeline { schedule: ONE_F_ONE_B }");
   ASSERT_EQ(RunJob(job, kStages, OneStep("pipeline=4", note)).status(), absl::OkStatus());
   EXPECT_TRUE(all_at_work.TookPlace());
   for (int rank = 0; rank < kStages; ++rank) {

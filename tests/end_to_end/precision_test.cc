@@ -117,7 +117,8 @@ TEST(MixedPrecision, HasTheOptimiserWriteTheCopies) {
   EXPECT_EQ(plan.prologue_size(), 13);
   EXPECT_EQ(std::ranges::count_if(Kernels(plan, ops::kAdamWUpdate), has_copy), 13);
   // Under ZeRO it is the copies that are gathered.
-  EXPECT_TRUE(std::ranges::any_of(Kernels(PlanOf(sharded, 2, "data=2"), ops::kAdamWUpdate), has_copy));
+  EXPECT_TRUE(
+      std::ranges::any_of(Kernels(PlanOf(sharded, 2, "data=2"), ops::kAdamWUpdate), has_copy));
 
   SKIP_WITHOUT_EMULATOR();
   const EmulatedGpus gpus;

@@ -397,7 +397,8 @@ TEST(Property, MixedPrecisionStaysNearFloat32InAnyLayout) {
     const RandomJob spread(seed, true);
     TestJob job = spread.job();
     SCOPED_TRACE(absl::StrCat("seed ", seed, " on ", spread.Describe()));
-    const absl::StatusOr<RunResult> wide = RunJob(job, spread.ranks(), spread.WithFlags({.steps = 1}));
+    const absl::StatusOr<RunResult> wide =
+        RunJob(job, spread.ranks(), spread.WithFlags({.steps = 1}));
     ASSERT_TRUE(wide.ok()) << wide.status();
     job.text.insert(job.text.rfind("steps: 3"), "precision: BF16 ");
     RunSettings settings = spread.WithFlags({.steps = 1, .one_op_per_actor = seed % 5 == 0});

@@ -183,6 +183,7 @@ TEST(Zero, HoldsLessAtEachStage) {
   const int64_t weights = memory[0].variable_bytes();
   EXPECT_LT(memory[2].transient_bytes(), memory[1].transient_bytes() - weights / 2);
   EXPECT_LT(memory[3].transient_bytes(), memory[2].transient_bytes() - weights / 2);
+  EXPECT_GT(memory[1].variable_bytes(), weights);  // The gathered ones are no activations.
   EXPECT_LT(memory[3].variable_bytes(), 0.3 * weights);
   // One whole gradient more is held while its reduction overlaps the next layer's work.
   constexpr int64_t kLargestGradient = int64_t{64} * 256 * 4;
@@ -225,7 +226,8 @@ TEST(Memory, KeepsNoTensorForItsShapeAlone) {
 }
 
 TEST(Forecast, StandsForEveryRank) {
-  // The norms' 16 weights lie unevenly on a stage's ten ranks. Under ZeRO 3 the tied table reaches the last stage in pieces, and no two ranks are alike.
+  // The norms' 16 weights lie unevenly on a stage's ten ranks. Under ZeRO 3 the tied table reaches
+  // the last stage in pieces, and no two ranks are alike.
   for (const auto& [zero, classes] : {std::pair(1, 12), {3, 20}}) {
     const TestJob job = Trained(Gpt({.batch = 14}), absl::StrCat("micro_batches: 2 zero: ", zero));
     const JobFile file = *LaidOut(job, 20, {.layout = "data=5,tensor=2,pipeline=2"});

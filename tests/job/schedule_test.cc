@@ -79,8 +79,8 @@ TEST(ListScheduler, IsNoWorseThanThePublishedSchedules) {
       EXPECT_GE(choice.order.seconds, 3 * m);
       EXPECT_LE(PeakOf(model, choice), peak);
     };
-    expect(EqualCosts(p, m, 1), false, 3 * (p - 1), p);   // 1F1B.
-    expect(EqualCosts(p, m, 1), true, p - 1, p);          // ZB-H1.
+    expect(EqualCosts(p, m, 1), false, 3 * (p - 1), p);         // 1F1B.
+    expect(EqualCosts(p, m, 1), true, p - 1, p);                // ZB-H1.
     expect(EqualCosts(p, m, 2, true), true, 0.5 * (p - 1), p);  // ZB-V.
     // Interleaved chunks defer their weight gradients, unless the job asks for 1F1B.
     expect(EqualCosts(p, m, 2), true, p - 1, p);
@@ -122,7 +122,8 @@ TEST(Schedules, ShortenTheBubble) {
 TEST(Schedules, TakeNoMoreMemoryUnasked) {
   for (const auto& [stages, count] : {std::pair(2, 2), {2, 8}, {3, 4}, {4, 4}, {4, 8}, {8, 16}}) {
     const std::string layout = absl::StrCat("pipeline=", stages);
-    const Forecast plain = ForecastWith(Deep(count), stages, {.layout = layout, .schedule = "1f1b"});
+    const Forecast plain =
+        ForecastWith(Deep(count), stages, {.layout = layout, .schedule = "1f1b"});
     const Forecast unasked = ForecastWith(Deep(count), stages, {.layout = layout});
     for (const proto::Plan& plan : unasked.plans) {
       // The same buffers in another order leave other gaps in the arena.

@@ -98,8 +98,9 @@ TEST_F(NcclTest, GivesTheBackgroundItsOwnCommunicator) {
     const Buffer urgent = rank.Put({rank.index});
     ASSERT_EQ(rank.nccl->AllReduce(background, bulk.get(), bulk.get(), 1, DType::kI32, *other),
               absl::OkStatus());
-    ASSERT_EQ(rank.nccl->AllReduce(foreground, urgent.get(), urgent.get(), 1, DType::kI32, *rank.stream),
-              absl::OkStatus());
+    ASSERT_EQ(
+        rank.nccl->AllReduce(foreground, urgent.get(), urgent.get(), 1, DType::kI32, *rank.stream),
+        absl::OkStatus());
     EXPECT_THAT(rank.Get(urgent, 1), ElementsAre(3));
     EXPECT_THAT(Download<int32_t>(*other, bulk, 1), ElementsAre(30));
   });
