@@ -165,9 +165,10 @@ class Search {
     strategy.hardware = fixed_.hardware;
     if (strategy.schedule && limit_ != INT64_MAX) strategy.memory_limit = limit_;
     absl::StatusOr<JobFile> file = WithStrategy(file_, strategy, hardware_);
+    const bool is_annotated = file.ok();
     const absl::StatusOr<Forecast> forecast =
-        file.ok() ? MakeForecast(*std::move(file), ranks_, target_, PlanDetail::kStepAndMemory)
-                  : file.status();
+        is_annotated ? MakeForecast(*std::move(file), ranks_, target_, PlanDetail::kStepAndMemory)
+                     : file.status();
     if (forecast.ok()) {
       Report("planned " + Describe(trials_.emplace_back(std::move(strategy), candidate.estimate,
                                                         PeakBytes(forecast->FullestPlan()),
@@ -179,7 +180,7 @@ class Search {
     const auto repeats = [&](const Strategy& each) {
       return !fixed_.micro_batches && each.micro_batches > 1;
     };
-    const bool blames_count = file.ok() && repeats(strategy);
+    const bool blames_count = is_annotated && repeats(strategy);
     const std::string mesh = ToString(strategy.mesh.value_or(Mesh()));
     for (Candidate& other : candidates_) {
       if (blames_count ? repeats(other.strategy)

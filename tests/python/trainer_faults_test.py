@@ -282,3 +282,14 @@ def test_batches_cross_tcp_where_memory_is_not_shared(monkeypatch):
 
     monkeypatch.setattr(troupe.training.line.SharedMemory, "__init__", elsewhere)
     assert_trains_as_pytorch(llama(), batches(), launcher=MPIRUN, layout="pipeline=2")
+
+
+@pytest.mark.parametrize(
+    "keywords",
+    [
+        {"layout": "context=2", "recompute_cheap": True},
+        {"layout": "pipeline=2", "micro_batches": 2, "pipeline_schedule": "zero_bubble"},
+    ],
+)
+def test_a_script_takes_the_flags_of_other_axes_and_schedules(keywords):
+    assert_trains_as_pytorch(llama(), batches(), ranks=2, **keywords)
