@@ -7,9 +7,18 @@
 
 namespace troupe {
 
+std::string CorrectionKey(std::string_view kind, double operations, double bytes) {
+  constexpr double kThin = 8;
+  constexpr double kNarrow = 40;
+  if (operations == 0 || operations >= kNarrow * bytes) return std::string(kind);
+  return absl::StrCat(kind, operations < kThin * bytes ? "/thin" : "/narrow");
+}
+
 double Hardware::KernelSeconds(std::string_view kind, double operations, double bytes) const {
   const double seconds = kernel_seconds + operations / flops + bytes / memory_bytes;
-  const auto found = corrections.find(kind);
+  if (corrections.empty()) return seconds;
+  auto found = corrections.find(CorrectionKey(kind, operations, bytes));
+  if (found == corrections.end()) found = corrections.find(kind);
   if (found == corrections.end()) return seconds;
   const auto& points = found->second;
   const auto above = std::ranges::upper_bound(points, std::pair(seconds, 0.0));

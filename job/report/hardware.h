@@ -34,6 +34,10 @@ struct Hardware {
   double CollectiveSeconds(double sent_bytes, int64_t members, int64_t on_host) const;
 };
 
+// What a kernel's corrections are filed under. A product with little arithmetic for its bytes, such
+// as a convolution of one channel, is bound by other things than its kind is, and has its own.
+std::string CorrectionKey(std::string_view kind, double operations, double bytes);
+
 Hardware HardwareOf(const proto::Hardware& described, proto::Train::Precision precision);
 // Of a CPU core, or an H100.
 Hardware HardwareOf(DeviceKind device, proto::Train::Precision precision = proto::Train::F32);

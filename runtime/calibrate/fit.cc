@@ -22,7 +22,7 @@ double Median(std::vector<double> values) {
 // What the selected kernels of the largest probes get done in a second.
 template <typename Amount>
 double RateOf(std::span<const ProbeTimes> probes, Amount amount) {
-  constexpr size_t kLargest = 4;
+  constexpr size_t kLargest = 5;
   double total = 1;
   double seconds = kShortest;
   for (const ProbeTimes& probe : probes.last(std::min(kLargest, probes.size()))) {
@@ -115,9 +115,10 @@ void FitArithmetic(std::span<const ProbeTimes> probes, proto::Train::Precision p
   std::map<std::string, double> most_bytes;
   for (const ProbeTimes& probe : probes) {
     for (const Timing& kernel : probe.kernels) {
-      most_bytes[kernel.kind] = std::max(most_bytes[kernel.kind], kernel.bytes);
+      const std::string key = CorrectionKey(kernel.kind, kernel.flops, kernel.bytes);
+      most_bytes[key] = std::max(most_bytes[key], kernel.bytes);
       const double modelled = uncorrected.KernelSeconds(kernel.kind, kernel.flops, kernel.bytes);
-      Sums& sums = groups[{kernel.kind, std::llround(std::log2(modelled) / 2)}];
+      Sums& sums = groups[{key, std::llround(std::log2(modelled) / 2)}];
       sums = {sums.modelled + modelled, sums.measured + kernel.seconds, sums.count + 1};
     }
   }

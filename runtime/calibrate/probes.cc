@@ -104,13 +104,12 @@ std::string Perceptron(int64_t batch, int64_t width, proto::Train::Precision pre
   return job.Finish(logits, job.Ids({batch}, kClasses), precision);
 }
 
-std::string ConvolutionalNetwork(int64_t batch, int64_t channels,
+std::string ConvolutionalNetwork(int64_t batch, int64_t inputs, int64_t channels,
                                  proto::Train::Precision precision) {
   constexpr int64_t kSide = 32;
   constexpr int64_t kClasses = 16;
   Writer job;
-  std::string x = job.Uniform({batch, 3, kSide, kSide});
-  int64_t inputs = 3;
+  std::string x = job.Uniform({batch, inputs, kSide, kSide});
   for (const int64_t outputs : {channels, 2 * channels, 4 * channels}) {
     x = job.Op("conv2d { padding: [1, 1] }", {x, job.Weight({outputs, inputs, 3, 3})});
     x = job.Op("batch_norm {}",
@@ -136,7 +135,8 @@ std::vector<std::string> ModelProbes(int scale, int ranks, proto::Train::Precisi
   return {Transformer(samples, time, width, false, precision),
           Transformer(samples, time, width, true, precision),
           Perceptron(ranks * grown(32, 1.7, 16), width, precision),
-          ConvolutionalNetwork(ranks * grown(12, 1.5, 4), grown(8, 1.4, 8), precision)};
+          ConvolutionalNetwork(ranks * grown(12, 1.5, 4), 3, grown(8, 1.4, 8), precision),
+          ConvolutionalNetwork(ranks * grown(24, 1.7, 4), 1, 16, precision)};
 }
 
 std::string LinkProbe(std::span<const int> ranks, std::span<const int64_t> bytes) {

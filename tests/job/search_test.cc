@@ -135,6 +135,15 @@ TEST(Hardware, CorrectsEachKindBetweenItsMeasuredSizes) {
   EXPECT_THAT(CheckHardware(broken).message(), HasSubstr("link_bytes_per_second must be from 1"));
 }
 
+TEST(Hardware, CorrectsThinProductsApartIfItCan) {
+  Hardware hardware = {.flops = 1, .memory_bytes = 1};
+  hardware.corrections["conv2d"] = {{1, 2}};
+  EXPECT_EQ(hardware.KernelSeconds("conv2d", 4, 1), 2 * 5);
+  hardware.corrections["conv2d/thin"] = {{1, 3}};
+  EXPECT_EQ(hardware.KernelSeconds("conv2d", 4, 1), 3 * 5);
+  EXPECT_EQ(hardware.KernelSeconds("conv2d", 99, 1), 2 * 100);
+}
+
 TEST(AutoLayout, NeverChangesTheMicroBatchesOfBatchNorm) {
   TestJob job;
   job.text = R"(input { name: "x" shape: [64, 4, 4096] } variable { name: "g" shape: 4 }
