@@ -104,7 +104,7 @@ TEST_F(Command, PlansForTheHardwareThatItHasCalibrated) {
                  std::chrono::seconds(600));
   ASSERT_EQ(measured.exit_status, 0) << measured.errors;
   EXPECT_EQ(Count(measured.errors, "cannot measure the network"), 1) << measured.errors;
-  for (const char* words : {"ranks_per_host: 2", "\"attention_backward\"", "precision: BF16"})
+  for (const char* words : {"ranks_per_host: 2", "kind: \"attention_backward", "precision: BF16"})
     EXPECT_THAT(ReadText(file), HasSubstr(words));
   EXPECT_THAT(Troupe(0, "plan", {"--ranks=2", "--hardware=" + file}).output,
               HasSubstr("as calibrated (CPU, "));
