@@ -11,7 +11,6 @@
 #include <utility>
 #include <vector>
 
-#include "absl/container/flat_hash_map.h"
 #include "job/kinds/chain.h"
 #include "job/ops/fields.h"
 #include "job/ops/job_op.h"
@@ -114,8 +113,8 @@ struct OpTable {
   void Define(proto::Op::KindCase kind, JobOp op);
   Entry& Add(const Op& prototype, OpDefinition definition);
 
-  absl::flat_hash_map<uint64_t, Entry> kinds;  // By OpKind::id.
-  std::unordered_map<int, JobOp> job_ops;      // By their field's number.
+  std::unordered_map<uint64_t, Entry> kinds;  // By OpKind::id.
+  std::unordered_map<int, JobOp> job_ops;     // By their field's number.
 };
 
 // For the entries of a definition that give an attribute, as in `Field<&ops::Dropout::random>`.

@@ -1,6 +1,7 @@
 #include "job/ops/registry.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <utility>
 
@@ -27,7 +28,18 @@ const OpTable& Table() {
   return *kTable;
 }
 
-const OpTable::Entry& EntryOf(const Op& op) { return Table().kinds.at(op.kind().id()); }
+// Passes ask this many times for each node, and the table's own search divides. Abseil's flat map
+// cannot serve: under a sanitizer its layout differs from that in the prebuilt library.
+const OpTable::Entry& EntryOf(const Op& op) {
+  constexpr size_t kSlots = 1024;
+  static const auto kIndex = [] {
+    std::array<std::pair<uint64_t, const OpTable::Entry*>, kSlots> index{};
+    for (const auto& [id, entry] : Table().kinds) index[id % kSlots] = {id, &entry};
+    return index;
+  }();
+  const auto& [id, entry] = kIndex[op.kind().id() % kSlots];
+  return id == op.kind().id() && entry != nullptr ? *entry : Table().kinds.at(op.kind().id());
+}
 
 // Whether the optional operands are the last of `total`, each at a position of its own.
 bool AreLast(const OptionalOperands::Side& optional, size_t total) {
