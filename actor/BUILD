@@ -1,12 +1,16 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 # No threads here, so the compiler can run it too.
 cc_library(
     name = "protocol",
-    srcs = [
-        "dry_run.cc",
-        "protocol.cc",
-    ],
+    srcs = unity(
+        name = "protocol",
+        srcs = [
+            "dry_run.cc",
+            "protocol.cc",
+        ],
+    ),
     hdrs = [
         "dry_run.h",
         "program.h",
@@ -22,13 +26,16 @@ cc_library(
 
 cc_library(
     name = "runner",
-    srcs = [
-        "mailbox.cc",
-        "mailbox.h",
-        "runner.cc",
-        "stream_thread.cc",
-        "stream_thread.h",
-    ],
+    srcs = unity(
+        name = "runner",
+        srcs = [
+            "mailbox.cc",
+            "mailbox.h",
+            "runner.cc",
+            "stream_thread.cc",
+            "stream_thread.h",
+        ],
+    ),
     hdrs = [
         "firing.h",
         "runner.h",

@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = [
     "//api:__subpackages__",
@@ -34,11 +35,14 @@ cc_library(
 
 cc_library(
     name = "thread_transport",
-    srcs = [
-        "thread_hub.cc",
-        "thread_hub.h",
-        "thread_transport.cc",
-    ],
+    srcs = unity(
+        name = "thread_transport",
+        srcs = [
+            "thread_hub.cc",
+            "thread_hub.h",
+            "thread_transport.cc",
+        ],
+    ),
     hdrs = ["thread_transport.h"],
     deps = [
         ":argument_checks",
@@ -49,11 +53,14 @@ cc_library(
 
 cc_library(
     name = "mpi_transport",
-    srcs = [
-        "mpi_library.cc",
-        "mpi_library.h",
-        "mpi_transport.cc",
-    ],
+    srcs = unity(
+        name = "mpi_transport",
+        srcs = [
+            "mpi_library.cc",
+            "mpi_library.h",
+            "mpi_transport.cc",
+        ],
+    ),
     hdrs = ["mpi_transport.h"],
     deps = [
         ":argument_checks",

@@ -1,14 +1,18 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 # The format, which runs write. Like the rest of this folder it has no threads, devices or MPI.
 cc_library(
     name = "trace_file",
-    srcs = [
-        "links.cc",
-        "rank_arrows.cc",
-        "trace_events.h",
-        "trace_file.cc",
-    ],
+    srcs = unity(
+        name = "trace_file",
+        srcs = [
+            "links.cc",
+            "rank_arrows.cc",
+            "trace_events.h",
+            "trace_file.cc",
+        ],
+    ),
     hdrs = [
         "links.h",
         "rank_arrows.h",
@@ -30,20 +34,23 @@ cc_library(
 
 cc_library(
     name = "inspect",
-    srcs = [
-        "analyze.cc",
-        "causes.cc",
-        "compare.cc",
-        "document.cc",
-        "export.cc",
-        "page.inc",
-        "steps.cc",
-        "steps.h",
-        "text.cc",
-        "units.h",
-        "verdict.cc",
-        "verdict.h",
-    ],
+    srcs = unity(
+        name = "inspect",
+        srcs = [
+            "analyze.cc",
+            "causes.cc",
+            "compare.cc",
+            "document.cc",
+            "export.cc",
+            "page.inc",
+            "steps.cc",
+            "steps.h",
+            "text.cc",
+            "units.h",
+            "verdict.cc",
+            "verdict.h",
+        ],
+    ),
     hdrs = [
         "analyze.h",
         "causes.h",

@@ -27,7 +27,7 @@ std::string ReadToken() {
   return token;
 }
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int AttachMain(const Command& command, std::span<const std::string> arguments) {
   const auto names_pool = [](std::string_view argument) {
     return argument.starts_with("--pool") || argument.starts_with("--connect");
   };
@@ -78,7 +78,7 @@ absl::StatusOr<RankMain> PrepareScript(Launched& launched, std::string token) {
 
 Command AttachCommand() {
   return {"attach", "Keeps ranks up for a training script. Python's troupe.Trainer starts it.",
-          WithWorldFlags(ScriptFlags()), Main, ""};
+          WithWorldFlags(ScriptFlags()), AttachMain, ""};
 }
 
 }  // namespace troupe

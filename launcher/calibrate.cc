@@ -9,7 +9,7 @@
 namespace troupe {
 namespace {
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int CalibrateMain(const Command& command, std::span<const std::string> arguments) {
   return LaunchWorld(command, arguments, [&](const World& world, auto operands) {
     const Process process{.notices = world.leads() ? &std::cerr : nullptr};
     const auto prepare = [&](Launched& launched) -> absl::StatusOr<RankMain> {
@@ -25,7 +25,7 @@ int Main(const Command& command, std::span<const std::string> arguments) {
 
 Command CalibrateCommand() {
   return {"calibrate", "Measures the kernels and links at hand, and writes a file for --hardware.",
-          WithWorldFlags({"ranks", "device", "threads"}), Main, "FILE"};
+          WithWorldFlags({"ranks", "device", "threads"}), CalibrateMain, "FILE"};
 }
 
 }  // namespace troupe

@@ -17,7 +17,7 @@ absl::Status Export(const Command& command, std::span<const std::string> argumen
                           [](const std::string& notice) { PrintNotice(std::cerr, notice); });
 }
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int ExportMain(const Command& command, std::span<const std::string> arguments) {
   const absl::Status status = Export(command, arguments);
   PrintError(status);
   return ExitStatusOf(status);
@@ -29,7 +29,7 @@ Command ExportCommand() {
   return {"export",
           "Writes the variables of a checkpoint, or of the newest in a folder, as safetensors.",
           {},
-          Main,
+          ExportMain,
           "CHECKPOINT FILE"};
 }
 

@@ -46,7 +46,7 @@ absl::StatusOr<RankMain> Prepare(Launched& launched) {
   };
 }
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int GenerateMain(const Command& command, std::span<const std::string> arguments) {
   return LaunchRanks(command, arguments, DefaultLayout::kTensorParallel, Prepare);
 }
 
@@ -58,7 +58,7 @@ Command GenerateCommand() {
           "weights.",
           WithWorldFlags({"load", "prompt", "tokens", "temperature", "top_k", "seed", "data_dir",
                           "ranks", "device", "threads"}),
-          Main};
+          GenerateMain};
 }
 
 }  // namespace troupe

@@ -74,7 +74,7 @@ absl::Status Plan(const Command& command, std::span<const std::string> arguments
   return std::cout ? absl::OkStatus() : absl::DataLossError("could not write the report");
 }
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int PlanMain(const Command& command, std::span<const std::string> arguments) {
   const absl::Status status = Plan(command, arguments);
   PrintError(status);
   return ExitStatusOf(status);
@@ -86,7 +86,7 @@ Command PlanCommand() {
   return {
       "plan",
       "Shows a job's memory, collectives, kernels and modelled time. Needs no device and no data.",
-      JobFlagsAnd({"json", "dot", "dump_passes"}), Main};
+      JobFlagsAnd({"json", "dot", "dump_passes"}), PlanMain};
 }
 
 }  // namespace troupe

@@ -38,7 +38,7 @@ DEFINE_string(tensorboard, "", "write TensorBoard's event files into this folder
 namespace troupe {
 namespace {
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int RunMain(const Command& command, std::span<const std::string> arguments) {
   const StopSignals signals(OnBrokenPipe::kStop);
   const auto prepare = [&](Launched& launched) -> absl::StatusOr<RankMain> {
     TROUPE_ASSIGN_OR_RETURN(const RankMain main, PrepareRun(launched));
@@ -101,7 +101,7 @@ absl::StatusOr<RankMain> PrepareRun(Launched& launched) {
 
 Command RunCommand() {
   return {"run", "Runs a job: a rank for each process under mpirun, or --ranks threads without it.",
-          WithWorldFlags(RunFlags()), Main};
+          WithWorldFlags(RunFlags()), RunMain};
 }
 
 }  // namespace troupe

@@ -160,7 +160,7 @@ class Pool {
   std::optional<PoolServer> server_;
 };
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int ServeMain(const Command& command, std::span<const std::string> arguments) {
   const StopSignals signals(OnBrokenPipe::kGoOn);
   return LaunchWorld(command, arguments, [&](const World& world, auto /*operands*/) {
     return Pool(world, signals.stop()).Serve();
@@ -175,7 +175,7 @@ std::vector<Command> ServeCommands() {
                   {"serve", "Keeps a pool of ranks up, and runs the jobs that are submitted to it.",
                    WithWorldFlags({"pool", "listen", "token_file", "retries", "ranks", "device",
                                    "threads", "checkpoint_every", "checkpoint_keep"}),
-                   Main, ""});
+                   ServeMain, ""});
   return commands;
 }
 

@@ -225,7 +225,7 @@ absl::Status Cancel(Operands operands) {
 }
 
 template <absl::Status (*kAction)(Operands)>
-int Main(const Command& command, std::span<const std::string> arguments) {
+int ClientMain(const Command& command, std::span<const std::string> arguments) {
   const absl::StatusOr<std::vector<std::string>> operands = ParseArguments(command, arguments);
   const absl::Status status = operands.ok() ? kAction(*operands) : operands.status();
   PrintError(status);
@@ -305,11 +305,11 @@ absl::StatusOr<std::string> TokenFor(const char* needed_by) {
 
 std::vector<Command> ClientCommands() {
   return {{"submit", "Sends a job to a pool, and follows it.",
-           ClientFlags({"detach", "metrics"}, SubmittedFlags()), Main<Submit>},
+           ClientFlags({"detach", "metrics"}, SubmittedFlags()), ClientMain<Submit>},
           {"jobs", "Lists a pool's jobs, or shows or follows one.",
-           ClientFlags({"follow", "metrics"}), Main<Jobs>, "[ID]"},
+           ClientFlags({"follow", "metrics"}), ClientMain<Jobs>, "[ID]"},
           {"cancel", "Takes a job out of a pool's queue, or stops it with a checkpoint.",
-           ClientFlags({}), Main<Cancel>, "ID"}};
+           ClientFlags({}), ClientMain<Cancel>, "ID"}};
 }
 
 }  // namespace troupe

@@ -74,7 +74,7 @@ absl::Status Inspect(const Command& command, std::span<const std::string> argume
   return std::cout ? absl::OkStatus() : absl::DataLossError("could not write the report");
 }
 
-int Main(const Command& command, std::span<const std::string> arguments) {
+int TraceMain(const Command& command, std::span<const std::string> arguments) {
   const absl::Status status = Inspect(command, arguments);
   PrintError(status);
   return ExitStatusOf(status);
@@ -86,7 +86,7 @@ Command TraceCommand() {
   return {"trace",
           "Says where a traced run's time went and what to try, or compares two runs.",
           {"json", "actor", "html", "top"},
-          Main,
+          TraceMain,
           "TRACE [OTHER]"};
 }
 

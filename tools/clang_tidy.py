@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
+from tools import unity
 from tools.workspace import BAZEL_BIN, ENVIRONMENT, ROOT, STATE
 
 # An empty file for each fingerprint that has passed.
@@ -60,7 +61,7 @@ def parsing_flags(command: Sequence[str], output_base: Path) -> list[str]:
             bases = {"external": output_base, "bazel-out": STATE}
             base = bases.get(folder.parts[0], ROOT) if folder.parts else ROOT
             flags += [include[1], str(base / folder)]
-        elif argument.startswith(("-D", "-U", "-std=", "-m", "-fopenmp", "-include")):
+        elif argument.startswith(("-D", "-U", "-std=", "-fopenmp", "-include")):
             flags.append(argument)
     return flags
 
@@ -75,7 +76,7 @@ def _bazel(*arguments: str) -> tuple[bool, str]:
 
 
 def _compile_flags(files: Sequence[Path]) -> dict[Path, list[str]] | None:
-    """The flags of each source that Bazel compiles in the packages of these files."""
+    """The flags of each file that Bazel compiles in the packages of these files."""
     packages = {
         next(folder for folder in path.parents if (folder / "BUILD").is_file()) for path in files
     }
@@ -90,10 +91,24 @@ def _compile_flags(files: Sequence[Path]) -> dict[Path, list[str]] | None:
         return None
     output_base = (STATE / "bazel-out").resolve().parents[2]
     commands = [action["arguments"] for action in json.loads(answer).get("actions", [])]
+    names = [command[command.index("-c") + 1] for command in commands]
     return {
-        ROOT / command[command.index("-c") + 1]: parsing_flags(command, output_base)
-        for command in commands
+        (STATE if name.endswith(unity.SUFFIX) else ROOT) / name: parsing_flags(command, output_base)
+        for name, command in zip(names, commands, strict=True)
     }
+
+
+def _sources_of(unit: Path) -> list[Path]:
+    """Joined sources are checked one by one, which shows that each includes what it needs."""
+    if not unit.name.endswith(unity.SUFFIX):
+        return [unit]
+    return [ROOT / name for name in unity.sources_of(unit)]
+
+
+def _clashes(unit: Path) -> list[str]:
+    sources = _sources_of(unit)
+    read = set(chain(*(included_files(source, [ROOT]) for source in sources)))
+    return unity.clashes(sources, read - set(sources))
 
 
 def _precompile(header: str, folder: Path) -> list[str]:
@@ -126,9 +141,15 @@ def _check_source(source: Path, flags: Sequence[str], mark: Path) -> bool:
 
 def check(files: Sequence[Path]) -> bool:
     """Checks C++ files. A header is checked through the sources beside it that include it."""
-    compiled = _compile_flags(files)
-    if compiled is None:
+    units = _compile_flags(files)
+    if units is None:
         return False
+    if clashes := [
+        line for unit in units if unit.name.endswith(unity.SUFFIX) for line in _clashes(unit)
+    ]:
+        print(*clashes, sep="\n")
+        return False
+    compiled = {source: flags for unit, flags in units.items() for source in _sources_of(unit)}
     if unbuilt := [path for path in files if path.suffix == ".cc" and path not in compiled]:
         names = " ".join(str(path.relative_to(ROOT)) for path in unbuilt)
         print(f"clang-tidy: skips what this machine does not build: {names}")

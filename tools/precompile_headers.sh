@@ -27,7 +27,7 @@ precompile() {
 }
 
 if [[ $1 == asan ]]; then
-  precompile troupe_libraries asan -O1 -g1 -fsanitize=address &
+  precompile troupe_libraries asan -O1 -munroll-only-small-loops -g1 -fsanitize=address &
   precompile troupe_test_libraries asan -Og -g1 -fsanitize=address
 else
   precompile troupe_libraries plain -O2 &

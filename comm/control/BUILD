@@ -1,5 +1,6 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//third_party:protobuf.bzl", "protobuf_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = [
     "//api:__subpackages__",
@@ -39,35 +40,27 @@ cc_library(
 )
 
 cc_library(
-    name = "watch",
-    srcs = ["watch.cc"],
-    hdrs = ["watch.h"],
+    name = "control",
+    srcs = unity(
+        name = "control",
+        srcs = [
+            "control_plane.cc",
+            "watch.cc",
+            "watched_transport.cc",
+        ],
+    ),
+    hdrs = [
+        "control_plane.h",
+        "watch.h",
+        "watched_transport.h",
+    ],
     deps = [
         ":control_proto",
-        "//third_party:abseil",
-    ],
-)
-
-cc_library(
-    name = "watched_transport",
-    srcs = ["watched_transport.cc"],
-    hdrs = ["watched_transport.h"],
-    deps = [
-        "//comm:pieces",
-        "//comm:transport",
-    ],
-)
-
-cc_library(
-    name = "control_plane",
-    srcs = ["control_plane.cc"],
-    hdrs = ["control_plane.h"],
-    deps = [
         ":switchboard",
-        ":watch",
-        ":watched_transport",
         "//base",
         "//comm:host_collectives",
+        "//comm:pieces",
         "//comm:transport",
+        "//third_party:abseil",
     ],
 )

@@ -20,7 +20,7 @@ namespace troupe {
 namespace {
 
 // A reader of the activation waits for at most this many nodes.
-constexpr size_t kReach = 12;
+constexpr size_t kLookahead = 12;
 
 class Rematerializer {
  public:
@@ -114,7 +114,7 @@ class Rematerializer {
     const std::set<ValueId> steps = StepsTo(value);
     std::set<ValueId> late;
     std::vector<bool> delayed;
-    for (const Node& node : waiting_ | std::views::take(kReach)) {
+    for (const Node& node : waiting_ | std::views::take(kLookahead)) {
       const bool needs_late =
           std::ranges::any_of(node.inputs, [&](ValueId input) { return late.contains(input); });
       if (!needs_late && CanTakeIn(node, steps)) {

@@ -13,6 +13,5 @@ cc_library(
         "//base",
         "//job/kinds",
         "//job/layout",
-        "//job/layout:sharding_rule",
     ],
 )

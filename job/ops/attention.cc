@@ -85,8 +85,8 @@ absl::Status CopyScoreSettings(const proto::Attention& written, int64_t queries,
   return absl::OkStatus();
 }
 
-absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const proto::Op& op) {
+absl::StatusOr<ValueId> BuildAttention(Builder& builder, std::span<const ValueId> inputs,
+                                       const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(kFirstMask)));
   for (const ValueId input : inputs.first(kFirstMask)) {
     if (builder.shape(input).size() != 4) {
@@ -151,11 +151,11 @@ Inferred InferFrom(size_t first, const ops::Attention& attention, const InputTyp
   return OutputTypes{{inputs[first].dtype, y}, {DType::kF32, {y[0], y[heads], y[time]}}};
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferAttention(const Op& op, const InputTypes& inputs) {
   return InferFrom(0, op.As<ops::Attention>(), inputs);
 }
 
-Inferred InferBackward(const Op& op, const InputTypes& inputs) {
+Inferred InferAttentionBackward(const Op& op, const InputTypes& inputs) {
   const auto& attention = op.As<ops::Attention>();
   const Inferred forward = InferFrom(1, attention, inputs);
   if (!forward || !SameType(inputs[0], (*forward)[0]) || !SameType(inputs[4], (*forward)[0]) ||
@@ -171,7 +171,7 @@ Inferred InferBackward(const Op& op, const InputTypes& inputs) {
   return gradients;
 }
 
-ShardingRule Sharding(const Graph& graph, const Node& node) {
+ShardingRule AttentionSharding(const Graph& graph, const Node& node) {
   const auto& attention = node.op.As<ops::Attention>();
   const bool backward = node.Is(ops::kAttentionBackward);
   std::vector<std::string> labels;
@@ -204,7 +204,7 @@ ValueId SinkGradient(Backward& back, ValueId sinks) {
   return back.Reshape(back.Scale(back.Sum(terms, {0, 2}), -1), {rows[1]});
 }
 
-void Gradient(Backward& back) {
+void AttentionGradient(Backward& back) {
   const ValueId q = back.input(0);
   const ValueId k = back.input(1);
   const ValueId v = back.input(2);
@@ -229,7 +229,7 @@ void Gradient(Backward& back) {
 }
 
 // Each of `products` multiplies a [queries, keys] matrix into or out of the width.
-auto Flops(int first_input, int products) {
+auto AttentionFlops(int first_input, int products) {
   return [=](const Op& op, std::span<const Shape> shapes) {
     const auto& attention = op.As<ops::Attention>();
     Shape q = shapes[first_input];
@@ -245,7 +245,7 @@ auto Flops(int first_input, int products) {
   };
 }
 
-int64_t Workspace(const Op& op, std::span<const TensorType> operands, DeviceKind device) {
+int64_t AttentionWorkspace(const Op& op, std::span<const TensorType> operands, DeviceKind device) {
   const auto& attention = op.As<ops::Attention>();
   if (device != DeviceKind::kCuda || operands[0].dtype != DType::kBF16 || attention.soft_cap ||
       ElementCount(operands[0].shape) == 0) {
@@ -272,14 +272,14 @@ int64_t Workspace(const Op& op, std::span<const TensorType> operands, DeviceKind
 
 void DefineAttentionOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kAttention, {3, 7, Build});
+  table.Define(proto::Op::kAttention, {3, 7, BuildAttention});
   OpDefinition forward = {
       .inputs = 3,
-      .infer = Infer,
-      .sharding = Sharding,
-      .gradient = Gradient,
-      .flops = Flops(0, 2),
-      .workspace = Workspace,
+      .infer = InferAttention,
+      .sharding = AttentionSharding,
+      .gradient = AttentionGradient,
+      .flops = AttentionFlops(0, 2),
+      .workspace = AttentionWorkspace,
       .precisions = {{kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32}, {kBF16OnGpu, kF32}},
       .random = Field<&ops::Attention::random>,
       .math_mode = Field<&ops::Attention::mode>,
@@ -287,12 +287,12 @@ void DefineAttentionOps(OpTable& table) {
       .is_fused = [](const Op& op) { return op.As<ops::Attention>().time_major; }};
   OpDefinition backward = forward;
   backward.inputs = 6;
-  backward.infer = InferBackward;
+  backward.infer = InferAttentionBackward;
   backward.sharding = [](const Graph& graph, const Node& node) {
-    return ShardingRule{Sharding(graph, node).factors, {{0}}};
+    return ShardingRule{AttentionSharding(graph, node).factors, {{0}}};
   };
   backward.gradient = nullptr;
-  backward.flops = Flops(1, 5);
+  backward.flops = AttentionFlops(1, 5);
   backward.precisions = {{kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32},
                          {kBF16OnGpu, kBF16OnGpu, kBF16OnGpu, kF32}};
   table.Define(ops::kAttention, std::move(forward));

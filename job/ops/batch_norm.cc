@@ -47,7 +47,7 @@ absl::Status CheckRunning(const Builder& builder, ValueId value) {
                  ", so it must be a frozen variable, and the op must be outside any loop");
 }
 
-absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& op) {
+absl::StatusOr<ValueId> BuildBatchNorm(Builder& builder, Inputs inputs, const proto::Op& op) {
   const proto::BatchNorm& written = op.batch_norm();
   const double eps = written.has_eps() ? written.eps() : 1e-5;
   const double momentum = written.has_momentum() ? written.momentum() : 0.1;
@@ -86,7 +86,7 @@ ValueIds Expand(Builder& builder, const Node& node) {
   return {y, mean, builder.Scale(variance, count / std::max(count - 1, 1.0))};
 }
 
-void Gradient(Backward& back) {
+void BatchNormGradient(Backward& back) {
   const ValueId first = back.Emit(
       ops::kBatchNormBackward(back.attributes<ops::TrainingBatchNorm>()),
       {back.output_gradient(), back.input(0), back.input(1), back.output(1), back.output(2)});
@@ -138,7 +138,7 @@ void ApplyGradient(Backward& back) {
 }
 
 // Operands have x's axes, or only its channels. Of x's, the first `split_axes` can be split.
-auto Sharding(size_t split_axes) {
+auto BatchNormSharding(size_t split_axes) {
   return [=](const Graph& graph, const Node& node) {
     std::vector<std::string> labels;
     for (const Shape* shape : graph.ShapesOf(node).shapes) {
@@ -157,7 +157,7 @@ bool HasChannelsLast(const Op& op) {
 
 // The first inputs and the first outputs have x's shape, as does an addend. The rest are
 // [channels].
-auto Infer(size_t image_inputs, size_t image_outputs, size_t channel_outputs) {
+auto InferBatchNorm(size_t image_inputs, size_t image_outputs, size_t channel_outputs) {
   return [=](const Op& op, const InputTypes& inputs) -> Inferred {
     const Shape& x = inputs.shape(0);
     if (!AllFloat(inputs) || x.size() < 2) return std::nullopt;
@@ -190,45 +190,51 @@ void DefineKernel(OpTable& table, ops::Kind<Attributes> kind, OpDefinition defin
 
 void DefineBatchNormOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kBatchNorm, {5, 5, Build});
+  table.Define(proto::Op::kBatchNorm, {5, 5, BuildBatchNorm});
   table.Define(ops::kBatchNorm, {.inputs = 3,
-                                 .infer = Infer(1, 1, 2),
-                                 .sharding = Sharding(2),
+                                 .infer = InferBatchNorm(1, 1, 2),
+                                 .sharding = BatchNormSharding(2),
                                  .expand = Expand,
-                                 .gradient = Gradient});
-  table.Define(
-      ops::kBatchNormBackward,
-      {.inputs = 5, .infer = Infer(2, 1, 2), .sharding = Sharding(2), .expand = ExpandBackward});
+                                 .gradient = BatchNormGradient});
+  table.Define(ops::kBatchNormBackward, {.inputs = 5,
+                                         .infer = InferBatchNorm(2, 1, 2),
+                                         .sharding = BatchNormSharding(2),
+                                         .expand = ExpandBackward});
   const OperandPrecisions one_image = {{kEitherOnGpu, kF32}, {kEitherOnGpu, kF32}};
   const OperandPrecisions two_images = {{kEitherOnGpu, kEitherOnGpu, kF32}, {kEitherOnGpu, kF32}};
-  DefineKernel(
-      table, ops::kChannelSum,
-      {.infer = Infer(1, 0, 1), .sharding = Sharding(kMaxAxes), .precisions = {one_image.inputs}});
+  DefineKernel(table, ops::kChannelSum,
+               {.infer = InferBatchNorm(1, 0, 1),
+                .sharding = BatchNormSharding(kMaxAxes),
+                .precisions = {one_image.inputs}});
   DefineKernel(table, ops::kBatchNormApply,
                {.inputs = 5,
-                .infer = Infer(1, 1, 0),
-                .sharding = Sharding(kMaxAxes),
+                .infer = InferBatchNorm(1, 1, 0),
+                .sharding = BatchNormSharding(kMaxAxes),
                 .gradient = ApplyGradient,
                 .precisions = one_image});
   DefineKernel(table, ops::kBatchNormSums,
                {.inputs = 4,
-                .infer = Infer(2, 0, 2),
-                .sharding = Sharding(kMaxAxes),
+                .infer = InferBatchNorm(2, 0, 2),
+                .sharding = BatchNormSharding(kMaxAxes),
                 .precisions = {two_images.inputs}});
   DefineKernel(table, ops::kBatchNormInputGradient,
                {.inputs = 5,
-                .infer = Infer(2, 1, 0),
-                .sharding = Sharding(kMaxAxes),
+                .infer = InferBatchNorm(2, 1, 0),
+                .sharding = BatchNormSharding(kMaxAxes),
                 .precisions = two_images});
-  DefineKernel(
-      table, ops::kLocalBatchNorm,
-      {.inputs = 3, .infer = Infer(1, 1, 2), .sharding = Sharding(2), .precisions = one_image});
-  DefineKernel(
-      table, ops::kLocalBatchNormBackward,
-      {.inputs = 3, .infer = Infer(2, 1, 2), .sharding = Sharding(2), .precisions = two_images});
+  DefineKernel(table, ops::kLocalBatchNorm,
+               {.inputs = 3,
+                .infer = InferBatchNorm(1, 1, 2),
+                .sharding = BatchNormSharding(2),
+                .precisions = one_image});
+  DefineKernel(table, ops::kLocalBatchNormBackward,
+               {.inputs = 3,
+                .infer = InferBatchNorm(2, 1, 2),
+                .sharding = BatchNormSharding(2),
+                .precisions = two_images});
   table.Define(ops::kMovingAverage, {.inputs = 2,
                                      .infer = InferSame,
-                                     .sharding = Sharding(1),
+                                     .sharding = BatchNormSharding(1),
                                      .storage = OpDefinition::Storage::kInPlace});
 }
 

@@ -191,8 +191,8 @@ class Lowering {
   std::vector<Tensor> tensors_;  // Numbered as in a ContractionOrder, and cleared once used.
 };
 
-absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const proto::Op& op) {
+absl::StatusOr<ValueId> BuildEinsum(Builder& builder, std::span<const ValueId> inputs,
+                                    const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   std::vector<Shape> shapes;
   for (const ValueId input : inputs) shapes.push_back(builder.shape(input));
@@ -205,7 +205,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
 
 void DefineEinsumOps(OpTable& table) {
   constexpr int kMostOperands = 256;  // Ordering them takes cubic time.
-  table.Define(proto::Op::kEinsum, {1, kMostOperands, Build});
+  table.Define(proto::Op::kEinsum, {1, kMostOperands, BuildEinsum});
 }
 
 }  // namespace troupe

@@ -14,7 +14,7 @@ constexpr std::string_view kEllipsis = "...";
 constexpr std::string_view kArrow = "->";
 
 // The labels of an operand or of the output, as positions in the text.
-using Term = std::vector<size_t>;
+using Subscripts = std::vector<size_t>;
 
 class Parser {
  public:
@@ -53,13 +53,13 @@ class Parser {
                    " ", parts...);
   }
 
-  bool HasEllipsis(const Term& term) const {
+  bool HasEllipsis(const Subscripts& term) const {
     return std::ranges::any_of(term, [&](size_t position) { return IsAt(position, kEllipsis); });
   }
 
   absl::Status SplitIntoTerms() {
     for (size_t position = 0; position < text_.size(); ++position) {
-      Term& term = output_ ? *output_ : operands_.back();
+      Subscripts& term = output_ ? *output_ : operands_.back();
       if (absl::ascii_isalpha(text_[position])) {
         term.push_back(position);
       } else if (IsAt(position, kEllipsis)) {
@@ -87,7 +87,7 @@ class Parser {
     return labels;
   }
 
-  absl::Status LabelOperand(const Term& term, const Shape& shape) {
+  absl::Status LabelOperand(const Subscripts& term, const Shape& shape) {
     const size_t letters = term.size() - (HasEllipsis(term) ? 1 : 0);
     if (letters > shape.size()) {
       return RefuseAt(term.back(), "ends ", letters, letters == 1 ? " label" : " labels",
@@ -124,7 +124,7 @@ class Parser {
                                      : std::string(1, text_[position]);
   }
 
-  absl::Status LabelOutput(const Term& term) {
+  absl::Status LabelOutput(const Subscripts& term) {
     for (const size_t position : term) {
       for (const char label : LabelsAt(position, ellipsis_axes_)) {
         if (!equation_.sizes.contains(label)) return RefuseAt(position, "is in no operand");
@@ -146,8 +146,8 @@ class Parser {
 
   const std::string_view text_;
   const std::span<const Shape> shapes_;
-  std::vector<Term> operands_ = {Term()};
-  std::optional<Term> output_;
+  std::vector<Subscripts> operands_ = {Subscripts()};
+  std::optional<Subscripts> output_;
   size_t ellipsis_axes_ = 0;  // The most that any operand has.
   Equation equation_;
 };

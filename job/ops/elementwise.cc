@@ -16,11 +16,11 @@ namespace troupe {
 namespace {
 
 using Inputs = std::span<const ValueId>;
-using Gradient = std::function<void(Backward&)>;
+using GradientRule = std::function<void(Backward&)>;
 using PlainKind = ops::Kind<ops::Plain>;
 using LinearSets = std::vector<std::vector<int>>;
 
-auto Sharding(LinearSets linear_in = {}) {
+auto LinearSharding(LinearSets linear_in = {}) {
   return [linear_in = std::move(linear_in)](const Graph& graph, const Node& node) {
     return ForAnyDType({ElementwiseFactors(graph, node), linear_in}, graph, node);
   };
@@ -64,12 +64,12 @@ Inferred InferArange(const Op& op, const InputTypes& /*inputs*/) {
   return One({arange.dtype, {arange.count}});
 }
 
-void DefineView(OpTable& table, proto::Op::KindCase field, PlainKind kind, Gradient gradient) {
+void DefineView(OpTable& table, proto::Op::KindCase field, PlainKind kind, GradientRule gradient) {
   table.Define(field, {.build = [=](Builder& builder, Inputs inputs,
                                     const proto::Op&) { return builder.Emit(kind, {inputs[0]}); },
                        .is_view = true});
   table.Define(kind, {.infer = InferSame,
-                      .sharding = Sharding({{0}}),
+                      .sharding = LinearSharding({{0}}),
                       .gradient = std::move(gradient),
                       .storage = OpDefinition::Storage::kView,
                       .precisions = {{Precision::kSame}, {Precision::kSame}}});
@@ -114,9 +114,9 @@ void DefineElementwiseOps(OpTable& table) {
            [](Op& op, const OperandShapes& operands) {
              op.Edit<ops::Constant>().type.shape = *operands.shapes[0];
            },
-       .sharding = Sharding()});
+       .sharding = LinearSharding()});
   table.Define(proto::Op::kArange, {0, 0, BuildArange});
-  table.Define(ops::kArange, {.inputs = 0, .infer = InferArange, .sharding = Sharding()});
+  table.Define(ops::kArange, {.inputs = 0, .infer = InferArange, .sharding = LinearSharding()});
   table.Define(proto::Op::kCast,
                {.build = [](Builder& builder, Inputs inputs, const proto::Op& op) {
                  return builder.Cast(inputs[0], static_cast<DType>(op.cast().to()));
@@ -125,7 +125,7 @@ void DefineElementwiseOps(OpTable& table) {
                                 [](const Op& op, const InputTypes& inputs) {
                                   return One({op.As<ops::Cast>().to, inputs.shape(0)});
                                 },
-                            .sharding = Sharding()});
+                            .sharding = LinearSharding()});
   DefineView(table, proto::Op::kIdentity, ops::kIdentity,
              [](Backward& back) { back.Give(0, back.output_gradient()); });
   DefineView(table, proto::Op::kStopGradient, ops::kStopGradient, nullptr);
@@ -134,17 +134,17 @@ void DefineElementwiseOps(OpTable& table) {
   table.Define(ops::kFloorDivide,
                {.inputs = 2,
                 .infer = InferSame,
-                .sharding = Sharding(),
+                .sharding = LinearSharding(),
                 .accepts = [](const Graph&, const Node&) { return "divisors other than 0"; }});
   table.Define(proto::Op::kGelu, {.build = BuildGelu});
   table.Define(ops::kScale, {.infer = InferFloatBroadcast,
-                             .sharding = Sharding({{0}}),
+                             .sharding = LinearSharding({{0}}),
                              .gradient = ApplyAgain,
                              .precisions = AnyPrecision()});
   // The backward pass draws the mask again, so none is stored.
   table.Define(proto::Op::kDropout, {.build = BuildDropout});
   table.Define(ops::kDropout, {.infer = InferFloatBroadcast,
-                               .sharding = Sharding({{0}}),
+                               .sharding = LinearSharding({{0}}),
                                .gradient = ApplyAgain,
                                .precisions = AnyPrecision(),
                                .random = Field<&ops::Dropout::random>,

@@ -12,8 +12,8 @@
 namespace troupe {
 namespace {
 
-absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const proto::Op& op) {
+absl::StatusOr<ValueId> BuildEmbedding(Builder& builder, std::span<const ValueId> inputs,
+                                       const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(1)));
   TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[1]));
   const TensorType& table = builder.type(inputs[0]);
@@ -32,7 +32,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
   return builder.Emit(ops::kEmbedding(embedding), {inputs[0], inputs[1]});
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferEmbedding(const Op& op, const InputTypes& inputs) {
   const Shape& table = inputs.shape(0);
   if (table.size() != 2 || table[0] != op.As<ops::Embedding>().rows) return std::nullopt;
   Shape shape = inputs.shape(1);
@@ -41,7 +41,7 @@ Inferred Infer(const Op& op, const InputTypes& inputs) {
                {inputs[0].dtype, std::move(shape)});
 }
 
-Inferred InferBackward(const Op& op, const InputTypes& inputs) {
+Inferred InferEmbeddingBackward(const Op& op, const InputTypes& inputs) {
   const Shape& dy = inputs.shape(0);
   if (dy.empty() || WithoutLastAxis(dy) != inputs.shape(1)) return std::nullopt;
   const auto& embedding = op.As<ops::Embedding>();
@@ -51,13 +51,13 @@ Inferred InferBackward(const Op& op, const InputTypes& inputs) {
 }
 
 // The table, or its gradient, is that operand.
-auto ResizeAs(int table) {
+auto ResizeEmbeddingAs(int table) {
   return [=](Op& op, const OperandShapes& operands) {
     op.Edit<ops::Embedding>().rows = (*operands.shapes[table])[0];
   };
 }
 
-void Gradient(Backward& back) {
+void EmbeddingGradient(Backward& back) {
   back.Give(0, back.Emit(ops::kEmbeddingBackward(back.attributes<ops::Embedding>()),
                          {back.output_gradient(), back.input(1)}));
 }
@@ -70,17 +70,17 @@ std::string IdLabels(const Graph& graph, const Node& node) {
 
 void DefineEmbeddingOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kEmbedding, {2, 2, Build});
+  table.Define(proto::Op::kEmbedding, {2, 2, BuildEmbedding});
   table.Define(ops::kEmbedding,
                {.inputs = 2,
-                .infer = Infer,
-                .resize = ResizeAs(0),
+                .infer = InferEmbedding,
+                .resize = ResizeEmbeddingAs(0),
                 .sharding =
                     [](const Graph& graph, const Node& node) {
                       const std::string ids = IdLabels(graph, node);
                       return ShardingRule{FactorsOf({"vw", ids, ids + "w"}), {{0}}};
                     },
-                .gradient = Gradient,
+                .gradient = EmbeddingGradient,
                 .accepts =
                     [](const Graph& graph, const Node& node) {
                       return absl::StrCat("ids from 0 to ", graph.shape(node.inputs[0])[0] - 1);
@@ -90,8 +90,8 @@ void DefineEmbeddingOps(OpTable& table) {
       ops::kEmbeddingBackward,
       ThatAdds<ops::Embedding>(
           {.inputs = 2,
-           .infer = InferBackward,
-           .resize = ResizeAs(2),
+           .infer = InferEmbeddingBackward,
+           .resize = ResizeEmbeddingAs(2),
            .sharding =
                [](const Graph& graph, const Node& node) {
                  const std::string ids = IdLabels(graph, node);

@@ -97,7 +97,7 @@ absl::Status CheckStart(const Builder& builder, ValueId start) {
   return Refusal("the start ", Describe(builder, start), " must be one element");
 }
 
-absl::StatusOr<ValueId> BuildSlice(Builder& builder, Inputs inputs, const proto::Op& op) {
+absl::StatusOr<ValueId> BuildDynamicSlice(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(CheckStart(builder, inputs[1]));
   const TensorType& type = builder.type(inputs[0]);
   TROUPE_ASSIGN_OR_RETURN(const int64_t axis, RequiredAxis(op.dynamic_slice(), type.shape));
@@ -135,7 +135,7 @@ auto DynamicSharding(std::vector<int> linear_in) {
   };
 }
 
-void SliceGradient(Backward& back) {
+void DynamicSliceGradient(Backward& back) {
   const ValueId zeros = back.Constant(back.type(back.input(0)), 0);
   back.Give(0, back.Emit(ops::kDynamicUpdate(back.attributes<ops::DynamicSlice>()),
                          {zeros, back.output_gradient(), back.input(1)}));
@@ -173,7 +173,7 @@ Inferred InferScatter(const Op& op, const InputTypes& inputs) {
 }
 
 // The part's type. The start is the last input.
-Inferred InferSlice(const Op& op, const InputTypes& inputs) {
+Inferred InferDynamicSlice(const Op& op, const InputTypes& inputs) {
   const auto [axis, size] = op.As<ops::DynamicSlice>();
   const TensorType& start = inputs[inputs.size() - 1];
   if (!IsInteger(start.dtype) || ElementCount(start.shape) != 1 || !HasAxis(inputs.shape(0), axis))
@@ -181,8 +181,8 @@ Inferred InferSlice(const Op& op, const InputTypes& inputs) {
   return OneIf(size >= 0 && size <= inputs.shape(0)[axis], WithSize(inputs[0], axis, size));
 }
 
-Inferred InferUpdate(const Op& op, const InputTypes& inputs) {
-  const Inferred part = InferSlice(op, inputs);
+Inferred InferDynamicUpdate(const Op& op, const InputTypes& inputs) {
+  const Inferred part = InferDynamicSlice(op, inputs);
   return OneIf(part && SameType(part->front(), inputs[1]), inputs[0]);
 }
 
@@ -204,15 +204,15 @@ void DefineIndexingOps(OpTable& table) {
   table.Define(ops::kScatter, scatter);
   scatter.sharding = GatherBackwardSharding;
   table.Define(ops::kGatherBackward, std::move(scatter));
-  table.Define(proto::Op::kDynamicSlice, {2, 2, BuildSlice});
+  table.Define(proto::Op::kDynamicSlice, {2, 2, BuildDynamicSlice});
   table.Define(ops::kDynamicSlice, {.inputs = 2,
-                                    .infer = InferSlice,
+                                    .infer = InferDynamicSlice,
                                     .sharding = DynamicSharding({0}),
-                                    .gradient = SliceGradient,
+                                    .gradient = DynamicSliceGradient,
                                     .accepts = AcceptedStarts});
   table.Define(proto::Op::kDynamicUpdate, {3, 3, BuildUpdate});
   table.Define(ops::kDynamicUpdate, {.inputs = 3,
-                                     .infer = InferUpdate,
+                                     .infer = InferDynamicUpdate,
                                      .sharding = DynamicSharding({0, 1}),
                                      .gradient = UpdateGradient,
                                      .accepts = AcceptedStarts,

@@ -58,13 +58,13 @@ absl::StatusOr<ValueId> BuildSquaredError(Builder& builder, std::span<const Valu
 }
 
 // The backward kernel covers the path through log-sum-exp too.
-void Gradient(Backward& back) {
+void CrossEntropyGradient(Backward& back) {
   back.Give(0, back.Emit(ops::kCrossEntropyBackward(back.attributes<ops::CrossEntropy>()),
                          {back.output_gradient(), back.input(0), back.input(1), back.input(2)}));
 }
 
 // `operands` have '*' for the labels' axes, and 'c' for the classes.
-auto Sharding(int labels_input, const std::vector<std::string>& operands) {
+auto CrossEntropySharding(int labels_input, const std::vector<std::string>& operands) {
   return [=](const Graph& graph, const Node& node) {
     const std::string rows = AxisLabels(graph.shape(node.inputs[labels_input]).size());
     std::vector<std::string> labels = operands;
@@ -75,9 +75,9 @@ auto Sharding(int labels_input, const std::vector<std::string>& operands) {
   };
 }
 
-ShardingRule BackwardSharding(const Graph& graph, const Node& node) {
+ShardingRule CrossEntropyBackwardSharding(const Graph& graph, const Node& node) {
   const bool per_token = !graph.shape(node.inputs[0]).empty();
-  return Sharding(2, {per_token ? "*" : "", "*c", "*", "*_", "*c"})(graph, node);
+  return CrossEntropySharding(2, {per_token ? "*" : "", "*c", "*", "*_", "*c"})(graph, node);
 }
 
 auto AcceptedLabels(int logits_input) {
@@ -125,19 +125,20 @@ void DefineLossOps(OpTable& table) {
   const OperandPrecisions reads_logits = {{kEither, kF32}, {kF32}};
   table.Define(ops::kCrossEntropySum, {.inputs = 3,
                                        .infer = InferLosses,
-                                       .sharding = Sharding(1, {"*c", "*", "*_", ""}),
-                                       .gradient = Gradient,
+                                       .sharding = CrossEntropySharding(1, {"*c", "*", "*_", ""}),
+                                       .gradient = CrossEntropyGradient,
                                        .accepts = AcceptedLabels(0),
                                        .precisions = reads_logits});
-  table.Define(ops::kCrossEntropyTokens, {.inputs = 3,
-                                          .infer = InferLosses,
-                                          .sharding = Sharding(1, {"*c", "*", "*_", "*"}),
-                                          .gradient = Gradient,
-                                          .accepts = AcceptedLabels(0),
-                                          .precisions = reads_logits});
+  table.Define(ops::kCrossEntropyTokens,
+               {.inputs = 3,
+                .infer = InferLosses,
+                .sharding = CrossEntropySharding(1, {"*c", "*", "*_", "*"}),
+                .gradient = CrossEntropyGradient,
+                .accepts = AcceptedLabels(0),
+                .precisions = reads_logits});
   table.Define(ops::kCrossEntropyBackward, {.inputs = 4,
                                             .infer = InferGradient,
-                                            .sharding = BackwardSharding,
+                                            .sharding = CrossEntropyBackwardSharding,
                                             .spare_input = Logits,
                                             .precisions = {{kF32, kEither, kF32}, {kEither}}});
   table.Define(ops::kCrossEntropyAndGradient, {.inputs = 3,
@@ -150,21 +151,21 @@ void DefineLossOps(OpTable& table) {
                                        [](const Op&, const InputTypes& inputs) {
                                          return OneIf(IsInteger(inputs[0].dtype), {DType::kI64});
                                        },
-                                   .sharding = Sharding(0, {"*", ""})});
+                                   .sharding = CrossEntropySharding(0, {"*", ""})});
   table.Define(ops::kCountCorrect, {.inputs = 2,
                                     .infer =
                                         [](const Op&, const InputTypes& inputs) {
                                           return OneIf(AreLogitsAndLabels(inputs, 0),
                                                        {DType::kI64});
                                         },
-                                    .sharding = Sharding(1, {"*_", "*", ""}),
+                                    .sharding = CrossEntropySharding(1, {"*_", "*", ""}),
                                     .precisions = reads_logits});
   table.Define(ops::kMeanDivisor, {.infer =
                                        [](const Op&, const InputTypes& inputs) {
                                          return OneIf(inputs[0] == TensorType{DType::kI64},
                                                       {DType::kF32});
                                        },
-                                   .sharding = Sharding(0, {"", ""})});
+                                   .sharding = CrossEntropySharding(0, {"", ""})});
 }
 
 }  // namespace troupe

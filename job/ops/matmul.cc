@@ -17,13 +17,13 @@ int64_t Rows(const Shape& shape, bool transposed) { return shape.end()[transpose
 int64_t Columns(const Shape& shape, bool transposed) { return Rows(shape, !transposed); }
 
 // The gradient of a factor, whose type is `like`.
-ValueId Product(Builder& builder, ValueId a, bool transpose_a, ValueId b, bool transpose_b,
-                const TensorType& like) {
+ValueId EmitMatmul(Builder& builder, ValueId a, bool transpose_a, ValueId b, bool transpose_b,
+                   const TensorType& like) {
   return builder.Emit(ops::kMatmul({transpose_a, transpose_b, Leading(like.shape)}), {a, b});
 }
 
-absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const proto::Op& op) {
+absl::StatusOr<ValueId> BuildMatmul(Builder& builder, std::span<const ValueId> inputs,
+                                    const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs));
   for (const ValueId input : inputs) TROUPE_RETURN_IF_ERROR(RequireAxes(builder, input, 2));
   const Shape& a = builder.shape(inputs[0]);
@@ -43,7 +43,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
   return builder.Emit(ops::kMatmul({transpose_a, transpose_b}), {inputs[0], inputs[1]});
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferMatmul(const Op& op, const InputTypes& inputs) {
   const auto& matmul = op.As<ops::Matmul>();
   const Shape& a = inputs.shape(0);
   const Shape& b = inputs.shape(1);
@@ -73,7 +73,7 @@ bool IsFused(const Op& op) {
   return matmul.has_epilogue() || matmul.addend;
 }
 
-ShardingRule Sharding(const Graph& graph, const Node& node) {
+ShardingRule MatmulSharding(const Graph& graph, const Node& node) {
   const Shape a = Leading(graph.shape(node.inputs[0]));
   const Shape b = Leading(graph.shape(node.inputs[1]));
   const Shape batch = *Broadcast(a, b);
@@ -84,7 +84,7 @@ ShardingRule Sharding(const Graph& graph, const Node& node) {
       {{0}, {1}}};
 }
 
-void Gradient(Backward& back) {
+void MatmulGradient(Backward& back) {
   const bool transpose_a = back.attributes<ops::Matmul>().transpose_a;
   const bool transpose_b = back.attributes<ops::Matmul>().transpose_b;
   const ValueId a = back.input(0);
@@ -92,16 +92,16 @@ void Gradient(Backward& back) {
   const ValueId dy = back.output_gradient();
   // The weight, usually b, goes first: its reduction can then overlap the other product.
   if (back.Wants(1)) {
-    back.Give(1, transpose_b ? Product(back, dy, true, a, transpose_a, back.type(b))
-                             : Product(back, a, !transpose_a, dy, false, back.type(b)));
+    back.Give(1, transpose_b ? EmitMatmul(back, dy, true, a, transpose_a, back.type(b))
+                             : EmitMatmul(back, a, !transpose_a, dy, false, back.type(b)));
   }
   if (back.Wants(0)) {
-    back.Give(0, transpose_a ? Product(back, b, transpose_b, dy, true, back.type(a))
-                             : Product(back, dy, false, b, !transpose_b, back.type(a)));
+    back.Give(0, transpose_a ? EmitMatmul(back, b, transpose_b, dy, true, back.type(a))
+                             : EmitMatmul(back, dy, false, b, !transpose_b, back.type(a)));
   }
 }
 
-double Flops(const Op& op, std::span<const Shape> shapes) {
+double MatmulFlops(const Op& op, std::span<const Shape> shapes) {
   const int64_t batches = ElementCount(*Broadcast(Leading(shapes[0]), Leading(shapes[1])));
   const int64_t depth = Columns(shapes[0], op.As<ops::Matmul>().transpose_a);
   return 2.0 * static_cast<double>(batches) * static_cast<double>(depth) *
@@ -112,13 +112,13 @@ double Flops(const Op& op, std::span<const Shape> shapes) {
 
 void DefineMatmulOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kMatmul, {2, 2, Build});
+  table.Define(proto::Op::kMatmul, {2, 2, BuildMatmul});
   table.Define(ops::kMatmul, ThatAdds<ops::Matmul>({.inputs = 2,
-                                                    .infer = Infer,
+                                                    .infer = InferMatmul,
                                                     .resize = ResizeLeadingAxes,
-                                                    .sharding = Sharding,
-                                                    .gradient = Gradient,
-                                                    .flops = Flops,
+                                                    .sharding = MatmulSharding,
+                                                    .gradient = MatmulGradient,
+                                                    .flops = MatmulFlops,
                                                     .precisions = {{kBF16}, {kEither}},
                                                     .math_mode = Field<&ops::Matmul::mode>,
                                                     .is_fused = IsFused}));

@@ -33,8 +33,8 @@ absl::StatusOr<Shape> ReducedAxes(const proto::Reduce& written, const Shape& sha
   return axes;
 }
 
-absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const proto::Op& op) {
+absl::StatusOr<ValueId> BuildReduction(Builder& builder, std::span<const ValueId> inputs,
+                                       const proto::Op& op) {
   const proto::Reduce& written = op.has_sum() ? op.sum() : op.has_mean() ? op.mean() : op.max();
   TROUPE_RETURN_IF_ERROR(op.has_mean() ? RequireFloat(builder, inputs)
                                        : RequireNumber(builder, inputs[0]));
@@ -56,7 +56,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
   return written.keep_dims() ? result : builder.Reshape(result, std::move(kept));
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferReduction(const Op& op, const InputTypes& inputs) {
   const auto& [axes, shards] = op.As<ops::Reduce>();
   TensorType type = inputs[0];
   for (size_t index = 0; index < axes.size(); ++index) {
@@ -128,18 +128,19 @@ void CumsumGradient(Backward& back) {
 
 void DefineReductionOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kSum, {.build = Build});
-  table.Define(proto::Op::kMean, {.build = Build});
-  table.Define(proto::Op::kMax, {.build = Build});
-  table.Define(ops::kSum, {.infer = Infer,
+  table.Define(proto::Op::kSum, {.build = BuildReduction});
+  table.Define(proto::Op::kMean, {.build = BuildReduction});
+  table.Define(proto::Op::kMax, {.build = BuildReduction});
+  table.Define(ops::kSum, {.infer = InferReduction,
                            .sharding = SumSharding,
                            .gradient = SumGradient,
                            .precisions = {{kEither}, {kF32}},
                            .to_channels_last = MoveChannelsLast});
-  table.Define(
-      ops::kMax,
-      {.infer = Infer, .resize = CountShards, .sharding = TwiceSharding, .gradient = MaxGradient});
-  table.Define(ops::kLogSumExp, {.infer = Infer,
+  table.Define(ops::kMax, {.infer = InferReduction,
+                           .resize = CountShards,
+                           .sharding = TwiceSharding,
+                           .gradient = MaxGradient});
+  table.Define(ops::kLogSumExp, {.infer = InferReduction,
                                  .resize = CountShards,
                                  .sharding = TwiceSharding,
                                  .precisions = {{kEither}, {kF32}}});

@@ -15,7 +15,7 @@ namespace {
 
 using Inputs = std::span<const ValueId>;
 
-absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& op) {
+absl::StatusOr<ValueId> BuildRotary(Builder& builder, Inputs inputs, const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(1)));
   TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[1]));
   const Shape& x = builder.shape(inputs[0]);
@@ -35,7 +35,7 @@ absl::StatusOr<ValueId> Build(Builder& builder, Inputs inputs, const proto::Op& 
   return builder.Emit(ops::kRotary({base, op.rotary().interleaved()}), {inputs[0], inputs[1]});
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferRotary(const Op& op, const InputTypes& inputs) {
   const Shape& x = inputs.shape(0);
   if (!IsFloat(inputs[0].dtype) || !IsInteger(inputs[1].dtype) || x.size() != 4)
     return std::nullopt;
@@ -43,12 +43,12 @@ Inferred Infer(const Op& op, const InputTypes& inputs) {
   return OneIf(inputs.shape(1) == Shape{time} || inputs.shape(1) == Shape{x[0], time}, inputs[0]);
 }
 
-ShardingRule Sharding(const Graph& graph, const Node& node) {
+ShardingRule RotarySharding(const Graph& graph, const Node& node) {
   const bool per_sample = graph.shape(node.inputs[1]).size() == 2;
   return {FactorsOf({"bht_", per_sample ? "bt" : "t", "bht_"}), {{0}}};
 }
 
-void Gradient(Backward& back) {
+void RotaryGradient(Backward& back) {
   ops::Rotary rotary = back.attributes<ops::Rotary>();
   rotary.inverse = true;
   back.Give(0, back.Emit(ops::kRotary(rotary), {back.output_gradient(), back.input(1)}));
@@ -58,12 +58,12 @@ void Gradient(Backward& back) {
 
 void DefineRotaryOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kRotary, {2, 2, Build});
+  table.Define(proto::Op::kRotary, {2, 2, BuildRotary});
   table.Define(ops::kRotary,
                {.inputs = 2,
-                .infer = Infer,
-                .sharding = Sharding,
-                .gradient = Gradient,
+                .infer = InferRotary,
+                .sharding = RotarySharding,
+                .gradient = RotaryGradient,
                 .precisions = {{kEither}, {kEither}},
                 .is_fused = [](const Op& op) { return op.As<ops::Rotary>().time_major; }});
 }

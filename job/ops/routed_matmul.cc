@@ -19,8 +19,8 @@ bool HasRowsOf(const Shape& tensor, const Shape& ids) {
   return !tensor.empty() && WithoutLastAxis(tensor) == ids;
 }
 
-absl::StatusOr<ValueId> Build(Builder& builder, std::span<const ValueId> inputs,
-                              const proto::Op& op) {
+absl::StatusOr<ValueId> BuildRouted(Builder& builder, std::span<const ValueId> inputs,
+                                    const proto::Op& op) {
   TROUPE_RETURN_IF_ERROR(RequireFloat(builder, inputs.first(2)));
   TROUPE_RETURN_IF_ERROR(RequireInteger(builder, inputs[2]));
   const bool transpose_b = op.routed_matmul().transpose_b();
@@ -43,7 +43,7 @@ bool AreRouted(const InputTypes& inputs) {
          HasRowsOf(inputs.shape(0), inputs.shape(2));
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferRouted(const Op& op, const InputTypes& inputs) {
   const auto [experts, transpose_b] = op.As<ops::RoutedMatmul>();
   const Shape& weights = inputs.shape(1);
   if (!AreRouted(inputs) || weights.size() != 3 || weights[0] != experts) return std::nullopt;
@@ -52,25 +52,25 @@ Inferred Infer(const Op& op, const InputTypes& inputs) {
   return OneIf(depth == weights[transpose_b ? 2 : 1], std::move(y));
 }
 
-Inferred InferBackward(const Op& op, const InputTypes& inputs) {
+Inferred InferRoutedBackward(const Op& op, const InputTypes& inputs) {
   if (!AreRouted(inputs) || !HasRowsOf(inputs.shape(1), inputs.shape(2))) return std::nullopt;
   return One(
       {DType::kF32,
        {op.As<ops::RoutedMatmul>().experts, inputs.shape(0).back(), inputs.shape(1).back()}});
 }
 
-ShardingRule Sharding(const Graph& graph, const Node& node) {
+ShardingRule RoutedSharding(const Graph& graph, const Node& node) {
   const std::string rows = AxisLabels(graph.shape(node.inputs[2]).size());
   const char* weights = node.op.As<ops::RoutedMatmul>().transpose_b ? "enk" : "ekn";
   return {FactorsOf({rows + "k", weights, rows, rows + "n"}), {{0}, {1}}};
 }
 
-ShardingRule BackwardSharding(const Graph& graph, const Node& node) {
+ShardingRule RoutedBackwardSharding(const Graph& graph, const Node& node) {
   const std::string rows = AxisLabels(graph.shape(node.inputs[2]).size());
   return {FactorsOf({rows + "k", rows + "n", rows, "ekn"}), {{0}, {1}}};
 }
 
-void Gradient(Backward& back) {
+void RoutedGradient(Backward& back) {
   ops::RoutedMatmul routed = back.attributes<ops::RoutedMatmul>();
   const ValueId x = back.input(0);
   const ValueId dy = back.output_gradient();
@@ -85,7 +85,7 @@ void Gradient(Backward& back) {
 }
 
 // With even routes, a shard of the experts has their share of the rows.
-auto Flops(int weights) {
+auto RoutedFlops(int weights) {
   return [=](const Op& op, std::span<const Shape> shapes) {
     return 2.0 * static_cast<double>(ElementCount(shapes[2])) *
            static_cast<double>(ElementCount(shapes[weights])) /
@@ -93,7 +93,7 @@ auto Flops(int weights) {
   };
 }
 
-auto ResizeAs(int weights) {
+auto ResizeRoutedAs(int weights) {
   return [=](Op& op, const OperandShapes& operands) {
     op.Edit<ops::RoutedMatmul>().experts = (*operands.shapes[weights])[0];
   };
@@ -104,7 +104,7 @@ std::string AcceptedIds(const Graph& /*graph*/, const Node& node) {
 }
 
 // An expert's weights are read once for each batch of its rows that fits.
-auto Workspace(int weights) {
+auto RoutedWorkspace(int weights) {
   return [=](const Op&, std::span<const TensorType> operands, DeviceKind device) -> int64_t {
     constexpr int64_t kMostRows = 1024;
     if (device != DeviceKind::kCpu) return 0;
@@ -118,22 +118,22 @@ auto Workspace(int weights) {
 
 void DefineRoutedMatmulOps(OpTable& table) {
   using enum Precision;
-  table.Define(proto::Op::kRoutedMatmul, {3, 3, Build});
+  table.Define(proto::Op::kRoutedMatmul, {3, 3, BuildRouted});
   table.Define(ops::kRoutedMatmul, {.inputs = 3,
-                                    .infer = Infer,
-                                    .resize = ResizeAs(1),
-                                    .sharding = Sharding,
-                                    .gradient = Gradient,
-                                    .flops = Flops(1),
-                                    .workspace = Workspace(1),
+                                    .infer = InferRouted,
+                                    .resize = ResizeRoutedAs(1),
+                                    .sharding = RoutedSharding,
+                                    .gradient = RoutedGradient,
+                                    .flops = RoutedFlops(1),
+                                    .workspace = RoutedWorkspace(1),
                                     .accepts = AcceptedIds,
                                     .precisions = {{kBF16OnGpu}, {kEitherOnGpu}}});
   table.Define(ops::kRoutedMatmulBackwardWeight, {.inputs = 3,
-                                                  .infer = InferBackward,
-                                                  .resize = ResizeAs(3),
-                                                  .sharding = BackwardSharding,
-                                                  .flops = Flops(3),
-                                                  .workspace = Workspace(3),
+                                                  .infer = InferRoutedBackward,
+                                                  .resize = ResizeRoutedAs(3),
+                                                  .sharding = RoutedBackwardSharding,
+                                                  .flops = RoutedFlops(3),
+                                                  .workspace = RoutedWorkspace(3),
                                                   .precisions = {{kBF16OnGpu}, {kF32}}});
   table.Define(ops::kOwnRows, {.infer = InferSame,
                                .storage = OpDefinition::Storage::kView,

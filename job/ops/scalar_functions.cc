@@ -23,8 +23,9 @@ using enum ScalarFunction::Linear;
 // The position of the first argument that is not a condition.
 int FirstValue(const ScalarFunction& function) { return function.selects() ? 1 : 0; }
 
-absl::StatusOr<ValueId> Build(const ScalarFunction* function, Builder& builder,
-                              std::span<const ValueId> inputs, const proto::Op& /*op*/) {
+absl::StatusOr<ValueId> BuildScalarFunction(const ScalarFunction* function, Builder& builder,
+                                            std::span<const ValueId> inputs,
+                                            const proto::Op& /*op*/) {
   if (function->selects()) TROUPE_RETURN_IF_ERROR(RequireBool(builder, inputs[0]));
   const std::span<const ValueId> values = inputs.subspan(FirstValue(*function));
   for (size_t a = 0; a < values.size(); ++a) {
@@ -56,7 +57,8 @@ std::optional<DType> ResultDType(const ScalarFunction& function, std::span<const
   return function.compares() ? DType::kBool : arguments[FirstValue(function)];
 }
 
-Inferred Infer(const ScalarFunction* function, const Op& /*op*/, const InputTypes& inputs) {
+Inferred InferScalarFunction(const ScalarFunction* function, const Op& /*op*/,
+                             const InputTypes& inputs) {
   std::array<DType, kMostScalarArguments> dtypes = {};
   for (int input = 0; input < function->arity; ++input) dtypes[input] = inputs[input].dtype;
   const std::optional<DType> dtype = ResultDType(*function, {dtypes.data(), inputs.size()});
@@ -64,7 +66,8 @@ Inferred Infer(const ScalarFunction* function, const Op& /*op*/, const InputType
   return dtype && shape ? One({*dtype, *std::move(shape)}) : std::nullopt;
 }
 
-ShardingRule Sharding(const ScalarFunction* function, const Graph& graph, const Node& node) {
+ShardingRule ScalarFunctionSharding(const ScalarFunction* function, const Graph& graph,
+                                    const Node& node) {
   std::vector<std::vector<int>> linear_in;
   if (function->linear == kInFirst) linear_in = {{0}};
   if (function->linear == kInAllTogether) linear_in.emplace_back();
@@ -89,7 +92,7 @@ class BackwardTerms final : public TermEmitter {
   Backward& back_;
 };
 
-void Gradient(const ScalarFunction* function, Backward& back) {
+void ScalarFunctionGradient(const ScalarFunction* function, Backward& back) {
   BackwardTerms emitter(back);
   Terms terms = {.dy = {&emitter, back.output_gradient()}, .y = {&emitter, back.output()}};
   for (int input = 0; input < function->arity; ++input) {
@@ -105,11 +108,11 @@ void Gradient(const ScalarFunction* function, Backward& back) {
 void Define(OpTable& table, const ScalarFunction& function) {
   using enum Precision;
   OpDefinition definition = {.inputs = function.arity,
-                             .infer = std::bind_front(Infer, &function),
-                             .sharding = std::bind_front(Sharding, &function),
+                             .infer = std::bind_front(InferScalarFunction, &function),
+                             .sharding = std::bind_front(ScalarFunctionSharding, &function),
                              .precisions = {{kEither}, {function.gives_f32 ? kF32 : kEither}}};
   if (std::ranges::any_of(function.gradients, [](auto gradient) { return gradient != nullptr; })) {
-    definition.gradient = std::bind_front(Gradient, &function);
+    definition.gradient = std::bind_front(ScalarFunctionGradient, &function);
   }
   table.Define(function.handle(), std::move(definition));
 
@@ -117,7 +120,7 @@ void Define(OpTable& table, const ScalarFunction& function) {
   const auto* field = proto::Op::descriptor()->FindFieldByName(std::string(function.kind.name()));
   if (field == nullptr || field->message_type() != proto::Plain::descriptor()) return;
   table.Define(static_cast<proto::Op::KindCase>(field->number()),
-               {function.arity, function.arity, std::bind_front(Build, &function)});
+               {function.arity, function.arity, std::bind_front(BuildScalarFunction, &function)});
 }
 
 // The dtype of a step's result, given those of the steps before it.

@@ -18,7 +18,7 @@ int64_t AxisOf(const Op& op, const Shape& x) {
   return op.Is(ops::kArgmax) ? op.As<ops::Axis>().axis : std::ssize(x) - 1;
 }
 
-Inferred Infer(const Op& op, const InputTypes& inputs) {
+Inferred InferSelection(const Op& op, const InputTypes& inputs) {
   const int64_t axis = AxisOf(op, inputs.shape(0));
   if (!HasAxis(inputs.shape(0), axis)) return std::nullopt;
   const auto* argsort = op.If<ops::Argsort>();
@@ -70,7 +70,7 @@ absl::StatusOr<ValueId> BuildSample(Builder& builder, Inputs inputs, const proto
               inputs[0], false);
 }
 
-ShardingRule Sharding(const Graph& graph, const Node& node) {
+ShardingRule SelectionSharding(const Graph& graph, const Node& node) {
   return {FactorsBeside(AxisOf(node.op, graph.shape(node.inputs[0])), graph, node)};
 }
 
@@ -78,12 +78,12 @@ ShardingRule Sharding(const Graph& graph, const Node& node) {
 
 void DefineSelectionOps(OpTable& table) {
   table.Define(proto::Op::kArgmax, {.build = BuildArgmax});
-  table.Define(ops::kArgmax, {.infer = Infer, .sharding = Sharding});
+  table.Define(ops::kArgmax, {.infer = InferSelection, .sharding = SelectionSharding});
   table.Define(proto::Op::kArgsort, {.build = BuildArgsort});
-  table.Define(ops::kArgsort, {.infer = Infer, .sharding = Sharding});
+  table.Define(ops::kArgsort, {.infer = InferSelection, .sharding = SelectionSharding});
   table.Define(proto::Op::kSample, {.build = BuildSample});
-  table.Define(ops::kSample, {.infer = Infer,
-                              .sharding = Sharding,
+  table.Define(ops::kSample, {.infer = InferSelection,
+                              .sharding = SelectionSharding,
                               .random = Field<&ops::Sample::random>,
                               .reads_step = Always});
 }

@@ -1,16 +1,20 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//job:users"])
 
 cc_library(
     name = "optimizers",
-    srcs = [
-        "fused.cc",
-        "groups.cc",
-        "muon.cc",
-        "settings.cc",
-        "update.cc",
-    ],
+    srcs = unity(
+        name = "optimizers",
+        srcs = [
+            "fused.cc",
+            "groups.cc",
+            "muon.cc",
+            "settings.cc",
+            "update.cc",
+        ],
+    ),
     hdrs = [
         "groups.h",
         "require.h",

@@ -88,7 +88,7 @@ std::array<std::pair<std::string_view, int64_t>, 5> PartsOf(const proto::Memory&
            {"workspace", memory.workspace_bytes() + memory.own_workspace_bytes()}}};
 }
 
-int64_t BytesOf(const KernelTally& tally) {
+int64_t TrafficOf(const KernelTally& tally) {
   return static_cast<int64_t>(std::min(tally.bytes, 0x1p62));
 }
 
@@ -96,7 +96,7 @@ std::string FormatKernels(const std::vector<KernelTally>& kernels) {
   if (kernels.empty()) return "";
   std::vector<Row> rows = {{"kind", "launches", "read and written", "by"}};
   for (const KernelTally& tally : kernels) {
-    rows.push_back({tally.kind, absl::StrCat(tally.launches), FormatBytes(BytesOf(tally)),
+    rows.push_back({tally.kind, absl::StrCat(tally.launches), FormatBytes(TrafficOf(tally)),
                     absl::StrCat(tally.library ? "a library" : "Troupe",
                                  tally.tensor_cores ? ", on tensor cores" : "")});
   }
@@ -214,7 +214,7 @@ std::string FormatJson(const Forecast& forecast) {
     json["kernels"].push_back({{"kind", tally.kind},
                                {"library", tally.library},
                                {"launches", tally.launches},
-                               {"bytes", BytesOf(tally)},
+                               {"bytes", TrafficOf(tally)},
                                {"tensor_cores", tally.tensor_cores}});
   }
   json["micro_batches"] = first.micro_batches();

@@ -53,9 +53,9 @@ int EffortOf(const Strategy& strategy) {
   return 1 + static_cast<int>(firings / 400);
 }
 
-class Search {
+class StrategySearch {
  public:
-  Search(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit, const Target& target,
+  StrategySearch(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit, const Target& target,
          const SearchObserver& observer)
       : file_(file),
         fixed_(fixed),
@@ -233,7 +233,7 @@ absl::StatusOr<ChosenStrategy> SearchStrategies(const JobFile& file, const Strat
                                                 int ranks, int64_t memory_limit,
                                                 const Target& target,
                                                 const SearchObserver& observer) {
-  return Search(file, fixed, ranks, memory_limit, target, observer).Run();
+  return StrategySearch(file, fixed, ranks, memory_limit, target, observer).Run();
 }
 
 }  // namespace troupe

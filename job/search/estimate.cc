@@ -16,8 +16,6 @@
 namespace troupe {
 namespace {
 
-enum Recomputation : uint8_t { kNone, kCheap, kAll };
-
 double Real(int64_t number) { return static_cast<double>(number); }
 
 // Of the forward pass's activations that the backward pass reads.
@@ -43,6 +41,8 @@ double SavedBytes(Graph graph) {
 }  // namespace
 
 struct Estimator::Case {
+  enum Recomputation : uint8_t { kNone, kCheap, kAll };
+
   Mesh mesh;
   int zero = 0;
   double micro_batches = 1;
@@ -135,12 +135,12 @@ void Estimator::AddNodes(const Graph& graph) {
 }
 
 void Estimator::AddSavedBytes(const Graph& graph) {
-  saved_bytes_[kNone] = SavedBytes(graph);
+  saved_bytes_[Case::kNone] = SavedBytes(graph);
   const std::vector<bool> all = ChooseRecomputed(ops_);
   checkpoints_ = Real(std::ranges::count(all, false) + 1);
   for (const auto& [kind, marks] :
-       {std::pair(kCheap, ChooseCheapRecomputed(graph, static_cast<int>(ops_.size()))),
-        {kAll, all}}) {
+       {std::pair(Case::kCheap, ChooseCheapRecomputed(graph, static_cast<int>(ops_.size()))),
+        {Case::kAll, all}}) {
     Graph marked = graph;
     for (Node& node : marked.nodes)
       node.recompute = node.origin < marks.size() && marks[node.origin];
@@ -179,14 +179,14 @@ double Estimator::ComputeSeconds(const Case& each) const {
   // Fusion saves about half of the light ops' traffic.
   light /= 2;
   if (!trains_) return products + light;
-  return products * (each.recomputation == kAll ? 4 : 3) +
-         light * (each.recomputation == kNone ? 3 : 4);
+  return products * (each.recomputation == Case::kAll ? 4 : 3) +
+         light * (each.recomputation == Case::kNone ? 3 : 4);
 }
 
 // The same for the collectives in each layer, which nothing hides.
 double Estimator::LayerTrafficSeconds(const Case& each) const {
   const Mesh& mesh = each.mesh;
-  const double passes = !trains_ ? 1 : each.recomputation == kAll ? 3 : 2;
+  const double passes = !trains_ ? 1 : each.recomputation == Case::kAll ? 3 : 2;
   const auto ring = [&](double bytes, int64_t members, int64_t stride) {
     if (members == 1) return 0.0;
     return hardware_.CollectiveSeconds(bytes * Real(members - 1) / Real(members), members,
@@ -199,7 +199,7 @@ double Estimator::LayerTrafficSeconds(const Case& each) const {
   };
   const double residual = narrow_bytes_ * each.share;
   const double heads = attention_bytes_ / std::max(attentions_, 1.0) * each.share / each.tensor();
-  const double regathers = each.recomputation == kCheap ? 0.3 : 0;
+  const double regathers = each.recomputation == Case::kCheap ? 0.3 : 0;
   return (passes + regathers) * Real(narrow_places_) * both_ways(residual, mesh.tensor, 1) +
          passes * 4 * attentions_ * ring(heads * width_ / 4, mesh.context, mesh.tensor) +
          3 * routed_products_ / 2 *
@@ -243,7 +243,8 @@ double Estimator::StateBytes(const Case& each) const {
 
 double Estimator::ActivationBytes(const Case& each) const {
   // Tensor parallelism leaves what it gathers whole, and BF16 leaves the residual stream in F32.
-  const double gathered = each.recomputation == kNone ? Real(narrow_places_) * narrow_bytes_ : 0;
+  const double gathered =
+      each.recomputation == Case::kNone ? Real(narrow_places_) * narrow_bytes_ : 0;
   const double stored = each.share * (1 + 3 * width_) / 4;
   const double kept = std::max(saved_bytes_[each.recomputation] - gathered, 0.0) / each.tensor() +
                       std::min(gathered, saved_bytes_[each.recomputation]);
@@ -252,7 +253,8 @@ double Estimator::ActivationBytes(const Case& each) const {
   // Weight gradients that wait keep all that was recomputed for them.
   const double segments =
       each.defers ? each.stages() : std::max(checkpoints_, each.stages() * each.chunks);
-  const double segment = each.recomputation == kAll ? saved_bytes_[kNone] / segments : 0;
+  const double segment =
+      each.recomputation == Case::kAll ? saved_bytes_[Case::kNone] / segments : 0;
   return stored *
          (kept / each.stages() * in_flight + (segment + largest_activation_bytes_) / each.tensor());
 }
@@ -267,7 +269,8 @@ Estimate Estimator::operator()(const Strategy& strategy) {
       strategy.chunks.value_or(strategy.schedule == PipelineSchedule::kInterleaved ? 2 : 1);
   each.micro_batches = Real(count);
   each.chunks = each.mesh.pipeline > 1 ? Real(chunks) : 1;
-  if (strategy.recompute.value_or(false)) each.recomputation = strategy.only_cheap ? kCheap : kAll;
+  if (strategy.recompute.value_or(false))
+    each.recomputation = strategy.only_cheap ? Case::kCheap : Case::kAll;
   each.defers = strategy.schedule == PipelineSchedule::kZeroBubble;
   const int64_t rows = DivideRoundingUp(DivideRoundingUp(batch_, count), each.mesh.batch_parts());
   each.share = Real(rows) / Real(batch_) / Real(each.mesh.context);

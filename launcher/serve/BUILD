@@ -20,7 +20,7 @@ cc_library(
         "//base",
         "//base:notice",
         "//base:utf8",
-        "//runtime/data:atomic_file",
+        "//runtime/data",
     ],
 )
 

@@ -1,15 +1,19 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
     name = "calibrate",
-    srcs = [
-        "calibrate.cc",
-        "fit.cc",
-        "probes.cc",
-        "probes.h",
-    ],
+    srcs = unity(
+        name = "calibrate",
+        srcs = [
+            "calibrate.cc",
+            "fit.cc",
+            "probes.cc",
+            "probes.h",
+        ],
+    ),
     hdrs = [
         "calibrate.h",
         "fit.h",
@@ -23,9 +27,8 @@ cc_library(
         "//job/kinds",
         "//job/report:hardware",
         "//runtime:options_proto",
-        "//runtime/data:atomic_file",
-        "//runtime/drivers:process",
-        "//runtime/drivers:run",
+        "//runtime/data",
+        "//runtime/drivers",
         "//third_party:abseil",
     ],
 )

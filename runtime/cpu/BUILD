@@ -1,4 +1,5 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
@@ -50,40 +51,45 @@ cc_library(
 
 cc_library(
     name = "kernels",
+    # Highway includes each of the sources in this list once more for every instruction set.
     srcs = [
         "arithmetic.cc",
         "attention.cc",
         "batch_norm.cc",
         "chain.cc",
-        "conversions.cc",
-        "convolution.cc",
         "convolution.h",
         "convolution_depthwise.cc",
         "convolution_unfolded.cc",
         "convolution_winograd.cc",
-        "copies.cc",
         "embedding.cc",
         "gemm.cc",
         "gemm.h",
-        "indexing.cc",
-        "kernel_body.cc",
         "kernel_body.h",
         "key_filter.h",
         "losses.cc",
-        "matmul.cc",
         "normalization.cc",
-        "onednn_product.cc",
         "onednn_product.h",
         "pooling.cc",
         "pooling_channels_last.cc",
-        "positions.cc",
         "reductions.cc",
-        "rotary.cc",
-        "routed_matmul.cc",
-        "scans.cc",
-        "sources.cc",
         "training.cc",
-    ],
+    ] + unity(
+        name = "kernels",
+        srcs = [
+            "conversions.cc",
+            "convolution.cc",
+            "copies.cc",
+            "indexing.cc",
+            "kernel_body.cc",
+            "matmul.cc",
+            "onednn_product.cc",
+            "positions.cc",
+            "rotary.cc",
+            "routed_matmul.cc",
+            "scans.cc",
+            "sources.cc",
+        ],
+    ),
     hdrs = ["families.h"],
     # Each further instruction set would compile the kernels once more, for little gain.
     local_defines = [

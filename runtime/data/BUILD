@@ -1,83 +1,64 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
-    name = "dataset",
-    srcs = [
-        "data_notices.cc",
-        "data_notices.h",
-        "dataset.cc",
-        "input_data.cc",
-        "input_data.h",
+    name = "data",
+    srcs = unity(
+        name = "data",
+        srcs = [
+            "atomic_file.cc",
+            "data_files.cc",
+            "data_notices.cc",
+            "data_notices.h",
+            "dataset.cc",
+            "file_pattern.cc",
+            "formats.cc",
+            "gzip.cc",
+            "image_folders.cc",
+            "image_input.cc",
+            "image_transform.cc",
+            "input_data.cc",
+            "input_data.h",
+            "npy.cc",
+            "numbering.cc",
+            "safetensors.cc",
+            "shuffle.cc",
+            "text.cc",
+            "tokenizer.cc",
+        ],
+    ),
+    hdrs = [
+        "atomic_file.h",
+        "data_files.h",
+        "dataset.h",
+        "file_pattern.h",
+        "formats.h",
+        "gzip.h",
+        "image_folders.h",
+        "image_input.h",
+        "image_transform.h",
+        "npy.h",
+        "numbering.h",
+        "safetensors.h",
+        "shuffle.h",
+        "text.h",
+        "tokenizer.h",
     ],
-    hdrs = ["dataset.h"],
     deps = [
-        ":data_files",
-        ":file_pattern",
-        ":image_input",
-        ":numbering",
-        ":shuffle",
+        ":image",
+        ":input_file",
         ":stored_array",
         "//base",
         "//base:list_of",
         "//base:utf8",
         "//job:job_proto",
-        "//third_party:xxhash",
-    ],
-)
-
-cc_library(
-    name = "safetensors",
-    srcs = ["safetensors.cc"],
-    hdrs = ["safetensors.h"],
-    deps = [
-        ":atomic_file",
-        ":input_file",
-        ":stored_array",
-        "//base",
+        "//runtime/cpu:threads",
+        "//runtime/device",
+        "//third_party:abseil",
         "//third_party:json",
         "//third_party:xxhash",
-    ],
-)
-
-cc_library(
-    name = "atomic_file",
-    srcs = ["atomic_file.cc"],
-    hdrs = ["atomic_file.h"],
-    deps = ["//base"],
-)
-
-cc_library(
-    name = "data_files",
-    srcs = [
-        "data_files.cc",
-        "formats.cc",
-        "npy.cc",
-        "text.cc",
-    ],
-    hdrs = [
-        "data_files.h",
-        "formats.h",
-        "npy.h",
-        "text.h",
-    ],
-    deps = [
-        ":gzip",
-        ":input_file",
-        ":stored_array",
-        "//base",
-        "//base:utf8",
-    ],
-)
-
-cc_library(
-    name = "gzip",
-    srcs = ["gzip.cc"],
-    hdrs = ["gzip.h"],
-    deps = [
-        ":input_file",
-        "//base",
         "//third_party:zlib",
     ],
 )
@@ -93,56 +74,15 @@ cc_library(
 )
 
 cc_library(
-    name = "numbering",
-    srcs = ["numbering.cc"],
-    hdrs = ["numbering.h"],
-    deps = [
-        ":safetensors",
-        "//base",
-        "//base:utf8",
-    ],
-)
-
-cc_library(
-    name = "file_pattern",
-    srcs = ["file_pattern.cc"],
-    hdrs = ["file_pattern.h"],
-    deps = ["//base"],
-)
-
-cc_library(
-    name = "image_input",
-    srcs = [
-        "image_folders.cc",
-        "image_input.cc",
-        "image_transform.cc",
-    ],
-    hdrs = [
-        "image_folders.h",
-        "image_input.h",
-        "image_transform.h",
-    ],
-    deps = [
-        ":file_pattern",
-        ":image",
-        ":input_file",
-        ":shuffle",
-        "//base",
-        "//base:list_of",
-        "//base:utf8",
-        "//job:job_proto",
-        "//runtime/cpu:threads",
-        "//third_party:xxhash",
-    ],
-)
-
-cc_library(
     name = "image",
-    srcs = [
-        "exif.cc",
-        "image_decoding.cc",
-        "image_resampling.cc",
-    ],
+    srcs = unity(
+        name = "image",
+        srcs = [
+            "exif.cc",
+            "image_decoding.cc",
+            "image_resampling.cc",
+        ],
+    ),
     hdrs = [
         "exif.h",
         "image_decoding.h",
@@ -159,18 +99,14 @@ cc_library(
 )
 
 cc_library(
-    name = "shuffle",
-    srcs = ["shuffle.cc"],
-    hdrs = ["shuffle.h"],
-    deps = ["//runtime/device"],
-)
-
-cc_library(
     name = "stored_array",
-    srcs = [
-        "elements.cc",
-        "stored_array.cc",
-    ],
+    srcs = unity(
+        name = "stored_array",
+        srcs = [
+            "elements.cc",
+            "stored_array.cc",
+        ],
+    ),
     hdrs = [
         "elements.h",
         "stored_array.h",
@@ -179,17 +115,5 @@ cc_library(
     deps = [
         ":input_file",
         "//base",
-    ],
-)
-
-cc_library(
-    name = "tokenizer",
-    srcs = ["tokenizer.cc"],
-    hdrs = ["tokenizer.h"],
-    deps = [
-        ":dataset",
-        "//base",
-        "//job:job_proto",
-        "//third_party:abseil",
     ],
 )

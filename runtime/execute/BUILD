@@ -1,52 +1,35 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
-    name = "executor",
-    srcs = ["executor.cc"],
-    hdrs = ["executor.h"],
-    deps = [
-        ":interpreter",
-        ":running_backup",
-        ":state_view",
-        ":step",
-        "//actor:runner",
-        "//base",
-        "//comm:host_collectives",
-        "//job/plan",
-        "//runtime/observe:trace",
-        "//third_party:abseil",
-    ],
-)
-
-cc_library(
-    name = "fault_watch",
-    srcs = ["fault_watch.cc"],
-    hdrs = ["fault_watch.h"],
-    deps = [
-        "//base",
-        "//runtime/device",
-    ],
-)
-
-cc_library(
-    name = "interpreter",
-    srcs = [
-        "bind.cc",
-        "interpreter.cc",
-    ],
+    name = "execute",
+    srcs = unity(
+        name = "execute",
+        srcs = [
+            "bind.cc",
+            "executor.cc",
+            "fault_watch.cc",
+            "interpreter.cc",
+            "running_backup.cc",
+        ],
+    ),
     hdrs = [
         "bind.h",
         "bound_instruction.h",
+        "executor.h",
+        "fault_watch.h",
         "interpreter.h",
+        "running_backup.h",
+        "state_view.h",
+        "step.h",
     ],
     deps = [
-        ":fault_watch",
         ":rank",
-        ":step",
         "//actor:runner",
         "//base",
+        "//comm:host_collectives",
         "//comm:transport",
         "//job/kinds",
         "//job/optimizers",
@@ -55,6 +38,7 @@ cc_library(
         "//runtime/device",
         "//runtime/kernels",
         "//runtime/observe:trace",
+        "//third_party:abseil",
     ],
 )
 
@@ -80,28 +64,4 @@ cc_library(
         "//runtime/device",
         "//third_party:abseil",
     ],
-)
-
-cc_library(
-    name = "running_backup",
-    srcs = ["running_backup.cc"],
-    hdrs = ["running_backup.h"],
-    deps = [
-        ":state_view",
-        "//base",
-        "//job/plan",
-        "//runtime/device",
-    ],
-)
-
-cc_library(
-    name = "state_view",
-    hdrs = ["state_view.h"],
-    deps = ["//job/plan:plan_proto"],
-)
-
-cc_library(
-    name = "step",
-    hdrs = ["step.h"],
-    deps = ["//base"],
 )

@@ -1,11 +1,15 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
 # What every device works out before it runs a kernel.
 cc_library(
     name = "kernels",
-    srcs = glob(["*.cc"]),
+    srcs = unity(
+        name = "kernels",
+        srcs = glob(["*.cc"]),
+    ),
     hdrs = glob(["*.h"]),
     deps = [
         "//base",

@@ -1,36 +1,40 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
 cc_library(
-    name = "gradient_watch",
-    srcs = ["gradient_watch.cc"],
-    hdrs = ["gradient_watch.h"],
-    deps = [
-        "//base",
-        "//job/passes:results",
-        "//job/plan:plan_proto",
-    ],
-)
-
-cc_library(
-    name = "progress",
-    srcs = [
-        "event_file.cc",
-        "progress.cc",
-        "progress_lines.cc",
-    ],
+    name = "observe",
+    srcs = unity(
+        name = "observe",
+        srcs = [
+            "event_file.cc",
+            "gradient_watch.cc",
+            "kernel_tally.cc",
+            "progress.cc",
+            "progress_lines.cc",
+        ],
+    ),
     hdrs = [
         "event_file.h",
+        "gradient_watch.h",
+        "kernel_tally.h",
         "progress.h",
         "progress_lines.h",
     ],
-    copts = ["-O1"],
     linkopts = ["-labsl_crc32c"],
     deps = [
         "//base",
         "//job:job_proto",
+        "//job/kinds",
+        "//job/ops",
+        "//job/passes",
+        "//job/plan",
+        "//job/plan:plan_proto",
+        "//job/report",
         "//runtime:options_proto",
+        "//runtime/execute",
+        "//runtime/kernels",
         "//third_party:abseil",
         "//third_party:json",
         "//third_party:protobuf",
@@ -39,12 +43,15 @@ cc_library(
 
 cc_library(
     name = "trace",
-    srcs = [
-        "clock.cc",
-        "describe_rank.cc",
-        "span_log.cc",
-        "trace.cc",
-    ],
+    srcs = unity(
+        name = "trace",
+        srcs = [
+            "clock.cc",
+            "describe_rank.cc",
+            "span_log.cc",
+            "trace.cc",
+        ],
+    ),
     hdrs = [
         "clock.h",
         "describe_rank.h",
@@ -63,23 +70,8 @@ cc_library(
         "//job/plan:plan_proto",
         "//runtime:options_proto",
         "//runtime/cuda:profiled_stream",
-        "//runtime/data:atomic_file",
+        "//runtime/data",
         "//runtime/execute:rank",
         "//third_party:abseil",
-    ],
-)
-
-cc_library(
-    name = "kernel_tally",
-    srcs = ["kernel_tally.cc"],
-    hdrs = ["kernel_tally.h"],
-    deps = [
-        "//job/kinds",
-        "//job/ops",
-        "//job/plan",
-        "//job/plan:plan_proto",
-        "//job/report:forecast",
-        "//runtime/execute:interpreter",
-        "//runtime/kernels",
     ],
 )

@@ -1,5 +1,6 @@
 load("@rules_cc//cc:defs.bzl", "cc_library")
 load("//third_party:protobuf.bzl", "protobuf_library")
+load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//runtime:users"])
 
@@ -18,7 +19,10 @@ protobuf_library(
 
 cc_library(
     name = "script",
-    srcs = glob(["*.cc"]),
+    srcs = unity(
+        name = "script",
+        srcs = glob(["*.cc"]),
+    ),
     hdrs = glob(["*.h"]),
     deps = [
         ":script_proto",
@@ -34,14 +38,12 @@ cc_library(
         "//job/lower",
         "//job/optimizers",
         "//job/optimizers:state_names",
-        "//job/passes:check_settings",
+        "//job/passes",
         "//job/plan",
         "//job/report:hardware",
-        "//job/search:strategy",
+        "//job/search",
         "//runtime:options_proto",
-        "//runtime/drivers:preflight",
-        "//runtime/drivers:process",
-        "//runtime/drivers:run_log",
+        "//runtime/drivers",
         "//runtime/execute:rank",
         "//runtime/session",
     ],

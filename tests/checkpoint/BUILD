@@ -21,9 +21,8 @@ cc_test(
     ] + glob(["format_*/**"]),
     shard_count = 2,
     deps = [
-        "//runtime/checkpoint:export",
-        "//runtime/checkpoint:manifest",
-        "//runtime/drivers:run",
+        "//runtime/checkpoint",
+        "//runtime/drivers",
         "//tests/comm:subprocess",
         "//tests/support:models",
         "//third_party:gtest",

@@ -33,7 +33,7 @@ cc_test(
         "//comm:transport",
         "//launcher/serve:protocol",
         "//runtime/cpu:device",
-        "//runtime/drivers:run",
+        "//runtime/drivers",
         "//tests/comm:subprocess",
         "//tests/comm:wire",
         "//tests/support:models",

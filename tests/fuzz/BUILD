@@ -1,31 +1,51 @@
 load("@rules_cc//cc:defs.bzl", "cc_library", "cc_test")
 
-cc_test(
-    name = "mutation_test",
-    size = "medium",
-    srcs = [
-        "job_targets.cc",
-        "mutation_test.cc",
-        "parser_targets.cc",
-        "targets.h",
-    ],
-    # The time is in the code under test, so these need only compile quickly.
-    copts = ["-Og"],
-    data = ["//tests/input:format1"],
+# The time is in the code under test, so the sources here need only compile quickly.
+COPTS = ["-Og"]
+
+cc_library(
+    name = "job_targets",
+    testonly = True,
+    srcs = ["job_targets.cc"],
+    hdrs = ["targets.h"],
+    copts = COPTS,
     deps = [
         "//base",
         "//job:compile",
-        "//job/format",
+        "//job/passes",
+        "//job/report",
+        "//job/search",
+        "//third_party:abseil",
+        "//third_party:protobuf",
+    ],
+)
+
+cc_library(
+    name = "parser_targets",
+    testonly = True,
+    srcs = ["parser_targets.cc"],
+    hdrs = ["targets.h"],
+    copts = COPTS,
+    deps = [
+        "//base",
         "//job/layout",
         "//job/ops",
-        "//job/passes:import",
-        "//job/report:forecast",
-        "//job/search:annotate",
-        "//runtime/data:data_files",
-        "//runtime/data:safetensors",
+        "//runtime/data",
+        "//third_party:abseil",
+    ],
+)
+
+cc_test(
+    name = "mutation_test",
+    size = "medium",
+    srcs = ["mutation_test.cc"],
+    copts = COPTS,
+    data = ["//tests/input:format1"],
+    deps = [
+        ":job_targets",
+        ":parser_targets",
         "//third_party:abseil",
         "//third_party:gtest",
-        "//third_party:protobuf",
     ],
 )
 
@@ -37,7 +57,7 @@ cc_library(
         "libfuzzer_entry.cc",
         "targets.h",
     ],
-    copts = ["-Og"],
+    copts = COPTS,
     linkstatic = True,
     local_defines = ["TROUPE_FUZZ_GROUP=ParserTargets"],
     deps = ["//base"],

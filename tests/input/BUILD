@@ -22,8 +22,8 @@ cc_test(
     deps = [
         "//job/format",
         "//job/layout",
-        "//job/passes:import",
-        "//runtime/drivers:run",
+        "//job/passes",
+        "//runtime/drivers",
         "//tests/comm:subprocess",
         "//tests/support:test_job",
         "//third_party:abseil",

@@ -15,7 +15,7 @@ cc_test(
         "//base:host_stream",
         "//inspect",
         "//inspect:trace_file",
-        "//runtime/drivers:run",
+        "//runtime/drivers",
         "//runtime/observe:trace",
         "//tests/actor:allocation_counter",
         "//tests/support:models",

@@ -12,10 +12,9 @@ cc_library(
     copts = ["-O1"],
     deps = [
         "//base",
-        "//job/search:strategy",
-        "//runtime/data:dataset",
-        "//runtime/data:safetensors",
-        "//runtime/drivers:run",
+        "//job/search",
+        "//runtime/data",
+        "//runtime/drivers",
         "//third_party:glog",
     ],
 )
@@ -39,8 +38,8 @@ cc_library(
     deps = [
         ":test_job",
         "//job/plan",
-        "//job/report:forecast",
-        "//runtime/drivers:run",
+        "//job/report",
+        "//runtime/drivers",
         "//tests/emulator:emulated_gpus",
     ],
 )

@@ -11,7 +11,7 @@ cc_test(
     deps = [
         "//job:compile",
         "//job/format",
-        "//job/passes:print",
+        "//job/passes",
         "//third_party:abseil",
         "//third_party:gtest",
     ],
