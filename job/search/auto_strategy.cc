@@ -28,10 +28,12 @@ std::string Describe(const Trial& trial) {
                       FormatBytes(trial.peak_bytes), " on the fullest rank)");
 }
 
+Mesh MeshOf(const Strategy& strategy) { return strategy.mesh.value_or(Mesh()); }
+
 // How unlike two strategies are in what decides their memory.
 int Distance(const Strategy& a, const Strategy& b) {
-  const Mesh first = a.mesh.value_or(Mesh());
-  const Mesh second = b.mesh.value_or(Mesh());
+  const Mesh first = MeshOf(a);
+  const Mesh second = MeshOf(b);
   int distance = 0;
   for (const bool differs :
        {a.recompute != b.recompute, a.only_cheap != b.only_cheap, a.zero != b.zero,
@@ -46,7 +48,7 @@ int Distance(const Strategy& a, const Strategy& b) {
 // How many plain plans take as long as this one. Its step is simulated firing by firing, and each
 // of these kinds of parallelism about doubles a micro-batch's firings.
 int EffortOf(const Strategy& strategy) {
-  const Mesh mesh = strategy.mesh.value_or(Mesh());
+  const Mesh mesh = MeshOf(strategy);
   int64_t firings = strategy.micro_batches.value_or(1);
   for (const bool doubles : {strategy.zero == 3, mesh.tensor > 1, mesh.context > 1})
     firings *= doubles ? 2 : 1;
@@ -55,8 +57,8 @@ int EffortOf(const Strategy& strategy) {
 
 class StrategySearch {
  public:
-  StrategySearch(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit, const Target& target,
-         const SearchObserver& observer)
+  StrategySearch(const JobFile& file, const Strategy& fixed, int ranks, int64_t limit,
+                 const Target& target, const SearchObserver& observer)
       : file_(file),
         fixed_(fixed),
         ranks_(ranks),
@@ -141,9 +143,11 @@ class StrategySearch {
     Estimate least = {best_seconds * kSlack, std::numeric_limits<double>::infinity()};
     for (Candidate& candidate : candidates_) {
       if (!candidate.is_open) continue;
+      // Only a first plan, or the hope of a first one that fits, is worth going over the budget.
+      const bool is_too_costly = !trials_.empty() && EffortOf(candidate.strategy) > plans_left;
+      if (is_too_costly && has_fit) continue;
       const Estimate expected = Corrected(candidate);
-      // Only the hope of a first answer is worth going over the budget.
-      if (EffortOf(candidate.strategy) > plans_left && (has_fit || expected.bytes > room)) continue;
+      if (is_too_costly && expected.bytes > room) continue;
       if (expected.bytes <= room && expected.seconds < least.seconds) {
         least.seconds = expected.seconds;
         fastest = &candidate;
@@ -181,10 +185,9 @@ class StrategySearch {
       return !fixed_.micro_batches && each.micro_batches > 1;
     };
     const bool blames_count = is_annotated && repeats(strategy);
-    const std::string mesh = ToString(strategy.mesh.value_or(Mesh()));
+    const std::string mesh = ToString(MeshOf(strategy));
     for (Candidate& other : candidates_) {
-      if (blames_count ? repeats(other.strategy)
-                       : ToString(other.strategy.mesh.value_or(Mesh())) == mesh)
+      if (blames_count ? repeats(other.strategy) : ToString(MeshOf(other.strategy)) == mesh)
         other.is_open = false;
     }
     return false;

@@ -94,6 +94,12 @@ TEST(AutoLayout, SavesMemoryOnlyWhenItMust) {
               HasSubstr("no layout fits --memory_limit=1.00 MiB: the smallest is over by"));
 }
 
+TEST(AutoLayout, SaysThatNothingFitsEvenIfEveryPlanIsOverItsBudget) {
+  const JobFile file = *ParseJob(Trained(Decoder({.batch = 16384})).text, "job");
+  EXPECT_THAT(SearchStrategies(file, {.micro_batches = 16384}, 1, 1024, {}).status().message(),
+              HasSubstr("no layout fits --memory_limit=1.00 KiB"));
+}
+
 TEST(AutoLayout, ShowsProgressAndHonoursAStop) {
   const JobFile file = *ParseJob(Trained(Gpt()).text, "job");
   std::vector<std::string> lines;
