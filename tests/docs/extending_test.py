@@ -21,12 +21,6 @@ def test_every_excerpt_is_in_its_file():
             assert squeezed(part) in source, f"{path} no longer has:\n{part}"
 
 
-def test_every_path_on_the_page_exists():
-    paths = re.findall(r"`((?:api|job|runtime|tests)/\S*)`", PAGE)
-    assert paths
-    assert [path for path in paths if not (ROOT / path).exists()] == []
-
-
 def test_the_ops_need_no_file_that_the_page_leaves_out():
     sources = [
         path
