@@ -1,4 +1,4 @@
-load("@rules_cc//cc:defs.bzl", "cc_binary", "cc_library")
+load("@rules_cc//cc:defs.bzl", "cc_binary")
 load("//tools:unity.bzl", "unity")
 
 package(default_visibility = ["//tests:__subpackages__"])

@@ -14,7 +14,7 @@ namespace troupe {
 namespace {
 
 // Holds the longest IDX header, and an llm.c one.
-constexpr int64_t kMagicBytes = 4096;
+constexpr int64_t kHeaderBytes = 4096;
 
 // An IDX file starts with two zeros, a type code and the number of axes.
 std::optional<ElementType> FindIdxType(std::string_view file) {
@@ -42,7 +42,7 @@ absl::StatusOr<StoredArray> ParseIdxHeader(std::string_view start, ElementType t
 }
 
 absl::StatusOr<StoredArray> ParseRowsHeader(const InputFile& file) {
-  TROUPE_ASSIGN_OR_RETURN(const std::string start, file.Read(0, kMagicBytes));
+  TROUPE_ASSIGN_OR_RETURN(const std::string start, file.Read(0, kHeaderBytes));
   if (start.starts_with(kNpyMagic)) return ParseNpyHeader(file);
   if (const std::optional<ElementType> type = FindIdxType(start)) {
     return ParseIdxHeader(start, *type, file.size());
@@ -93,7 +93,7 @@ bool LooksLikeIdsOf(std::string_view start, size_t width) {
 
 absl::Status CheckRawIds(const InputFile& file, ElementType type) {
   const int64_t width = SizeOf(type);
-  TROUPE_ASSIGN_OR_RETURN(const std::string start, file.Read(0, kMagicBytes));
+  TROUPE_ASSIGN_OR_RETURN(const std::string start, file.Read(0, kHeaderBytes));
   // Another format's header would pass for tokens.
   if (FindLlmcKind(start).has_value()) return Refusal("is an llm.c shard; use format LLMC");
   if (start.starts_with(kNpyMagic)) {
