@@ -70,6 +70,23 @@ def test_gpt2_in_every_layout_with_one_tensor_as_ids_and_labels():
     assert model.lm_head.weight is model.transformer.wte.weight
 
 
+def test_a_causal_mask_made_of_each_samples_positions_is_not_stored():
+    class Model(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.heads = torch.nn.Linear(4, 4)
+
+        def forward(self, x):
+            positions = torch.arange(x.shape[2])[None].expand(x.shape[0], -1)
+            seen = positions[:, None, None, :] <= positions[:, None, :, None]
+            q = self.heads(x)
+            return torch.nn.functional.scaled_dot_product_attention(q, x, x, seen).square().mean()
+
+    (attention,) = attributes(troupe.from_torch(Model(), torch.randn(3, 2, 5, 4)), "attention")
+    assert attention["causal"]
+    assert not attention.get("bias")
+
+
 def test_gpt2_with_its_attention_written_out_and_dropout():
     model = gpt2(attn_implementation="eager", attn_pdrop=0.25, resid_pdrop=0.5)
     job = troupe.from_torch(model, text(padded=True))

@@ -63,6 +63,7 @@ def job(model, data):
 def float32_muon(monkeypatch):
     """PyTorch's own Muon, but without its conversion to BF16."""
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
+    monkeypatch.setattr(torch, "bfloat16", torch.float32)
 
 
 def rate(lr, schedule, number):

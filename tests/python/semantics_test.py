@@ -47,6 +47,20 @@ class Reversal(torch.autograd.Function):
         return -gradient * context.saved_tensors[0].cos()
 
 
+class Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(x, factor=3):
+        return x
+
+    @staticmethod
+    def setup_context(context, inputs, output):
+        context.factor = inputs[1]
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient * context.factor, None
+
+
 def under(mode):
     def function(self, x):
         with mode():
@@ -74,6 +88,8 @@ IDIOMS = {
     "no_grad": lambda: Around(under(torch.no_grad), teacher=nn.Linear(6, 6)),
     "inference_mode": lambda: Around(under(torch.inference_mode), teacher=nn.Linear(6, 6)),
     "a function's own backward": lambda: Around(lambda _, x: Reversal.apply(x)),
+    "a function bound before the import": lambda: Around(lambda _, x, f=Reversal.apply: f(f(x))),
+    "a function with setup_context": lambda: Around(lambda _, x: Scaled.apply(x)),
     "a hook on a tensor": lambda: Around(hooked),
     "views of what is written": lambda: Around(aliased),
     "the norm of zero": lambda: Around(

@@ -6,8 +6,10 @@ then runs in the backward pass.
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -112,7 +114,38 @@ class _Context(torch.autograd.function.FunctionCtx):
         return self.to_save
 
 
-def apply_function(tracer: "Tracer", function: Any, *args: Any) -> Any:
+@contextmanager
+def traced_functions(tracer: "Tracer") -> Iterator[None]:
+    """Hands each call of an `autograd.Function` to `_apply_function`."""
+    functions = torch.autograd.function
+
+    def apply(function: Any, *args: Any) -> Any:
+        return _apply_function(tracer, function, *args)
+
+    def divert(context: Any) -> None:
+        """PyTorch 2.16's `apply` is C++, and a module may have bound it long ago, so it cannot be
+        replaced. It makes a context just before it looks up `forward`, and that can be."""
+        function, grad_enabled = context._forward_cls, torch.is_grad_enabled()
+        takes_context = not functions._is_setup_context_defined(function.setup_context)
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            once.stop()
+            if kwargs:
+                tracer.refuse(f"keyword arguments to {function.__name__}.apply")
+            with torch.set_grad_enabled(grad_enabled):
+                return apply(function, *args[takes_context:])
+
+        once = mock.patch.object(function, "forward", staticmethod(forward))
+        once.start()
+
+    with (
+        mock.patch.object(functions._SingleLevelFunction, "apply", classmethod(apply)),
+        mock.patch.object(functions.BackwardCFunction, "__init__", divert),
+    ):
+        yield
+
+
+def _apply_function(tracer: "Tracer", function: Any, *args: Any) -> Any:
     """In place of `torch.autograd.Function.apply`."""
     writer = tracer.writer
     if issubclass(function, CheckpointFunction):

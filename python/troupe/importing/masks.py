@@ -15,6 +15,7 @@ from troupe.importing.sizes import Shape, Symbols, is_symbolic, value_of
 from troupe.importing.writer import Writer
 
 Window = tuple[int | None, int | None]  # How far a query sees to the left and to the right.
+ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 MOST_PROBED_ELEMENTS = 1 << 23
 LONGEST_PROBE = 1 << 21
 
@@ -161,7 +162,26 @@ class Mask:
         self.segments = self.writer.reshape(ids, (seen.shape[0], time))
         return True
 
+    def _of_one_sample(self, value: Value) -> Value:
+        """Drops a batch axis that comes only from broadcasting, as that of compared positions."""
+        writer, source = self.writer, beneath(value, "reshape")
+        if value.shape[0] == 1 or source.shape[:1] != value.shape[:1]:
+            return value
+        if source.kind != "expand" and source.kind not in ORDERINGS:
+            return value
+        operands = [
+            self._of_one_sample(writer.with_axes(each, len(source.shape))) for each in source.inputs
+        ]
+        if any(each.shape[0] != 1 for each in operands):
+            return value
+        if source.kind == "expand":
+            one = writer.expand(operands[0], (1, *source.shape[1:]))
+        else:
+            one = writer.compare(source.kind, operands[0], operands[1], operands[0].dtype)
+        return writer.reshape(one, (1, *value.shape[1:]))
+
     def _see_window(self, seen: Value) -> bool:
+        seen = self._of_one_sample(seen)
         if not seen.is_known or seen.shape[:2] != (1, 1):
             return False
         try:

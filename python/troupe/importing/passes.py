@@ -17,6 +17,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._export.utils import _compiling_state_context
 from torch.nn.modules import module as modules
 
 from troupe.errors import RefusedError, TroupeError, UnsupportedError
@@ -221,19 +222,15 @@ class Passes:
 
     @contextmanager
     def _tracing(self) -> Iterator[None]:
-        def apply(function: Any, *args: Any) -> Any:
-            return gradients.apply_function(self.tracer, function, *args)
-
         def length(sized: Any, builtin: Any = len) -> Any:
             has_rows = isinstance(sized, torch.Tensor) and sized.dim()
             return sized.shape[0] if has_rows else builtin(sized)
 
-        base = torch.autograd.function._SingleLevelFunction
         contexts = [
-            # Libraries ask for these before they take a shortcut that depends on the data.
-            mock.patch.object(torch.compiler, "_is_compiling_flag", True),
-            mock.patch.object(torch.compiler, "_is_exporting_flag", True),
-            mock.patch.object(base, "apply", classmethod(apply)),
+            # Libraries ask `torch.compiler.is_compiling` or `is_exporting` before they take a
+            # shortcut that depends on the data.
+            _compiling_state_context(),
+            gradients.traced_functions(self.tracer),
             modules.register_module_forward_pre_hook(self._enter),
             modules.register_module_forward_hook(self._leave),
             routed_experts(self.tracer),
